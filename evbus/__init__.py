@@ -1,12 +1,15 @@
 """Log every step of a PyTorch training loop for almost nothing."""
 
+from evbus import _compiled  # noqa: F401  (first, as it chooses how the other modules load)
+
+# isort: split
 from evbus import sinks
-from evbus._core.events import Alert, BatchEnd, Event, Message, Metric, Span, StepStart
+from evbus._bus.bus import Bus
+from evbus._core.events import Alert, BatchEnd, Event, Message, Metric, RunEnded, Span, StepStart
 from evbus._core.media import Audio, Histogram, Image, Text
 from evbus._core.version import VERSION as __version__
 from evbus._loop.current import count, log, span, timed
 from evbus._run.average import AverageMeter
-from evbus._run.bus import Bus
 from evbus._run.run import Run
 from evbus._rundir import read
 from evbus.sinks import Note, Row, Sink
@@ -25,6 +28,7 @@ __all__ = [
     "Note",
     "Row",
     "Run",
+    "RunEnded",
     "Sink",
     "Span",
     "StepStart",

@@ -5,18 +5,23 @@ from __future__ import annotations
 from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 
 @dataclass(frozen=True, slots=True)
 class RunInfo:
-    """What `Sink.open` learns about the run. Credentials in `config` are already redacted."""
+    """What `Sink.open` learns about the run. Credentials in `config` are already redacted.
+
+    A sink gets the notes `tick`, `status`, `flush` and `losses` only if it adds their kinds to
+    `extra_notes` in `open`. That also reaches it through a wrapper, which passes `info` on.
+    """
 
     directory: Path | None
     config: Mapping[str, Any]
     attempt: int = 1
     world_size: int = 1
     total_steps: int | None = None
+    extra_notes: set[str] = field(default_factory=set, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,47 +38,12 @@ class Row:
 
 @dataclass(frozen=True, slots=True)
 class Note:
-    """Text for people. `kind` is `progress`, `message`, `alert`, `error` or `summary`."""
+    """What a sink is told that is no row. `text` is for people, and `data` for programs."""
 
     kind: str
     step: int
     text: str
-
-
-@dataclass(frozen=True, slots=True)
-class Bar:
-    """How far one loop has come."""
-
-    label: str  # the split
-    done: int
-    total: int | None
-    eta_s: float | None
-    pace: str  # such as "12.3 ms/step  2,601 samples/s"; empty while unknown
-
-
-@dataclass(frozen=True, slots=True)
-class Status:
-    """One frame of the live display: training, any pass under way, and the user's metrics."""
-
-    bars: tuple[Bar, ...]
-    values: tuple[tuple[str, str], ...]  # name and formatted value
-
-
-@dataclass(frozen=True, slots=True)
-class Cut:
-    """Training goes on from `step`, so what was recorded from there on is superseded."""
-
-    step: int  # 0 for a new start
-    is_rollback: bool  # this attempt's own points before `time` are superseded too
-    time: float
-
-
-class LeftOut(Exception):
-    """Raised by a built-in sink that has taken all but `rows` of its rows."""
-
-    def __init__(self, rows: int, reason: str) -> None:
-        super().__init__(reason)
-        self.rows = rows
+    data: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
 
 class Sink:
@@ -92,7 +62,7 @@ class Sink:
         raise NotImplementedError
 
     def note(self, note: Note) -> Awaitable[None] | None:
-        """Take a progress line, a message, an alert or the closing summary."""
+        """Take a note, such as a progress line, an alert, a resume or the end."""
         return None
 
     def close(self) -> Awaitable[None] | None:
@@ -100,59 +70,18 @@ class Sink:
         return None
 
 
-class BuiltinSink(Sink):
-    """The wider interface that evbus's own sinks share with the run. It is private."""
-
-    _THINS: ClassVar[bool] = False  # it holds rows back, so it has no use for a provisional one
+class TextSink(Sink):
+    """A sink that only shows text."""
 
     def write(self, rows: Sequence[Row]) -> None:
-        """A sink that keeps this method takes only text, and is not woken for rows."""
-
-    def _label(self) -> str:
-        """Its name in `stats()` and in reports."""
-        return type(self).__name__
-
-    def _innermost(self) -> Sink:
-        """The sink that does the work, if this one only wraps it."""
-        return self
-
-    def _wants_status(self) -> bool:
-        """Whether to build `Status` frames for this sink. Asked after `open`, on any thread."""
-        return False
-
-    def _show(self, status: Status) -> None:
-        """Take the newest frame, a few times a second."""
-
-    def _configure(self, config: Mapping[str, Any]) -> None:
-        """Take the whole config again, after `update_config`."""
-
-    def _expect(self, total_steps: int) -> None:
-        """Take `total_steps`, when a framework tells it after `open`."""
-
-    def _cut(self, cut: Cut) -> None:
-        """Called before the rows that supersede earlier ones."""
-
-    def _tick(self) -> None:
-        """Called about once a second while the sink is open and no call awaits a retry.
-
-        An error is reported and counted, and the call is not repeated before the next second.
-        """
-
-    def _conclude(self, status: str) -> None:
-        """Take the run's final status, before `close`. It is called on another thread."""
-
-    def _flush(self) -> None:
-        """The program is waiting: pass on whatever was held back."""
-
-    def _drain(self) -> None:
-        """No more rows will come. Unlike `close`, this is tried again after an `OSError`."""
+        """Nothing, so the run does not wake a sink that keeps this method for its rows."""
 
 
-def handed(sink: Sink, argument: Any) -> Any:
-    """An argument as `sink` may see it. Only the built-in sinks get rows by column."""
-    return argument if isinstance(sink, BuiltinSink) else getattr(argument, "view", argument)
+def is_for_people(note: Note) -> bool:
+    """Whether it belongs in a log, as opposed to only telling a sink what to do."""
+    return note.kind not in ("config", "end", "tick", "status", "flush")
 
 
-def innermost(sink: Sink) -> Sink:
-    """The sink that does the work, beneath any that only wrap it."""
-    return sink._innermost() if isinstance(sink, BuiltinSink) else sink
+def is_loss(note: Note) -> bool:
+    """The run prints these on stderr itself, so that none goes unseen."""
+    return note.kind == "alert" and note.data.get("kind") in ("dropped", "sink_failed")

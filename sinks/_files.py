@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Final
-
-from evbus.sinks._base import BuiltinSink
 
 _FLAGS: Final = os.O_RDWR | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
 _COPY_BYTES: Final = 1 << 20
@@ -25,7 +22,6 @@ class AppendFile:
         self, path: Path, *, of_lines: bool, before_open: Callable[[], None] = lambda: None
     ) -> None:
         self.path = path
-        self.waiting_since: float | None = None  # for the disk, on the monotonic clock
         self._of_lines = of_lines
         self._before_open = before_open
         self._fd: int | None = None
@@ -33,32 +29,22 @@ class AppendFile:
 
     def append(self, data: bytes | bytearray) -> int:
         """Write all of `data` and give its offset, or raise with the file as it was."""
-        with self.waiting():
-            fd = self._current()
-            start = None
-            try:
-                start = os.fstat(fd).st_size
-                _write(fd, data)
-            except OSError:
-                if start is not None and not _truncate(fd, start):
-                    self._torn = range(start, start + len(data) + 1)
-                self.close()  # a stale handle stays stale
-                raise
-            return start
+        fd = self._current()
+        start = None
+        try:
+            start = os.fstat(fd).st_size
+            _write(fd, data)
+        except OSError:
+            if start is not None and not _truncate(fd, start):
+                self._torn = range(start, start + len(data) + 1)
+            self.close()  # a stale handle stays stale
+            raise
+        return start
 
     def restore(self) -> None:
         """Put the file back now if it was removed, and create none that was never written."""
         if self._fd is not None:
             self.append(b"")
-
-    @contextlib.contextmanager
-    def waiting(self) -> Iterator[None]:
-        outer = self.waiting_since
-        self.waiting_since = outer or time.monotonic()
-        try:
-            yield
-        finally:
-            self.waiting_since = outer
 
     def close(self) -> None:
         fd, self._fd = self._fd, None
@@ -125,17 +111,3 @@ def _truncate(fd: int, size: int) -> bool:
 def _last_byte(fd: int) -> bytes:
     os.lseek(fd, max(os.fstat(fd).st_size - 1, 0), os.SEEK_SET)
     return os.read(fd, 1)
-
-
-class FileSink(BuiltinSink):
-    """A sink whose only costs are CPU time and a local file, so a fast loop may wait for it."""
-
-    _file: AppendFile | None = None
-
-    def _waiting_since(self) -> float | None:
-        file = self._file
-        return file.waiting_since if file else None
-
-    def close(self) -> None:
-        if self._file:
-            self._file.close()

@@ -5,20 +5,28 @@ from __future__ import annotations
 import time
 
 from evbus._core import text
-from evbus.sinks._base import Note, RunInfo
-from evbus.sinks._files import AppendFile, FileSink
+from evbus.sinks._base import Note, RunInfo, TextSink, is_for_people
+from evbus.sinks._files import AppendFile
 
 
-class LogFile(FileSink):
+class LogFile(TextSink):
     """Progress lines, messages, alerts and the closing summary, in the run's `train.log`."""
 
+    _file: AppendFile | None = None
+
     def open(self, info: RunInfo) -> None:
+        info.extra_notes.add("losses")
         folder = info.directory
         self._file = AppendFile(folder / "train.log", of_lines=True) if folder else None
         self._line(f"Attempt {info.attempt} started")
 
     def note(self, note: Note) -> None:
-        self._line(note.text)
+        if is_for_people(note):
+            self._line(note.text)
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
 
     def _line(self, line: str) -> None:
         if self._file:

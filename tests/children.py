@@ -17,7 +17,7 @@ PATIENCE_S = 60
 PRELUDE = """\
 import multiprocessing, os, signal, sys, threading, time
 import evbus
-from evbus._diagnostics import system
+from evbus._subscribers.system import sampler as system
 from evbus.sinks import Console, LogFile
 
 system._FIRST_S = 3600  # its thread runs, and adds no rows to those that a test counts

@@ -4,7 +4,7 @@ import pytest
 
 import evbus
 from evbus._core import clock as clock_module
-from evbus._diagnostics import system
+from evbus._subscribers.system import sampler as system
 from tests.comet_mock import NO_CALLING_HOME
 
 TRACKERS = ("COMET_", "DATABRICKS_", "MLFLOW_", "WANDB_", "_MLFLOW_")

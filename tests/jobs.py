@@ -45,7 +45,7 @@ def wait_for(name):
 # A keeper stands between it and each script, to write down the pid and the exit code.
 FORKER = """\
 import gc, json, os, runpy, signal, sys
-import torch, torch.distributed.run, evbus._run.engine
+import torch, torch.distributed.run, evbus._run.wiring
 torch.set_num_threads(1)
 gc.freeze()
 

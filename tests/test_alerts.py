@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import evbus
-from evbus._capture.device import arena, snapshots
+from evbus._device import arena, snapshots
 from evbus._core import clock as clock_module
 from evbus._core import dispatcher
 from evbus.sinks import Console, LogFile

@@ -23,8 +23,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
-from evbus._capture.config import snapshot
-from evbus._capture.redaction import REDACTED, redact_argv
+from evbus._values.config import snapshot
+from evbus._values.redaction import REDACTED, redact_argv
 
 SETTINGS = {"lr": 0.1, "layers": [2, 3]}
 
@@ -295,7 +295,7 @@ def test_anything_becomes_strict_json(config):
 
 def test_no_library_is_imported():
     code = (
-        "import sys; from evbus._capture.config import snapshot; snapshot({'a': object()});"
+        "import sys; from evbus._values.config import snapshot; snapshot({'a': object()});"
         "print({'attr', 'numpy', 'omegaconf', 'pydantic', 'torch'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -19,7 +19,7 @@ from rich.cells import cell_len
 from evbus.sinks._base import Bar, Note, RunInfo, Status
 from evbus.sinks._console.frame import Painter
 from evbus.sinks._console.sink import Console
-from evbus.sinks._streams import write_line
+from evbus._core.streams import write_line
 
 fcntl = pytest.importorskip("fcntl")
 termios = pytest.importorskip("termios")
@@ -467,7 +467,7 @@ def cell(tmp_path, monkeypatch):
 def test_lines_from_the_worker_land_under_the_running_cell(cell):
     cell(f"""{PRELUDE}
 import concurrent.futures, contextvars
-from evbus.sinks._console.notebook import follow_cells
+from evbus._core.notebook import follow_cells
 
 console, pending = opened(), []
 worker = concurrent.futures.ThreadPoolExecutor(1)
@@ -486,7 +486,7 @@ undo = follow_cells(flush)
 
 def test_following_cells_does_not_import_ipython():
     done = piped("""
-from evbus.sinks._console.notebook import follow_cells
+from evbus._core.notebook import follow_cells
 follow_cells(print)()
 print("IPython" in sys.modules)
 """)

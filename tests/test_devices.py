@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import evbus
-from evbus._capture.device import arena, snapshots
+from evbus._device import arena, snapshots
 from evbus._core import dispatcher
 from evbus._loop import recorder
 from tests.fake_device import Gpu

@@ -211,7 +211,7 @@ def test_sigterm_closes_a_run_that_another_thread_opened(launch, shell):
         thread = threading.Thread(target=lambda: train(start()))
         thread.start(), thread.join()
         if "{shell}" == "killed":
-            from evbus._process import endings
+            from evbus._exit import endings
             os.kill(endings._traps[0]._shell, signal.SIGKILL)
             os.wait()
         ready(), idle()

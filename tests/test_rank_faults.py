@@ -25,7 +25,7 @@ SCENARIOS = {}
 # Rank r logs step + 100 r, so a row's value tells which ranks are in it.
 PRELUDE = """
 from evbus._ranks import collector, roster, sender
-from evbus._subscribers.roles import follower
+from evbus._ranks import follower
 
 def go(run, steps):
     for _ in (loop := run.steps(range(steps))):

@@ -314,7 +314,7 @@ def after_evbus():
     writer.add_scalar("late", 1, 1)
     writer.close()
     writer.add_scalar("late", 2, 2)
-from evbus._process import endings
+from evbus._exit import endings
 atexit.unregister(endings._at_exit)
 atexit.register(after_evbus)
 atexit.register(endings._at_exit)

@@ -11,7 +11,7 @@ import evbus
 from evbus._core import rules
 from evbus._core.points import Names, table
 from evbus._diagnostics import nvml, system
-from evbus._diagnostics.gc_pauses import GcPauses
+from evbus._subscribers.system.gc_pauses import GcPauses
 from evbus._subscribers.mfu import Mfu
 from tests.jobs import forker, jobs  # noqa: F401
 

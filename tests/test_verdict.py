@@ -6,10 +6,10 @@ from collections import deque
 import numpy as np
 import pytest
 
-from evbus._capture.device import arena, snapshots
+from evbus._device import arena, snapshots
 from evbus._core import points
-from evbus._diagnostics.phases import Phases
-from evbus._diagnostics.stragglers import Stragglers
+from evbus._subscribers.diagnosis.phases import Phases
+from evbus._subscribers.diagnosis.stragglers import Stragglers
 from evbus.sinks import LogFile
 from tests.children import until
 from tests.fake_device import Gpu

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from evbus._cli import compare, demo, export, report, show
 from evbus._cli.errors import CommandError
+from evbus._compiled import IS_COMPILED
 from evbus._core.text import one_line
 from evbus._core.version import VERSION
 
@@ -42,7 +43,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="evbus", description="Log every step of a PyTorch training loop for almost nothing."
     )
-    parser.add_argument("--version", action="version", version=f"evbus {VERSION}")
+    build = "compiled" if IS_COMPILED else "pure Python"
+    parser.add_argument("--version", action="version", version=f"evbus {VERSION} ({build})")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands")
     demo.register(commands)
     show.register(commands)

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from evbus._cli.errors import CommandError
-from evbus._core.points import Floats, Ints
 from evbus._core.text import one_line
+from evbus._rundir.arrays import Floats, Ints
 from evbus._rundir.columns import Point
 from evbus._rundir.history import History
 from evbus._rundir.reader import Reader

@@ -15,7 +15,7 @@ from evbus._cli import loading
 from evbus._cli.errors import CommandError
 from evbus._cli.screen import BOLD, CYAN, GREEN, RED, YELLOW, Piece
 from evbus._core import text
-from evbus._core.points import Floats, Ints
+from evbus._rundir.arrays import Floats, Ints
 from evbus._rundir.history import History
 
 STEP_TIME: Final = "time/train/step"

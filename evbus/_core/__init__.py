@@ -1,1 +1,1 @@
-"""Events, the queue they travel on, and the table that their numbers are reduced in."""
+"""The public events and media, and small tools that every other package uses."""

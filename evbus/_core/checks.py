@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 import numbers
 import operator
-from typing import Any
+from typing import Any, Final
 
-from evbus._core.records import MAX_STEP
+MAX_STEP: Final = 2**53 - 1  # what a double, and so any JSON reader, holds exactly
 
 
 def whole(argument: str, value: Any, *, least: int) -> int:

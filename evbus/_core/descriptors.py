@@ -56,11 +56,11 @@ def spawn_shell(script: str, args: Sequence[str], *, stdin: int, stdout: int, gr
     )
 
 
-def end_shell(pid: int, *, with_group: bool = False) -> None:
+def end_shell(pid: int) -> None:
     with suppress(OSError):
         # If the program has reaped it, this raises, and the pid is no longer ours to kill.
         if os.waitpid(pid, os.WNOHANG) == (0, 0):
-            os.kill(-pid if with_group else pid, signal.SIGKILL)
+            os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
 
 

@@ -87,3 +87,11 @@ class Alert(Event):
     kind: str
     text: str
     step: int
+
+
+class RunEnded(Event):
+    """The run's last event. `error` is the exception's type and message, if one ended the run."""
+
+    status: str
+    error: str | None
+    step: int

@@ -273,3 +273,8 @@ def _value_range(value_range: Any, dtype: Any) -> tuple[float, float]:
             f"value_range={value_range!r} is not a range; pass black and white, such as (-1, 1)"
         )
     return low, high
+
+
+def weigh(item: Media) -> int:
+    """The bytes that a queue counts for an item. Tiny ones count too, so that they are bounded."""
+    return item._nbytes + 4096

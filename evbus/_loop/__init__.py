@@ -1,1 +1,1 @@
-"""The training thread's side: each call reads a clock, packs a record and appends it."""
+"""The training thread's side: each call reads a clock, takes a snapshot and publishes an event."""

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import inspect
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar, overload
 
 from evbus._core import checks
-from evbus._loop import spans
+from evbus._loop.calls import Calls
 from evbus._loop.compiling import traced_as_empty_context, traced_as_nothing
-from evbus._loop.recorder import Recorder
 from evbus._loop.wrapping import wrap
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_open: list[tuple[threading.Thread, Recorder]] = []  # with the thread that opened each
+_open: list[tuple[threading.Thread, Calls]] = []  # with the thread that opened each
 
 
 class _Nothing:
@@ -30,17 +28,17 @@ class _Nothing:
 _NOTHING: AbstractContextManager[None] = _Nothing()
 
 
-def enter(run: Recorder) -> None:
+def enter(run: Calls) -> None:
     _open.append((threading.current_thread(), run))
 
 
-def leave(run: Recorder) -> None:
+def leave(run: Calls) -> None:
     for entry in _open[:]:
         if entry[1] is run:
             _open.remove(entry)
 
 
-def _find() -> Recorder | None:
+def _find() -> Calls | None:
     """The calling thread's innermost run, else the only open one."""
     runs = _open[::-1]
     if len(runs) == 1:
@@ -93,12 +91,10 @@ def timed(name: Any = None) -> Any:
 
 def _timed(function: F, label: str | None) -> F:
     name: str = label or getattr(function, "__name__", type(function).__name__)
-    # Calls of a coroutine overlap without nesting, so each needs a span of its own.
-    overlaps = inspect.iscoroutinefunction(getattr(function, "__func__", function))
 
     def context() -> AbstractContextManager[None] | None:
         if _open and (run := _find()):
-            return spans.new_span(run._track(), name) if overlaps else run.span(name)
+            return run.span(name)
         return None
 
     return wrap(function, context)

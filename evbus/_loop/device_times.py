@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import math
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
-from evbus._capture.device import backends, snapshots
-from evbus._capture.device.stopwatch import Mark, Sample, Stopwatch
+from evbus._bus.compact import LoopInfo, Measured
 from evbus._core import text
-from evbus._core.records import AT, HERE
-
-if TYPE_CHECKING:
-    from evbus._loop.loop import Loop
-    from evbus._loop.scopes import Track
-    from evbus._loop.spans import Span
+from evbus._device import backends, snapshots
+from evbus._device.stopwatch import Mark, Sample, Stopwatch
+from evbus._loop.state import Timeline
+from evbus._values import rules
+from evbus._values.points import new_point
+from evbus._values.scalars import NotScalar
 
 # Samples are this far apart, and further if they have many marks. That keeps their cost to about
 # 0.2% of the time, if a mark costs 20 µs to record and read.
@@ -34,15 +33,15 @@ _DATA: Final = "data"  # a span of this name adds to it, as on the host's clock
 class DeviceTimes:
     """One thread's timing of one device. A failure ends the timing, and never the training."""
 
-    def __init__(self, track: Track, device: backends.Device) -> None:
-        self.track = track
+    def __init__(self, timeline: Timeline, device: backends.Device) -> None:
+        self.timeline = timeline
         self.stopwatch = Stopwatch(device)
         self.unread: deque[tuple[LoopTimer, Sample]] = deque()
         self._has_failed = False
 
     @property
     def is_on(self) -> bool:
-        return not (self._has_failed or self.track.cursor.dispatcher.stopped)
+        return not (self._has_failed or self.timeline.state.dispatcher.is_stopped)
 
     def guarded(self, work: Callable[..., None], *arguments: object) -> None:
         if self.is_on:
@@ -50,22 +49,12 @@ class DeviceTimes:
                 work(*arguments)
             except Exception as error:
                 self._has_failed = True
-                self.track.cursor.lose(0, f"device times end here: {text.describe(error)}")
+                self.timeline.state.lose(0, f"device times end here: {text.describe(error)}")
 
     def poll(self) -> bool:
         """Publish the samples that are complete. True if there is no more to wait for."""
         self.guarded(self._poll)
         return not (self.is_on and self.unread) or self.stopwatch.is_capturing()
-
-    def clock_for(self, span: Span) -> Callable[[], float]:
-        """A span reads its clock at both ends, so this costs nothing where there is no device."""
-        return functools.partial(self._span_clock, span)
-
-    def _span_clock(self, span: Span) -> float:
-        timer = self.track.scope.timer
-        if timer is not None and timer.in_sampled_batch and span._depth < 2:
-            self.guarded(timer.leave if span._depth else timer.enter, span)
-        return self.track.cursor.clock()
 
     def _poll(self) -> None:
         while self.unread:
@@ -79,23 +68,23 @@ class DeviceTimes:
 class LoopTimer:
     """Samples the steps of a training loop, or the batches of a pass, whose mean it publishes."""
 
-    def __init__(self, times: DeviceTimes, loop: Loop) -> None:
-        self.in_sampled_batch = False
-        self._times, self._watch, self._track = times, times.stopwatch, times.track
-        self._info, self._namespace = loop.info, loop.namespace
+    def __init__(self, times: DeviceTimes, info: LoopInfo, in_batch: bool) -> None:
+        self._in_sampled_batch = False
+        self._times, self._stopwatch, self._timeline = times, times.stopwatch, times.timeline
+        self._info = info
         self._stride = 1
         self._paced: tuple[int, float] | None = None  # the last sample's number and start
         self._number = 0  # of the step, or of the pass's batch
         self._marks = 0  # in the last sample
-        self._in_step = loop.in_batch
+        self._in_step = in_batch
         self._sample: Sample | None = None
         self._edge: Mark | None = None  # the last batch's end, then this one's start
-        self._lost_s = self._track.lost_s
-        self._open: dict[Span, Mark | None] = {}
+        self._breaks_s = self._timeline.breaks_s
+        self._open: dict[Any, Mark | None] = {}
         self._totals: dict[Any, list[float]] = {}  # of a pass: seconds and samples, by name
         self._outstanding = 0
         self._is_closed = False
-        if not loop.in_batch:
+        if not in_batch:
             times.guarded(self._prepare)
 
     def begin(self) -> None:
@@ -111,16 +100,24 @@ class LoopTimer:
         self._is_closed = True
         self._times.guarded(self._close)
 
-    def enter(self, span: Span) -> None:
+    def enter(self, span: Any) -> None:
+        if self._in_sampled_batch:
+            self._times.guarded(self._enter, span)
+
+    def leave(self, span: Any) -> None:
+        if self._in_sampled_batch:
+            self._times.guarded(self._leave, span)
+
+    def _enter(self, span: Any) -> None:
         if self._sample:
             has_room = len(self._sample.marks) < _MAX_MARKS
-            self._open[span] = self._watch.mark(self._sample) if has_room else None
+            self._open[span] = self._stopwatch.mark(self._sample) if has_room else None
 
-    def leave(self, span: Span) -> None:
+    def _leave(self, span: Any) -> None:
         if self._sample:
             start = self._open.pop(span, None)
-            end = start and self._watch.mark(self._sample, start.stream)
-            self._add("step_span" if span._name == _STEP else span._name, start, end)
+            end = start and self._stopwatch.mark(self._sample, start.stream)
+            self._add("step_span" if span.name == _STEP else span.name, start, end)
 
     def take(self, sample: Sample, seconds: dict[Any, float]) -> None:
         self._outstanding -= 1
@@ -137,28 +134,28 @@ class LoopTimer:
         if self._times.unread:
             self._times.poll()
         if not self._in_step:
-            self._number = self._track.cursor.step if self._info.drives else self._number + 1
+            self._number = self._timeline.state.step if self._info.drives else self._number + 1
             if not _is_sampled(self._number, self._stride):
                 self._sample = None
             elif self._sample:
                 self._sample.step = self._number
                 self._keep_pace()
         if self._sample:
-            self.in_sampled_batch = True
-            before, self._edge = self._edge, self._watch.mark(self._sample)
+            self._in_sampled_batch = True
+            before, self._edge = self._edge, self._stopwatch.mark(self._sample)
             self._add(_DATA, before, self._edge)
             self._add(_STEP, before, self._edge)
 
     def _end(self, ends_step: bool) -> None:
-        self.in_sampled_batch = False
+        self._in_sampled_batch = False
         if self._sample:
             start = self._edge
-            self._edge = self._watch.mark(self._sample, start and start.stream)
+            self._edge = self._stopwatch.mark(self._sample, start and start.stream)
             self._add(_STEP, start, self._edge)
             for span in self._open:  # it outlives the batch
-                self._sample.unread.add("step_span" if span._name == _STEP else span._name)
+                self._sample.unread.add("step_span" if span.name == _STEP else span.name)
             self._open.clear()
-            if self._track.lost_s != self._lost_s:  # it would include a pause or a pass
+            if self._timeline.breaks_s != self._breaks_s:  # it would include a pause or a pass
                 self._sample.unread.update((_STEP, _DATA))
             if ends_step:
                 self._finish()
@@ -168,8 +165,8 @@ class LoopTimer:
     def _prepare(self) -> None:
         """A step's time begins where the last one ended."""
         if len(self._times.unread) < _MAX_UNREAD:
-            self._sample, self._lost_s = Sample(), self._track.lost_s
-            self._edge = self._watch.mark(self._sample)
+            self._sample, self._breaks_s = Sample(), self._timeline.breaks_s
+            self._edge = self._stopwatch.mark(self._sample)
 
     def _finish(self) -> None:
         sample, self._sample = self._sample, None
@@ -190,7 +187,7 @@ class LoopTimer:
             self._sample.unread.add(name)
 
     def _keep_pace(self) -> None:
-        last, now = self._paced, self._track.watch()
+        last, now = self._paced, self._timeline.training_time()
         self._paced, memory_stride = (self._number, now), 1
         if last and self._number > last[0]:
             pace_s = (now - last[1]) / (self._number - last[0])
@@ -198,16 +195,15 @@ class LoopTimer:
             # At first the host runs ahead of the device, and the pace looks faster than it is.
             self._stride = min(_stride(period_s, pace_s), 2 * self._stride)
             memory_stride = _stride(_MEMORY_PERIOD_S, pace_s)
-        if not self._watch.is_capturing():
+        if not self._stopwatch.is_capturing():
             snapshots.release_arrived()
             if self._info.drives and _is_sampled(self._number, memory_stride):
                 self._publish_memory()
 
     def _publish_memory(self) -> None:
-        cursor = self._track.cursor
-        if layout := cursor.layouts.device_memory():
-            header = layout.id, HERE, 0, 0, 1.0, cursor.clock()
-            cursor.dispatcher.queue.append(layout.pack(*header, *self._watch.device.memory()))
+        names = "system/gpu/allocated_bytes", "system/gpu/reserved_bytes"
+        values = dict(zip(names, self._stopwatch.device.memory(), strict=True))
+        self._post(values, rules.rule("last", "max"), -1)
 
     def _publish_pass(self) -> None:
         if self._is_closed and not self._outstanding:
@@ -215,22 +211,25 @@ class LoopTimer:
             self._publish(self._info.step, {name: s / n for name, (s, n) in totals.items()})
 
     def _publish(self, step: int, seconds: dict[Any, float]) -> None:
-        cursor = self._track.cursor
-        if seconds and (layout := self._namespace.device_times((*seconds,))):
-            header = layout.id, AT, step, 0, 1.0, cursor.clock()
-            cursor.dispatcher.queue.append(layout.pack(*header, *seconds.values()))
+        values = {f"device/{self._info.split}/{name}": each for name, each in seconds.items()}
+        self._post(values, rules.rule("sum", "max", "duration", self._info.is_pass), step)
+
+    def _post(self, values: dict[str, Any], rule: rules.Rule, step: int) -> None:
+        state, points = self._timeline.state, []
+        for name, value in values.items():
+            with contextlib.suppress(NotScalar):  # the program did not ask for this name
+                points.append(new_point(state.names.admit(name), rule, float(value), 1.0))
+        if points:
+            state.dispatcher.post(Measured(state.clock(), points, step))
 
 
-def timer_for(loop: Loop) -> LoopTimer | None:
+def timer_for(timeline: Timeline, info: LoopInfo, in_batch: bool) -> LoopTimer | None:
     """None until the program has put something on a device."""
-    track = loop.track
-    if track.cursor.dispatcher.stopped:
+    if timeline.state.dispatcher.is_stopped:
         return None
-    if track.device_times is None and (device := backends.in_use()):
-        track.device_times = DeviceTimes(track, device)
-        for span in track.spans.values():
-            span._use_device_clock()
-    return LoopTimer(track.device_times, loop) if track.device_times else None
+    if timeline.device_times is None and (device := backends.in_use()):
+        timeline.device_times = DeviceTimes(timeline, device)
+    return LoopTimer(timeline.device_times, info, in_batch) if timeline.device_times else None
 
 
 def _is_sampled(number: int, stride: int) -> bool:

@@ -3,136 +3,155 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+import threading
+import time
+from typing import Any, Final, NamedTuple
 
-from evbus._capture import values as capture
-from evbus._capture.device import dtensors, snapshots
-from evbus._capture.device.backends import Device
-from evbus._core.dispatcher import Pending
-from evbus._core.records import BARE, MOVE
-from evbus._loop.layouts import Header, Layouts
-from evbus._loop.namespaces import COUNT, Known, Namespace, Options
+from evbus._bus.compact import Logged
+from evbus._bus.internal import Pending
+from evbus._core import text
+from evbus._core.clock import Deadline
+from evbus._device import backends, dtensors, snapshots
+from evbus._loop.state import RunState, Timeline
+from evbus._values import rules, scalars
+from evbus._values.points import Point, new_point
 
-if TYPE_CHECKING:
-    from evbus._loop.cursor import Cursor
-
-_WEIGHT = object()  # its key among the values
+_WAIT_S = 600.0  # for a wait with no limit; as long as NCCL waits by default
+_POLL_S: Final = 0.001
 
 
-class _Call:
-    """The numbers of one call, as they come in. A key whose number is lost stays absent."""
+class _Unread(NamedTuple):
+    key: object
+    tensor: Any
+    points: list[Point] | None  # that wait for its value; None for the weight `n`
+    scale: float = 1.0
 
-    __slots__ = ("cursor", "numbers", "scales", "waiting")
 
-    def __init__(self, cursor: Cursor) -> None:
-        self.cursor = cursor
-        self.numbers: dict[Any, float] = {}
-        self.scales: dict[Any, float] = {}
-        self.waiting: list[tuple[list[Any], snapshots.Snapshot]] = []  # with its keys
+class _DeviceLog(Pending):
+    """A call whose points get their values once the copies from the device have arrived."""
 
-    def capture(self, values: dict[Any, Any]) -> None:
-        by_device: dict[Device, dict[Any, Any]] = {}
-        for key, value in values.items():
-            if type(value) is float:
-                self.numbers[key] = value
-            else:
-                device = value.device
-                by_device.setdefault(Device(device.type, device.index), {})[key] = value
-        for device, tensors in by_device.items():
+    def __init__(self, state: RunState, event: Logged, has_late_weight: bool) -> None:
+        self._state, self._event = state, event
+        self._copies: list[tuple[list[_Unread], snapshots.Snapshot]] = []
+        self._lost: set[Point] = set()
+        self._known: dict[Point, float] = {}
+        self._rules: dict[Point, rules.Rule] = {}
+        self._weight: float | None = math.nan if has_late_weight else None
+
+    def capture(self, values: list[_Unread]) -> None:
+        by_device: dict[backends.Device, list[_Unread]] = {}
+        for value in values:
             try:
-                self.waiting.append(([*tensors], snapshots.take(device, [*tensors.values()])))
-            except snapshots.Capturing:
-                said = "tensors logged during graph capture are skipped; log after each replay"
-                self.cursor.lose(0, said)
-            except snapshots.NoRoom:
-                said = "too many values are waiting for their device, so new ones are lost"
-                self.cursor.lose(len(tensors), said)
+                value = self._local(value) if scalars.is_dtensor(value.tensor) else value
+                if scalars.is_behind(value.tensor):
+                    device = backends.Device(value.tensor.device.type, value.tensor.device.index)
+                    by_device.setdefault(device, []).append(value)
+                else:
+                    self._fill(value, scalars.scalar(value.tensor))
             except Exception as error:
-                for key in tensors:
-                    self.cursor.layouts.reject("n" if key is _WEIGHT else key, error)
+                self._drop([value])
+                self._state.names.reject(value.key, error)
+        for device, group in by_device.items():
+            self._copy(device, group)
 
-    def settle(self) -> None:
-        """Take what has arrived, and give up the rest."""
-        waiting, self.waiting = self.waiting, []
-        for keys, snapshot in waiting:
+    def is_ready(self) -> bool:
+        return all(snapshot.has_arrived() for _, snapshot in self._copies)
+
+    def resolve(self) -> Logged:
+        for group, snapshot in self._copies:
             if snapshot.has_arrived():
-                self.numbers.update(zip(keys, snapshot.values(), strict=True))
+                for value, number in zip(group, snapshot.values(), strict=True):
+                    self._fill(value, number)
             else:
                 said = "a device did not finish its work in time, so values logged from it are lost"
-                self.cursor.lose(len(keys), said)
-
-
-class DeviceRecord(Pending):
-    __slots__ = ("_call", "_header", "_known")
-
-    def __init__(self, call: _Call, known: Known, header: Header) -> None:
-        self._call, self._known, self._header = call, known, header
-
-    @property
-    def waits_for_device(self) -> bool:
-        return not all(snapshot.has_arrived() for _, snapshot in self._call.waiting)
-
-    def resolve(self, *, now_or_never: bool) -> bytes | None:
-        if not now_or_never and self.waits_for_device:
-            return None
-        call, known = self._call, self._known
-        call.settle()
-        aim, step, loop, weight, now = self._header
-        numbers = call.numbers
-        if isinstance(weight, capture.LateWeight):
-            weight = numbers.get(_WEIGHT, 1.0)
-            if _WEIGHT not in numbers or not 0 <= weight < math.inf:
+                self._drop(group, said)
+        points, weight = [p for p in self._event.points if p not in self._lost], self._weight
+        if weight is not None and not 0 <= weight < math.inf:
+            if points:
                 said = "values are lost as their weight n was lost, negative or not finite"
-                if lost := sum(key in numbers for key in known.keys):
-                    call.cursor.lose(lost, said)
-                numbers, weight = {}, 1.0
-        missing = tuple(at for at, key in enumerate(known.keys) if key not in numbers)
-        layout = call.cursor.layouts.without(known.id, missing) if missing else known.id
-        row = [numbers.get(key, 0.0) * call.scales.get(key, 1.0) for key in known.keys]
-        return known.pack(layout, aim, step, loop, weight, now, *row)
+                self._state.lose(len(points), said)
+            points = []
+        self._event.points = [
+            new_point(
+                point.series,
+                self._rules.get(point, point.rule),
+                self._known.get(point, point.value),
+                point.weight if weight is None else weight,
+            )
+            for point in points
+        ]
+        return self._event
+
+    def _copy(self, device: backends.Device, group: list[_Unread]) -> None:
+        try:
+            snapshot = snapshots.take(device, [value.tensor for value in group])
+            self._copies.append(([value._replace(tensor=None) for value in group], snapshot))
+        except snapshots.Capturing:
+            self._drop(group)
+            said = "tensors logged during graph capture are skipped; log after each replay"
+            self._state.lose(0, said)
+        except snapshots.NoRoom:
+            self._drop(group, "too many values are waiting for their device, so new ones are lost")
+        except Exception as error:
+            self._drop(group)
+            for value in group:
+                self._state.names.reject(value.key, error)
+
+    def _local(self, value: _Unread) -> _Unread:
+        """This rank's part of a DTensor, which may need a rule of its own between ranks."""
+        points = value.points or []
+        rule, merges_all_ranks = points[0].rule, self._state.merges_all_ranks
+        part = dtensors.local_part(
+            value.tensor, rule.reduce, rule.across, merges_all_ranks=merges_all_ranks
+        )
+        for point in points if part.across else ():
+            old = point.rule
+            self._rules[point] = rules.rule(
+                old.reduce, part.across or old.across, old.role, old.is_evaluation
+            )
+        return value._replace(tensor=part.tensor, scale=part.scale)
+
+    def _fill(self, value: _Unread, number: float) -> None:
+        if value.points is None:
+            self._weight = number
+        for point in value.points or ():
+            self._known[point] = number * value.scale
+
+    def _drop(self, group: list[_Unread], reason: str | None = None) -> None:
+        self._lost.update(point for value in group for point in value.points or ())
+        if reason:
+            self._state.lose(len(group), reason)
 
 
-def records(
-    cursor: Cursor, namespace: Namespace, flat: dict[Any, Any], options: Options, header: Header
-) -> Iterator[bytes | Pending]:
-    """One record, and one more for each rule that the parts of DTensors need."""
-    if cursor.dispatcher.stopped:  # as in a forked child, where the device cannot be used
-        yield cursor.layouts.marker.pack(cursor.layouts.marker.id, *header[:3], 1.0, header[4])
-        return
-    call, values = _Call(cursor), {}
-    by_rule: dict[object, dict[Any, Any]] = {}
-    for key, value in flat.items():
-        across = options.across
-        if capture.is_dtensor(value):
-            try:
-                value, call.scales[key], rule = _local(value, options, cursor.layouts)
-            except Exception as error:
-                cursor.layouts.reject(key, error)
-                continue
-            across = rule or across
-        values[key] = by_rule.setdefault(across, {})[key] = value
-    parts = [
-        part
-        for across, group in (by_rule or {options.across: {}}).items()
-        for part in namespace.parts(group, options._replace(across=across), None)
-    ]
-    if isinstance(header[3], capture.LateWeight):
-        values[_WEIGHT] = header[3].tensor
-    call.capture(values)
-    for part in parts:
-        is_early = header[0] == BARE and part is not parts[-1]  # only the last ends the step
-        record = DeviceRecord(call, part, (MOVE, *header[1:]) if is_early else header)
-        yield record if call.waiting else record.resolve(now_or_never=True) or b""
+def publish(
+    state: RunState, event: Logged, unread: dict[Any, tuple[Any, list[Point]]], weight: Any
+) -> None:
+    """`unread` has each key's tensor and points. `weight` is `n`, if that is on a device too."""
+    call = _DeviceLog(state, event, weight is not None)
+    if not state.dispatcher.is_stopped:  # as in a forked child, where the device cannot be used
+        values = [_Unread(key, *each) for key, each in unread.items()]
+        call.capture(values if weight is None else [*values, _Unread("n", weight, None)])
+    state.dispatcher.post(call, 1 + len(event.points))
 
 
-def _local(dtensor: Any, options: Options, layouts: Layouts) -> dtensors.Part:
-    reduce = "sum" if options.reduce is COUNT else str(options.reduce)
-    part = dtensors.local_part(
-        dtensor, reduce, str(options.across or reduce), merges_all_ranks=layouts.merges_all_ranks
-    )
-    return (
-        part
-        if capture.is_behind(part.tensor)
-        else part._replace(tensor=capture.scalar(part.tensor))
-    )
+def wait_for_devices(timeline: Timeline, deadline: Deadline, *, needs_times: bool = True) -> bool:
+    """Wait for the values logged so far, and for the timeline's device times, which it publishes.
+
+    False if a device is still busy at the end. Even a deadline of never has one.
+    """
+    if deadline.left_s >= threading.TIMEOUT_MAX:
+        deadline = Deadline(_WAIT_S)
+    state, times = timeline.state, timeline.device_times
+    waiting = state.dispatcher.pending()
+    while True:
+        while waiting and waiting[-1].is_ready():
+            waiting.pop()
+        is_done = (times is None or times.poll() or not needs_times) and not waiting
+        if is_done or deadline.passed:
+            snapshots.release_arrived()
+            return is_done
+        if error := backends.fault():
+            state.lose(0, f"the device has failed: {text.describe(error)}")
+            state.dispatcher.give_up_at(Deadline(0))
+            return False
+        time.sleep(_POLL_S)

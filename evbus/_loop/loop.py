@@ -1,224 +1,340 @@
-"""A loop's batches and steps, as the training thread times and records them."""
+"""Which loop a call is in, and the timing of that loop's batches.
+
+The current loop is kept in a `ContextVar`, so each thread and each asyncio task has its own.
+"""
 
 from __future__ import annotations
 
 import math
-from typing import Final
+import threading
+from contextvars import ContextVar
+from typing import Any, Final
 
-from evbus._core import checks
-from evbus._core.records import AT, HERE, MOVE, Break, LoopEnd, LoopInfo, LoopStart
+from evbus._bus.compact import BatchEnded, Compact, LoopInfo, StepBegan, stamp
+from evbus._bus.internal import Break, LoopEnded, LoopStarted
 from evbus._core.warn import warn
-from evbus._loop import compiling
+from evbus._loop import backward, compiling
 from evbus._loop.device_times import timer_for
-from evbus._loop.scopes import Scope, Track
+from evbus._loop.state import RunState, Timeline
+from evbus._values.names import Prefix
 
 _MANY_BATCHES: Final = 500
 _MAX_SPLITS: Final = 1_000
 
+# For each run, the scope that this context entered last. The dict is replaced, never changed.
+_scopes: Final[ContextVar[dict[RunState, Scope]]] = ContextVar("evbus_scopes")
+_NO_SCOPES: Final[dict[RunState, Scope]] = {}
+
+
+def current(state: RunState) -> Scope:
+    """The innermost loop that the caller is in, or else its scope outside any loop."""
+    scope = _scopes.get(_NO_SCOPES).get(state)
+    if scope is None:
+        scope = _first_scope(state)
+    return _entered(scope)
+
+
+def own_scope(state: RunState) -> Scope:
+    """`current`, for starting a loop or a pause. A task shares no timeline with another's loop."""
+    scope = current(state)
+    if scope.parent is None:
+        last = scope.timeline.scope
+        if last is not None and _entered(last) is not scope:
+            return _new_root(state)
+    return scope
+
+
+def _entered(scope: Scope) -> Scope:
+    while not scope.is_entered:
+        scope = scope.parent
+    return scope
+
+
+def _first_scope(state: RunState) -> Scope:
+    if backward.is_in_backward():
+        scope: Scope | None = backward.callers_context().get(_scopes, _NO_SCOPES).get(state)
+        if scope is None and state.driver is not None:
+            scope = state.driver.scope
+        if scope is not None:
+            return scope
+    return _new_root(state)
+
+
+def _new_root(state: RunState) -> Scope:
+    scope = Scope(Timeline(state, threading.get_ident()), None, None)
+    _keep(scope)
+    return scope
+
+
+def _keep(scope: Scope) -> None:
+    scopes = {scope.state: scope}
+    for state, other in _scopes.get(_NO_SCOPES).items():
+        if state is not scope.state and not state.dispatcher.is_stopped:
+            scopes[state] = other
+    _scopes.set(scopes)
+
+
+class Scope:
+    """Where a call is made. One that is no `Loop` is outside any loop."""
+
+    def __init__(self, timeline: Timeline, parent: Scope | None, split: str | None) -> None:
+        self.state = timeline.state
+        self.timeline = timeline
+        self.parent: Scope = parent  # type: ignore[assignment]  # None only outside any loop
+        self.is_entered = parent is None
+        # What a call here takes on.
+        self.prefix: Prefix = self.state.names.prefix(split)
+        self.in_pass: LoopInfo | None = None if parent is None else parent.in_pass
+        self.result_of: LoopInfo | None = None
+        self.weight = 1.0
+        self.awaits_weight = False
+        self.timer: Any = None  # a `LoopTimer`, once a device is in use
+        self.held_spans: list[Compact] | None = None  # a list while the loader runs
+        # Loops that began here, and that outlast a single batch.
+        self.open_pass: Loop | None = None
+        self.training: Loop | None = None  # that of `batch()`
+
+    def place(self, event: Compact, step: int) -> None:
+        """Give a `log` call its step. `step` is -1 if the call names none."""
+        state = self.state
+        if step < 0:
+            if state.bare_steps is None:
+                return
+            step = next(state.bare_steps)
+            state.bare_logs = step + 1
+            event.is_bare = True
+        elif state.bare_steps is not None and not state.drive_to(step):
+            event.step = step
+            return
+        event.step = step
+        event.moves_step = True
+        if step > state.step:
+            self.end_pass()
+            state.step = step
+            state.driver = self.timeline
+            self.timeline.progress_at = event.time
+
+    def end_pass(self) -> None:
+        """End a pass that `batch()` began here. One that is entered belongs to another task."""
+        if self.open_pass is not None and not self.open_pass.is_entered:
+            self.open_pass.close()
+
+    def count_as_data(self, seconds: float) -> None:
+        """Outside a batch, all time is waiting for data already."""
+
+    def look_for_device(self) -> None:
+        """Only loops are timed on a device."""
+
 
 class Loop(Scope):
-    """Inside a loop. It is one of three: the training loop, a pass over another split, or a
-    `train` loop within either, which only gives its batches' weights and its own result.
+    """One pass of `steps()` or `batch()`.
+
+    It is the training loop, or a pass over another split, or a `train` loop inside either. The last
+    is not timed: it only gives its batches' weights and its own result.
     """
 
-    __slots__ = (
-        *("_began", "_data_s", "_early", "_in_step", "_layouts", "_mark", "_moved_s", "_size"),
-        *("_clock", "_had_batch", "_hold", "_post", "closed", "in_batch", "info"),
-    )
-
-    def __init__(self, track: Track, split: str, total: int | None, *, has_result: bool) -> None:
-        parent, cursor = track.scope, track.cursor
-        super().__init__(track, parent, split)
-        cursor.notice_group()
-        if parent.open_pass is not None:
-            parent.open_pass.close()
-        is_pass = split != "train"
-        drives = not is_pass and parent is track.root
+    def __init__(self, parent: Scope, split: str, total: int | None, has_result: bool) -> None:
+        Scope.__init__(self, parent.timeline, parent, split)
+        state = self.state
+        state.look_for_ranks()
+        parent.end_pass()
+        drives = split == "train" and parent.parent is None
         if drives:
-            self._start_epoch()
-        step = self.step if self.aim > 0 else cursor.step
-        self.info = LoopInfo(
-            next(cursor.loop_ids), split, step, total, drives, is_pass, cursor.clock()
-        )
+            self._start_training()
+        step = state.step if self.in_pass is None else self.in_pass.step
+        info = self.info = LoopInfo(next(state.loop_numbers), split, step, total, state.clock())
+        info.drives = drives
+        if info.is_pass:
+            self.in_pass = info
+            parent.open_pass = self
         # A `batch()` within a loop adds to that loop's result.
-        self.id = self.info.id if has_result else 0 if is_pass else parent.id
-        if is_pass:
-            self.aim, self.step, parent.open_pass = self.info.id, step, self
-            cursor.counter = None
-        self._layouts = self.namespace.loop() if drives or is_pass else None
-        self._early: list[bytes] = []
-        self._clock, self._post, self._hold = cursor.clock, self.emit, self._early.append
-        self._began = self._mark = self.info.began - track.lost_s
+        self.result_of = info if has_result else None if info.is_pass else parent.result_of
+        self.is_timed = drives or info.is_pass
+        if self.is_timed:
+            info.data_time = self.prefix.measured("time", "data")
+            info.model_time = self.prefix.measured("time", "model")
+            info.step_time = self.prefix.measured("time", "step")
+            info.samples = self.prefix.measured("rate", "samples")
+        self.size = math.nan
+        self.is_closed = self.in_batch = self.in_step = False
+        self._began = self._mark = info.began - self.timeline.breaks_s  # in training time
         self._data_s = self._moved_s = 0.0
-        self._size = math.nan
-        self.closed = self.in_batch = self._in_step = self._had_batch = False
-        cursor.dispatcher.post(LoopStart(self.info))
+        self._batches = 0
+        self._held: list[Compact] = []
+        self.timeline.progress_at = info.began
+        state.dispatcher.post(LoopStarted(info))
         compiling.shield()
         self.look_for_device()
 
     def look_for_device(self) -> None:
-        if self._layouts is None:
-            self.timer = self.parent.timer if self.parent else None
-        elif self.timer is None and not self.closed:
-            self.timer = timer_for(self)
+        if not self.is_timed:
+            self.timer = self.parent.timer
+        elif self.timer is None and not self.is_closed:
+            self.timer = timer_for(self.timeline, self.info, self.in_batch)
 
-    def place(self, step: int | None) -> tuple[int, int]:
-        step = checks.whole("step", step, least=0)
-        return (self.aim, step) if self.aim > 0 and step == self.step else (AT, step)
+    def place(self, event: Compact, step: int) -> None:
+        if step >= 0 and step != event.step:
+            event.step = step
+            event.in_pass = None
 
     def count_as_data(self, seconds: float) -> None:
-        if self._layouts is None and self.parent is not None:
+        if not self.is_timed:
             self.parent.count_as_data(seconds)
         elif self.in_batch:
             self._moved_s += seconds
 
-    @property
-    def is_mid_step(self) -> bool:
-        return self._in_step
+    def enter(self) -> None:
+        self.is_entered = True
+        self.timeline.scope = self
+        if _scopes.get(_NO_SCOPES).get(self.state) is not self:
+            _keep(self)
+
+    def leave(self) -> None:
+        """Calls are no longer inside this loop, nor in any that began within it."""
+        last: Scope = self.timeline.scope
+        scope = last
+        while scope is not None and scope is not self:
+            scope = scope.parent
+        while scope is self and last is not self:
+            last.is_entered = False
+            last = last.parent
+        self.is_entered = False
 
     def fetch(self) -> None:
         """The loader is about to run. Spans inside it belong to the step that it is loading."""
-        self.track.scope = self
-        self.emit_span = self._hold
+        self.enter()
+        self.held_spans = self._held
 
-    def begin(self, size: int | None) -> None:
-        """A batch has arrived."""
-        track, layouts, post, clock = self.track, self._layouts, self._post, self._clock
-        track.scope = self
+    def begin(self, size: float, original: object = None) -> None:
+        """A batch has arrived. `size` is NaN if it is not known."""
+        self.enter()
         if self.open_pass is not None:
             self._move_on_from(self.open_pass)
-        now = clock()
-        watch = now - track.lost_s
-        self._data_s, self._mark, self._moved_s = watch - self._mark, watch, 0.0
-        if size is None:
-            self.weight, self._size = 1.0, math.nan
-        else:
-            self.weight = self._size = float(size)
-        self.in_batch = self._had_batch = True
-        if layouts is None:
-            self._count_nested()
-        elif not self._in_step:
-            self._in_step = True
-            aim, step = self.aim, self.step
-            if aim < 0:
-                cursor = track.cursor
-                cursor.step = step = cursor.step + 1
-                aim, cursor.driver = MOVE, track
-            layout = layouts.step_start
-            pack = layout.pack
-            post(pack(layout.id, aim, step, 0, 1.0, now))
-        if self.timer is not None and layouts is not None:
+        state, timeline = self.state, self.timeline
+        now: float = state.clock()
+        timeline.progress_at = now
+        self._data_s = now - timeline.breaks_s - self._mark
+        self._mark = now - timeline.breaks_s
+        self._moved_s = 0.0
+        self._batches += 1
+        self.size = float(size)
+        self.weight = self.size if size == size else 1.0
+        self.in_batch = True
+        if not self.is_timed:
+            self._count_inner_batch()
+        elif not self.in_step:
+            self.in_step = True
+            event = StepBegan.__new__(StepBegan)
+            stamp(event, now, self.in_pass)
+            event.loop = self.info
+            event.original = original
+            if self.info.drives:
+                state.step = event.step = state.step + 1
+                state.driver = timeline
+                event.moves_step = True
+            state.dispatcher.post(event)
+        if self.timer is not None and self.is_timed:
             self.timer.begin()
-        self.emit_span = post
-        if self._early:
-            self._release_early()
+        self._release_spans()
 
-    def end(self, ends_step: bool) -> None:
+    def end(self, ends_step: bool, original: object = None) -> None:
         """The body has finished with the batch."""
         if self.open_pass is not None:
             self._move_on_from(self.open_pass)
         self.in_batch = False
-        track, layouts, post, clock = self.track, self._layouts, self._post, self._clock
-        if layouts is None:
+        if not (self.is_timed or self.awaits_weight):
             return
-        now = clock()
-        watch = now - track.lost_s
-        data, model = self._data_s + self._moved_s, watch - self._mark - self._moved_s
-        if data < 0.0 or model < 0.0:  # a pause that straddled the batch's edge
-            data, model = max(data, 0.0), max(model, 0.0)
-        self._mark, self._in_step = watch, not ends_step
-        layout = layouts.step_end if ends_step else layouts.batch_end
-        pack, both = layout.pack, data + model
-        post(pack(layout.id, self.aim, self.step, 0, 1.0, now, data, model, both, self._size))
-        if self.timer is not None:
+        state, timeline = self.state, self.timeline
+        now: float = state.clock()
+        event = BatchEnded.__new__(BatchEnded)
+        stamp(event, now, self.in_pass)
+        event.loop = self.info
+        event.original = original
+        # Either can come out negative after a pause that straddled the batch's edge.
+        event.data_s = max(self._data_s + self._moved_s, 0.0)
+        event.model_s = max(now - timeline.breaks_s - self._mark - self._moved_s, 0.0)
+        event.size = self.size
+        event.ends_step = ends_step
+        timeline.progress_at = now
+        self._mark = now - timeline.breaks_s
+        self.in_step = not ends_step
+        self.awaits_weight = False
+        is_cue = state.dispatcher.post(event)
+        if self.timer is not None and self.is_timed:
             self.timer.end(ends_step)
-        dispatcher = track.cursor.dispatcher
-        if len(dispatcher.queue) > dispatcher.limit:
-            dispatcher.relieve(now)
-            if ends_step:
-                self.look_for_device()
-
-    def resize(self, size: int | None) -> None:
-        """For a batch whose size is told at its end."""
-        self._size = math.nan if size is None else size
+        elif is_cue and ends_step:
+            self.look_for_device()
 
     def forget_wait(self) -> None:
-        """For a batch whose arrival was not told."""
+        """For a batch whose arrival was not told: all time since the last one is the model's."""
         self._moved_s = -self._data_s
 
-    def leave(self) -> None:
-        """Calls on this thread are no longer inside this loop, nor in any begun within it."""
-        scope: Scope | None = self.track.scope
-        while scope is not None and scope is not self:
-            scope = scope.parent
-        if scope is self:
-            outer = self.parent
-            while isinstance(outer, Loop) and outer.closed:
-                outer = outer.parent
-            self.track.scope = outer or self.track.root
-
-    def close(self, *, until_now: bool = False) -> None:
+    def close(self, until_now: bool = False) -> None:
         """End the loop: with its last batch, or now, for one whose loader was still running."""
-        if self.closed:
+        if self.is_closed:
             return
         if self.in_batch:
-            self.end(ends_step=True)
+            self.end(True)
         if self.open_pass is not None:
             self.open_pass.close()
-        self.closed = True
+        self.is_closed = True
         self.leave()
-        self._release_early()
-        if self.timer is not None and self._layouts is not None:
+        self._release_spans()
+        if self.timer is not None and self.is_timed:
             self.timer.close()
-        track, info = self.track, self.info
-        cursor, ended = track.cursor, track.watch() if until_now else self._mark
+        state, timeline, info = self.state, self.timeline, self.info
+        ended = timeline.training_time() if until_now else self._mark
         if info.drives:
-            over = cursor.layouts.step_over
-            cursor.dispatcher.post(over.pack(over.id, HERE, 0, 0, 1, cursor.clock()))
-            track.epoch = max(cursor.step - info.step, 0), ended
-        cursor.dispatcher.post(LoopEnd(info))
-        if info.is_pass and self.parent is not None:
-            self.parent.open_pass = None
-            track.leave_out(info.split, max(ended - self._began, 0.0), info.step, is_pause=False)
-            if self._had_batch:
-                self._note_pass()
+            timeline.last_loop = max(state.step - info.step, 0), ended
+        state.dispatcher.post(LoopEnded(info))
+        if info.is_pass:
+            if self.parent.open_pass is self:
+                self.parent.open_pass = None
+            timeline.leave_out(info.split, max(ended - self._began, 0.0), info.step, False)
+            if self._batches:
+                self._warn_of_second_pass()
 
     def _move_on_from(self, inner: Loop) -> None:
-        """A batch's edge ends a pass begun within it, except that zipped passes both go on."""
-        if not (self.info.is_pass and self.id and inner.in_batch):
+        """A batch's edge ends a pass that began within it, except that zipped passes both go on."""
+        if not (self.info.is_pass and self.result_of is not None and inner.in_batch):
             inner.close()
 
-    def _count_nested(self) -> None:
+    def _release_spans(self) -> None:
+        self.held_spans = None
+        if self._held:
+            for event in self._held:
+                self.state.dispatcher.post(event)
+            self._held = []
+
+    def _start_training(self) -> None:
+        state, timeline, parent = self.state, self.timeline, self.parent
+        if parent.training is not None:
+            parent.training.close()
+        state.drive()
+        if timeline.last_loop is not None:
+            steps, ended = timeline.last_loop
+            gap_s = max(timeline.training_time() - ended, 0.0)
+            state.dispatcher.post(Break("", False, state.step, gap_s, steps))
+        parent.training = timeline.last_loop = None
+
+    def _count_inner_batch(self) -> None:
         """An iterator that was left unfinished looks like an outer loop that never moves on."""
-        track = self.track
-        step, batches = track.nested
-        track.nested = track.cursor.step, (batches if step == track.cursor.step else 0) + 1
-        if track.nested[1] == _MANY_BATCHES and not track.was_warned:
-            track.was_warned = True
+        timeline = self.timeline
+        if timeline.inner_batches >= _MANY_BATCHES:  # it has been said
+            return
+        if timeline.inner_step != self.state.step:
+            timeline.inner_step, timeline.inner_batches = self.state.step, 0
+        timeline.inner_batches += 1
+        if timeline.inner_batches == _MANY_BATCHES:
             warn(
                 f"{_MANY_BATCHES} batches of an inner 'train' loop have all landed on step "
-                f"{track.cursor.step}, since only the outermost loop advances the step. If an "
+                f"{self.state.step}, since only the outermost loop advances the step. If an "
                 "earlier iterator over steps() was left unfinished, delete it; if this loop is "
                 "validation, pass split='val'"
             )
 
-    def _release_early(self) -> None:
-        self.track.cursor.dispatcher.queue.extend(self._early)
-        self._early.clear()
-
-    def _start_epoch(self) -> None:
-        track, cursor = self.track, self.track.cursor
-        if track.by_batch is not None:
-            track.by_batch.close()
-        cursor.drive()
-        if track.epoch is not None:
-            steps, ended = track.epoch
-            gap_s = max(track.watch() - ended, 0.0)
-            cursor.dispatcher.post(Break("", False, cursor.step, gap_s, steps))
-        track.by_batch = track.epoch = None
-
-    def _note_pass(self) -> None:
-        last_pass, split, step = self.track.cursor.last_pass, self.info.split, self.info.step
+    def _warn_of_second_pass(self) -> None:
+        last_pass, split, step = self.state.last_pass, self.info.split, self.info.step
         if split not in last_pass and len(last_pass) >= _MAX_SPLITS:
             return
         previous, last_pass[split] = last_pass.get(split), step

@@ -1,215 +1,188 @@
-"""The calls that a training loop makes. Each reads a clock, packs a record and appends it."""
+"""`log`, `count`, `span` and `publish`: from a call to its event on the bus."""
 
 from __future__ import annotations
 
-import threading
-import time
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
-from gc import is_tracked
-from typing import Any, Final, TypeVar
+import copy
+import math
+from typing import Any, Final
 
-from evbus._capture import values as capture
-from evbus._capture.device import backends
-from evbus._capture.device.snapshots import release_arrived
-from evbus._core import checks, events, text
-from evbus._core.clock import Deadline
-from evbus._core.dispatcher import Pending
-from evbus._core.hub import check_event
-from evbus._core.records import MAX_STEP, MOVE, LoopInfo
-from evbus._loop import by_hand, spans
-from evbus._loop.compiling import traced_as_empty_context, traced_as_nothing
-from evbus._loop.cursor import Cursor
-from evbus._loop.namespaces import COUNT, Options
-from evbus._loop.scopes import Track
-from evbus._loop.steps import Batch, SizedSteps, Steps, length
+from evbus._bus.bus import post_event
+from evbus._bus.compact import Logged, stamp
+from evbus._core import checks, events
+from evbus._core.media import Media
+from evbus._loop import device_values
+from evbus._loop.batches import end_by_hand, start_by_hand
+from evbus._loop.loop import Scope, current
+from evbus._loop.media_gate import MediaGate
+from evbus._loop.spans import Span, span_event
+from evbus._loop.state import RunState
+from evbus._values import rules, scalars
+from evbus._values.names import Prefix
+from evbus._values.points import Point, new_point
+from evbus._values.rules import Rule, parse
+from evbus._values.scalars import flatten
 
-T = TypeVar("T")
-
-_DEVICE_WAIT_S: Final = 600.0  # for a wait with no limit; as long as NCCL waits by default
-_DEVICE_POLL_S: Final = 0.001
-
-
-class _PerThread(threading.local):
-    def __init__(self, cursor: Cursor) -> None:
-        self.track = Track(cursor)
+_MAX_STEP: Final = checks.MAX_STEP
+_MAX_SPANS: Final = 1_000
 
 
 class Recorder:
-    """The publishing half of `Run`."""
+    def __init__(self, state: RunState) -> None:
+        self.media_gate = MediaGate(state)
+        self._state = state
+        self._reject = state.names.reject
+        self._spans: dict[str, Span] = {}
+        self._rates: dict[Rule, Rule] = {}
 
-    def _attach(self, cursor: Cursor) -> None:
-        self._cursor = cursor
-        self._dispatcher = cursor.dispatcher
-        self._thread = _PerThread(cursor)
-
-    @traced_as_nothing
     def log(
         self,
-        values: Mapping[str, Any],
-        step: int | None = None,
-        *,
-        n: Any = None,
-        reduce: str = "mean",
-        across: str | None = None,
-        split: str | None = None,
+        values: Any,
+        step: Any,
+        n: Any,
+        reduce: Any,
+        across: Any,
+        split: Any,
+        original: object = None,
     ) -> None:
-        """Publish values: numbers, or tensors and arrays of one element, in a dict that may nest.
+        scope = current(self._state)
+        event = self._new_event(scope)
+        rule = parse(reduce, across)
+        prefix = scope.prefix
+        if split is not None:
+            prefix = self._state.names.prefix(checks.label("split", split, "val"))
+        weight = scope.weight if n is None else scalars.weight(n, True)
+        event.awaits_weight = n is None and scope.awaits_weight
+        event.original = original
+        named_step = -1 if step is None else _whole("step", step)
+        flat = flatten(values, self._reject, True, True)
+        scope.place(event, named_step)
+        self._publish(scope, event, flat, prefix, rule, weight, False)
 
-        `n` is their weight, by default the batch size. `reduce` (`mean`, `sum`, `min`, `max` or
-        `last`) combines a name's values within a step or a window, and `across` between ranks.
-        """
-        scope = self._thread.track.scope
-        count, layout, pick, pack, clock, cursor, dispatcher = scope.repeat
-        now = clock()
-        try:
-            # The same keys as last time, and no tensor among the values: the garbage collector
-            # knows at no cost that a dict holds none. Packing then checks the numbers itself.
-            if across is None and split is None and reduce == "mean" and not is_tracked(values):
-                numbers = pick(values) if len(values) == count else None
-            else:
-                numbers = None
-        except Exception:
-            numbers = None
-        if numbers is None:
-            known, numbers = scope.look_up(values, (reduce, across, split))
-            layout, pack = known.id, known.pack
+    def count(self, values: Any, across: Any) -> None:
+        scope = current(self._state)
+        event = self._new_event(scope)
+        rule = parse("sum", across)
+        flat = flatten(values, self._reject, False, True)
+        self._publish(scope, event, flat, scope.prefix, rule, 1.0, scope.parent is not None)
 
-        weight = scope.weight if n is None else capture.weight(n, True)
-        if step is None and scope.split:
-            header = layout, scope.aim, scope.step, scope.id, weight, now
-        elif scope is cursor.counter and type(step) is int and cursor.step <= step <= MAX_STEP:
-            header = layout, MOVE, step, 0, weight, now
-            cursor.step = step
+    def span(self, name: Any) -> Span:
+        span = self._spans.get(name) if type(name) is str else None
+        if span is None:
+            span = Span(self._state, checks.label("name", name, "forward"))
+            if len(self._spans) < _MAX_SPANS:
+                self._spans[name] = span
+        return span
+
+    def publish(self, event: Any) -> None:
+        """The four events that a loop publishes are recorded as the loop's calls would be."""
+        if isinstance(event, events.Metric):
+            original = _original(event, events.Metric)
+            self.log(event.values, event.step, None, "mean", None, None, original)
+        elif isinstance(event, events.StepStart):
+            original = _original(event, events.StepStart)
+            start_by_hand(self._state, _whole("step", event.step), _split(event.split), original)
+        elif isinstance(event, events.BatchEnd):
+            step, split = _whole("step", event.step), _split(event.split)
+            size = math.nan if event.size is None else _whole("size", event.size)
+            end_by_hand(self._state, step, split, size, _original(event, events.BatchEnd))
+        elif isinstance(event, events.Span):
+            self._publish_span(event)
         else:
-            header = layout, *scope.place(step), scope.id, weight, now
+            post_event(self._state.dispatcher, event)
 
-        try:
-            record = pack(*(header + numbers))
-        except Exception:
-            record = None
-        if record:
-            emit = scope.emit
-            emit(record)
-        else:
-            scope.emit_any(values, Options(reduce, across, split), header[1:])
-        if len(dispatcher.queue) > dispatcher.limit:
-            dispatcher.relieve(now)
+    def _new_event(self, scope: Scope) -> Logged:
+        event = Logged.__new__(Logged)
+        stamp(event, self._state.clock(), scope.in_pass)
+        event.result_of = scope.result_of
+        event.awaits_weight = False
+        return event
 
-    @traced_as_nothing
-    def count(self, values: Mapping[str, Any], *, across: str = "sum") -> None:
-        """Publish amounts, such as tokens. They are summed, and in a loop also give a rate."""
-        cursor, scope = self._cursor, self._thread.track.scope
-        now = cursor.clock()
-        known, numbers = scope.look_up(values, (COUNT, across, None))
-        header = scope.aim, scope.step, scope.id, 1.0, now
-        if record := known.pack(known.id, *header, *numbers):
-            scope.emit(record)
-        else:
-            scope.emit_any(values, Options(COUNT, across, None), header)
-        dispatcher = cursor.dispatcher
-        if len(dispatcher.queue) > dispatcher.limit:
-            dispatcher.relieve(now)
-
-    @traced_as_empty_context
-    def span(self, name: str) -> AbstractContextManager[None]:
-        """Time a block. Spans nest, and repeats in one step add up."""
-        track = self._thread.track
-        try:
-            return track.spans[name]
-        except (KeyError, TypeError):
-            return spans.cached_span(track, name)
-
-    @traced_as_empty_context
-    def paused(self, name: str) -> AbstractContextManager[None]:
-        """A span, such as a checkpoint, that is left out of step time and rates."""
-        return spans.Pause(self._thread.track, checks.label("name", name, "checkpoint"))
-
-    def steps(
+    def _publish(
         self,
-        iterable: Iterable[T],
-        *,
-        split: str = "train",
-        accumulate: int = 1,
-        size: int | Callable[[T], int] | None = None,
-        total: int | None = None,
-    ) -> Steps[T]:
-        """Yield the items, timing each as a batch. Every `accumulate` training batches are a step.
+        scope: Scope,
+        event: Logged,
+        flat: dict[Any, Any],
+        prefix: Prefix,
+        rule: Rule,
+        weight: Any,
+        gives_rates: bool,
+    ) -> None:
+        if scope.in_pass is not None or prefix.is_evaluation:
+            rule = rule.as_evaluation
+        is_weight_late = type(weight) is not float
+        known_weight = 1.0 if is_weight_late else weight
+        points: list[Point] = []
+        unread = media = None
+        for key, value in flat.items():
+            if type(value) is not float and isinstance(value, Media):
+                media = _with(media, key, value)
+                continue
+            series = prefix.value(key)
+            if series is None:
+                continue
+            number = value if type(value) is float else 0.0
+            first = len(points)
+            points.append(new_point(series, rule, number, known_weight))
+            rate = prefix.rate(series) if gives_rates else None
+            if rate is not None:
+                points.append(new_point(rate, self._rate_rule(rule), number, 1.0))
+            if type(value) is not float:  # a tensor that its device may not have computed yet
+                unread = _with(unread, key, (value, points[first:]))
+        event.points = points
+        if media is not None and self.media_gate.publish(event, prefix, media) and not points:
+            return
+        if unread is not None or is_weight_late:
+            late_weight = weight.tensor if is_weight_late else None
+            device_values.publish(self._state, event, unread or {}, late_weight)
+            scope.look_for_device()
+        elif self._state.dispatcher.post(event, 1 + len(points)):
+            self._state.look_for_ranks()
 
-        `size` is the batch size, by default the leading dimension of the item's first tensor or
-        array. `total` is the number of items, for the ETA of a source with no length.
-        """
-        kind = Steps if length(iterable) is None else SizedSteps
-        return kind(
-            iterable,
-            self._track,
-            self._result,
-            split=split,
-            accumulate=accumulate,
-            size=size,
-            total=total,
-        )
+    def _rate_rule(self, counter: Rule) -> Rule:
+        rule = self._rates.get(counter)
+        if rule is None:
+            rule = rules.rule("sum", counter.across, "rate", counter.is_evaluation)
+            self._rates[counter] = rule
+        return rule
 
-    @traced_as_empty_context
-    def batch(self, *, split: str = "train", size: int | None = None) -> Batch:
-        """One step, as a context manager or a decorator, for loops with no iterable."""
-        return Batch(self._track, split, size)
+    def _publish_span(self, span: events.Span) -> None:
+        state, scope = self._state, current(self._state)
+        name, step = checks.label("name", span.name, "forward"), _whole("step", span.step)
+        seconds = checks.seconds("duration_s", span.duration_s)
+        if not math.isfinite(seconds):
+            raise ValueError(f"duration_s={span.duration_s!r} is no duration; pass the seconds")
+        event = span_event(scope, name, state.clock(), seconds)
+        if event is None:
+            return
+        event.original = _original(span, events.Span)
+        if step != state.step and step != event.step:
+            event.step, event.in_pass = step, None
+        elif name == "data":
+            scope.count_as_data(seconds)
+        state.dispatcher.post(event)
 
-    @traced_as_nothing
-    def print(self, message: object) -> None:
-        """A line for the console and `train.log`."""
-        self._dispatcher.post(events.Message(text=str(message)))
 
-    @traced_as_nothing
-    def publish(self, event: events.Event) -> None:
-        """Publish an event. `StepStart`, `BatchEnd` and `Metric` drive the run."""
-        if type(event) is events.Metric:
-            self.log(event.values, event.step)
-        elif type(event) is events.StepStart:
-            by_hand.start(self._track(), event)
-        elif type(event) is events.BatchEnd:
-            by_hand.end(self._track(), event)
-        else:
-            check_event(event)
-            self._dispatcher.post(event)
+def _whole(argument: str, value: Any) -> int:
+    if type(value) is int and 0 <= value <= _MAX_STEP:
+        return value
+    return checks.whole(argument, value, least=0)
 
-    @property
-    def step(self) -> int:
-        """0 at first, then k from the start of step k. Setting it says that many are done."""
-        return self._cursor.step
 
-    @step.setter
-    def step(self, done: int) -> None:
-        done = checks.whole("step", done, least=0)
-        track = self._track()
-        if track.scope is track.root and track.root.open_pass and done != self._cursor.step:
-            track.root.open_pass.close()
-        self._cursor.set(done)
+def _split(split: Any) -> str:
+    return "train" if split == "train" else checks.label("split", split, "val")
 
-    def _collect_devices(self, deadline: Deadline, *, needs_times: bool = True) -> bool:
-        """Wait for the values logged so far and for this thread's device times, which it publishes.
 
-        False if a device is still busy at the end. Even a deadline of never has one.
-        """
-        if deadline.left_s >= threading.TIMEOUT_MAX:
-            deadline = Deadline(_DEVICE_WAIT_S)
-        times = self._track().device_times
-        waiting = [item for item in self._dispatcher.queue[:] if isinstance(item, Pending)]
-        while True:
-            while waiting and not waiting[-1].waits_for_device:
-                waiting.pop()
-            is_done = (times is None or times.poll() or not needs_times) and not waiting
-            if is_done or deadline.passed:
-                release_arrived()
-                return is_done
-            if error := backends.fault():
-                self._cursor.lose(0, f"the device has failed: {text.describe(error)}")
-                self._dispatcher.give_up_at(Deadline(0))
-                return False
-            time.sleep(_DEVICE_POLL_S)
+def _with(items: dict[Any, Any] | None, key: object, value: object) -> dict[Any, Any]:
+    items = {} if items is None else items
+    items[key] = value
+    return items
 
-    def _result(self, loop: LoopInfo, local: bool, timeout_s: float) -> dict[str, float]:
-        raise NotImplementedError
 
-    def _track(self) -> Track:
-        return self._thread.track
+def _original(event: Any, kind: type) -> object:
+    """An instance of a subclass is kept for its own fields, but not the tensors that it holds."""
+    if type(event) is kind:
+        return None
+    if kind is events.Metric:
+        event = copy.copy(event)
+        object.__setattr__(event, "values", {})
+    return event

@@ -1,116 +1,159 @@
-"""`run.span` and `run.paused`."""
+"""`run.span` and `run.paused`.
+
+The open spans are kept in a `ContextVar`. So the spans of tasks that overlap each count, while one
+inside another of its name counts once.
+"""
 
 from __future__ import annotations
 
-import struct
+from contextvars import ContextVar
 from typing import Final
 
-from evbus._core import checks
-from evbus._loop.loop import Loop
-from evbus._loop.scopes import Scope, Track
+from evbus._bus.compact import SpanEnded, stamp
+from evbus._loop.loop import Loop, Scope, current, own_scope
+from evbus._loop.state import RunState, Timeline
 
-_MAX_CACHED: Final = 1_000
-_TIMES: Final = struct.Struct("2d")  # the end of a record: when, and how long
-_pack_times: Final = _TIMES.pack
+try:
+    import cython
+except ModuleNotFoundError:
+    from evbus._core import no_cython as cython  # type: ignore[no-redef]
+
+# The span that began last in this context. One that ends is only marked, which saves a `set`.
+_newest: Final[ContextVar[OpenSpan | None]] = ContextVar("evbus_spans", default=None)
+
+
+@cython.no_gc
+@cython.freelist(8)
+@cython.cclass
+class OpenSpan:
+    """One entry into a span, and a link to the one around it."""
+
+    __slots__ = ("began", "breaks_s", "is_open", "is_pause", "is_repeat", "name", "outer", "run")
+
+    name: str
+    run: int  # tells runs apart
+    outer: OpenSpan | None
+    began: float
+    breaks_s: float  # the timeline's, when it began
+    is_open: bool
+    is_pause: bool
+    is_repeat: bool  # it is inside another of its name
+
+
+def still_open(span: OpenSpan | None) -> OpenSpan | None:
+    """`span`, or the nearest around it, that has not ended."""
+    while span is not None and not span.is_open:
+        span = span.outer
+    return span
 
 
 class Span:
-    """Times a block. Entered again from inside itself, as in recursion, it counts once."""
+    """Times a block. It keeps no entry's state, so that threads and tasks can share it."""
 
-    __slots__ = ("_began", "_clock", "_depth", "_dispatcher", "_head", "_name", "_scope", "_track")
-
-    def __init__(self, track: Track, name: str) -> None:
+    def __init__(self, state: RunState, name: str) -> None:
+        self._state = state
         self._name = name
-        self._depth = 0
-        self._track = track
-        self._clock, self._dispatcher = track.cursor.clock, track.cursor.dispatcher
-        self._began = 0.0
-        self._scope: Scope | None = None  # where it ended last
-        self._head = b""  # its records there, up to the time
-        if track.device_times:
-            self._use_device_clock()
-
-    def _use_device_clock(self) -> None:
-        if self._track.device_times and not isinstance(self, Pause):
-            self._clock = self._track.device_times.clock_for(self)
+        self._run = id(state)
+        self._is_pause = False
+        self._last: OpenSpan | None = None
 
     def __enter__(self) -> None:
-        if not self._depth:
-            clock = self._clock
-            self._began = clock()
-        self._depth += 1
+        scope = current(self._state)
+        entry = self._open(scope.timeline)
+        if scope.timer is not None and not entry.is_repeat:
+            scope.timer.enter(entry)
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        clock, scope, dispatcher = self._clock, self._track.scope, self._dispatcher
-        now = clock()
-        self._depth -= 1
-        if self._depth or (scope is not self._scope and not self._move_to(scope)):
+        now: float = self._state.clock()
+        entry = self._close()
+        if entry is None:
             return
-        emit = scope.emit_span
-        emit(self._head + _pack_times(now, now - self._began))
-        if len(dispatcher.queue) > dispatcher.limit:
-            dispatcher.relieve(now)
+        scope = current(self._state)
+        if scope.timer is not None:
+            scope.timer.leave(entry)
+        if self._name == "data":  # which is not the model's time
+            breaks_s = scope.timeline.breaks_s - entry.breaks_s
+            scope.count_as_data(now - entry.began - breaks_s)
+        event = span_event(scope, self._name, now, now - entry.began)
+        if event is not None and scope.held_spans is not None:
+            scope.held_spans.append(event)
+        elif event is not None:
+            self._state.dispatcher.post(event)
 
-    def _move_to(self, scope: Scope) -> bool:
-        layout = scope.namespace.span(self._name)
-        if layout is not None:
-            record = layout.pack(layout.id, scope.aim, scope.step, 0, 1.0, 0.0, 0.0)
-            self._scope, self._head = scope, record[: -_TIMES.size]
-        return layout is not None
+    def _open(self, timeline: Timeline) -> OpenSpan:
+        entry = OpenSpan.__new__(OpenSpan)
+        entry.name = self._name
+        entry.run = self._run
+        entry.outer = still_open(_newest.get())
+        entry.is_open = True
+        entry.is_pause = self._is_pause
+        entry.is_repeat = self._find(entry.outer) is not None
+        entry.breaks_s = timeline.breaks_s
+        _newest.set(entry)
+        timeline.span = self._last = entry
+        entry.began = timeline.progress_at = self._state.clock()
+        return entry
 
+    def _close(self) -> OpenSpan | None:
+        """The entry that ends here, unless it is not to count."""
+        entry = self._find(still_open(_newest.get()))
+        if entry is None:  # it ends in another context than it began in, as a generator's can
+            entry = self._last
+        if entry is None or not entry.is_open:
+            return None
+        entry.is_open = False
+        return None if entry.is_repeat else entry
 
-class DataSpan(Span):
-    """The span named `data`, whose time is not the model's."""
-
-    __slots__ = ("_watch",)
-
-    def __enter__(self) -> None:
-        if not self._depth:
-            self._watch = self._track.watch()
-        super().__enter__()
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if self._depth == 1:
-            self._track.scope.count_as_data(self._track.watch() - self._watch)
-        super().__exit__(kind, error, traceback)
+    def _find(self, entry: OpenSpan | None) -> OpenSpan | None:
+        while entry is not None:
+            is_same_kind = entry.run == self._run and entry.is_pause == self._is_pause
+            if is_same_kind and entry.name == self._name:
+                break
+            entry.outer = still_open(entry.outer)  # so that spans which overlap form no long chain
+            entry = entry.outer
+        return entry
 
 
 class Pause(Span):
     """A span whose time is left out of the step around it."""
 
-    __slots__ = ("_open_pass", "_watch")
+    def __init__(self, state: RunState, name: str) -> None:
+        Span.__init__(self, state, name)
+        self._is_pause = True
+        self._earlier_pass: Loop | None = None
 
     def __enter__(self) -> None:
-        if not self._depth:
-            self._watch = self._track.watch()
-            self._open_pass: Loop | None = self._track.scope.open_pass
-        super().__enter__()
-        self._track.pauses.add(self)
+        scope = own_scope(self._state)
+        if not self._open(scope.timeline).is_repeat:
+            self._earlier_pass = scope.open_pass
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        track, scope = self._track, self._track.scope
-        if self._depth == 1:
-            if scope.open_pass not in (None, self._open_pass):  # it began within the pause
-                scope.open_pass.close()
-            seconds = max(track.watch() - self._watch, 0.0)
-            track.leave_out(self._name, seconds, track.cursor.step, is_pause=True)
-            track.pauses.discard(self)
-        # Also inside a loader, a pause follows the step before it.
-        held, scope.emit_span = scope.emit_span, self._dispatcher.queue.append
-        try:
-            super().__exit__(kind, error, traceback)
-        finally:
-            scope.emit_span = held
+        entry = self._close()
+        if entry is not None:
+            scope = current(self._state)
+            if scope.open_pass is not self._earlier_pass:  # it began within the pause
+                scope.end_pass()
+            seconds = self._state.clock() - entry.began
+            record_pause(scope, self._name, seconds, scope.timeline.breaks_s - entry.breaks_s)
 
 
-def new_span(track: Track, name: str) -> Span:
-    label = checks.label("name", name, "forward")
-    return (DataSpan if label == "data" else Span)(track, label)
+def record_pause(scope: Scope, name: str, seconds: float, inner_breaks_s: float) -> None:
+    """A pause has just ended. Also inside a loader, it follows the step before it."""
+    state = scope.state
+    scope.timeline.leave_out(name, max(seconds - inner_breaks_s, 0.0), state.step, True)
+    event = span_event(scope, name, state.clock(), seconds)
+    if event is not None:
+        state.dispatcher.post(event)
 
 
-def cached_span(track: Track, name: str) -> Span:
-    """One object per thread and name, so that a span allocates nothing."""
-    span = new_span(track, name)
-    if len(track.spans) < _MAX_CACHED:
-        track.spans[name] = span
-    return span
+def span_event(scope: Scope, name: str, now: float, seconds: float) -> SpanEnded | None:
+    """None if the name is rejected."""
+    series = scope.prefix.span(name)
+    if series is None:
+        return None
+    event = SpanEnded.__new__(SpanEnded)
+    stamp(event, now, scope.in_pass)
+    event.name = name
+    event.series = series
+    event.seconds = seconds
+    return event

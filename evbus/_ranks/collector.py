@@ -40,7 +40,7 @@ class Peer:
     has_ended: bool = False
     has_left: bool = False
     received_bytes: int = 0
-    taken_bytes: int = 0  # by the dispatcher
+    taken_bytes: int = 0  # by the bus's thread
     heard: float = 0.0
     moved: float = 0.0  # when it last had news
 

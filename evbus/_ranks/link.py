@@ -13,7 +13,7 @@ from evbus._core.clock import Deadline
 from evbus._ranks import parking
 from evbus._ranks.job import Job
 
-SESSIONS: Final = "evbus/1/sessions"  # counts them; the 1 is the protocol's version
+SESSIONS: Final = "evbus/2/sessions"  # counts them; the 2 is the protocol's version
 GONE_S: Final = 30.0  # of silence, after which `result()` stops waiting for a rank
 STUCK_S: Final = 3.5  # in one round, after which the store counts as out of reach
 
@@ -57,7 +57,7 @@ class AttentiveClock:
 
 def key(session: int, part: str, rank: int = 0) -> str:
     """Each run of rank 0 is a new session, so a restart never meets the old one's keys."""
-    return f"evbus/1/{session}/{part}/{rank}"
+    return f"evbus/2/{session}/{part}/{rank}"
 
 
 def named(ranks: Iterable[int]) -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import deque
 from typing import Final, NamedTuple
 
-from evbus._core.points import Points
 from evbus._ranks.wire import NEVER
 
 _LEAST_POINTS: Final = 1_000  # a smaller batch is no flood
@@ -28,10 +27,10 @@ class Pace:
         self.ahead: frozenset[int] = frozenset()  # read by any thread
         self._batches: dict[int, deque[_Batch]] = {}
 
-    def take(self, rank: int, points: Points, now: float) -> None:
-        if points.size >= _LEAST_POINTS:
+    def take(self, rank: int, last_moment: int, points: int, now: float) -> None:
+        if points >= _LEAST_POINTS:
             batches = self._batches.setdefault(rank, deque(maxlen=_BATCHES))
-            batches.append(_Batch(int(points.step.max()), points.size, now))
+            batches.append(_Batch(last_moment, points, now))
 
     def review(self, now: float) -> None:
         flooding = [

@@ -1,13 +1,11 @@
-"""Which ranks are there, how far each has come, and which to wait for. Dispatcher only."""
+"""Which ranks are there, how far each has come, and which to wait for."""
 
 from __future__ import annotations
 
 import time
 from typing import Final
 
-import numpy as np
-
-from evbus._core.records import MAX_STEP
+from evbus._core.checks import MAX_STEP
 from evbus._ranks.collector import JOIN_S, Collector
 from evbus._ranks.link import named
 from evbus._ranks.merger import PATIENCE_S, Standing
@@ -46,9 +44,9 @@ class Roster:
             awaited.append(is_live and status is None)
         busy = [place for place, is_awaited in zip(places, awaited, strict=True) if is_awaited]
         return Standing(
-            reached=np.array([place.reached for place in places]),
-            done=np.array([place.done for place in places]),
-            is_awaited=np.array(awaited),
+            reached=[place.reached for place in places],
+            done=[place.done for place in places],
+            awaited=[rank for rank, is_awaited in enumerate(awaited) if is_awaited],
             in_step=[place.reached for place in busy if place.in_step],
             in_pass=[moment for place in busy for moment in place.passes],
             has_company=has_company,

@@ -115,7 +115,7 @@ class Sender(Link):
     def _next_letters(self, job: Job) -> list[Letter]:
         room = min(_MAILBOX_BYTES, _ALL_MAILBOXES_BYTES // job.world)
         letters: list[Letter] = []
-        for index in range(len(self.outbox)):  # the dispatcher may append meanwhile
+        for index in range(len(self.outbox)):  # the bus's thread may append meanwhile
             letter = self.outbox[index]
             texts = [*letter.names, *(text for _, _, text in letter.notes)]
             room -= len(letter.body) + 12 * sum(map(len, texts)) + 200  # as JSON, at worst

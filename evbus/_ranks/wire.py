@@ -7,11 +7,9 @@ import struct
 from collections.abc import Sequence
 from typing import Any, Final, NamedTuple
 
-import numpy as np
-
-from evbus._core import rules
-from evbus._core.points import PASS, Points
-from evbus._core.records import MAX_STEP
+from evbus._core.checks import MAX_STEP
+from evbus._values import rules
+from evbus._values.points import KINDS, Series, StepRow, new_point
 
 # Steps can be set back. So between ranks a step is a *moment*: above its own bits it has the
 # number of times that has happened, and moments only grow.
@@ -19,9 +17,10 @@ ERA_SHIFT: Final = MAX_STEP.bit_length()
 MAX_ERA: Final = 1_000
 NEVER: Final = 2**63 - 1
 
-Totals = dict[str, tuple[int, float, float]]  # of a loop: each name's rule, value and weight
+Totals = dict[str, tuple[int, float, float]]  # of a loop: each name's rule's code, value and weight
 
-_POINT: Final = np.dtype("u1,<i8,<f8,<u2,<u2,<f8,<f8")  # as `Points`, with the lane for the slot
+# A point: its row's kind, moment and time, then its name's number, its rule, value and weight.
+POINT: Final = struct.Struct("<BqdIHdd")
 _LENGTH: Final = struct.Struct("<I")
 _LATEST_TIME: Final = 2.0**33  # in the year 2242
 
@@ -63,22 +62,39 @@ class Reply(NamedTuple):
     answers: dict[str, dict[str, Any]]  # for each ask: `values` or `missing`, and `is_final`
 
 
-def pack_points(points: Points) -> bytes:
-    packed = np.empty(points.size, _POINT)
-    for index, column in enumerate(points._replace(slot=points.lane)):
-        packed[f"f{index}"] = column
-    return packed.tobytes()
+def pack_rows(rows: list[StepRow], era: int, numbers: dict[Series, int]) -> bytes:
+    """`numbers` has each name's number between ranks, and gains the names that are new."""
+    packed = []
+    for row in rows:
+        kind, moment = KINDS.index(row.kind), era + row.step
+        for point in row.points:
+            number, code = numbers.setdefault(point.series, len(numbers)), point.rule.code
+            packed.append(
+                POINT.pack(kind, moment, row.time, number, code, point.value, point.weight)
+            )
+    return b"".join(packed)
 
 
-def unpack_points(body: bytes) -> Points:
-    """With each point's lane for its slot."""
-    packed = np.frombuffer(body, _POINT)
-    columns: list[Any] = [packed[f"f{index}"] for index in range(len(Points._fields))]
-    points = Points(*[c.astype(float if c.dtype.kind == "f" else np.int64) for c in columns])
-    points = points._replace(rule=points.rule & (rules.SENT - 1))
-    is_sound = (points.slot <= PASS) & (points.step >= 0) & (points.weight >= 0)
-    is_sound &= (points.rule & rules.REDUCE < len(rules.NAMES)) & (points.time >= 0)
-    return points.where(is_sound & (points.time < _LATEST_TIME))
+def unpack_rows(body: bytes, names: Sequence[Series | None]) -> list[StepRow]:
+    """Rows whose steps are moments. A point that is damaged, or has no name, is left out."""
+    rows: list[StepRow] = []
+    row = None
+    for kind, moment, time, number, code, value, weight in POINT.iter_unpack(body):
+        is_known = kind < len(KINDS) and code < len(rules.ALL) and number < len(names)
+        is_sound = is_known and moment >= 0 and weight >= 0 and 0 <= time < _LATEST_TIME
+        if not is_sound or (series := names[number]) is None:
+            continue
+        if row is None or row.step != moment or row.time != time or row.kind != KINDS[kind]:
+            row = StepRow(moment, time, [], KINDS[kind])
+            rows.append(row)
+        row.points.append(new_point(series, rules.ALL[code], value, weight, moment & MAX_STEP))
+    return rows
+
+
+def in_steps(row: StepRow) -> StepRow:
+    """A row of the merger's or of `unpack_rows`, with its step in place of its moment."""
+    row.step &= MAX_STEP
+    return row
 
 
 def encode_mailbox(mailbox: Mailbox) -> bytes:
@@ -94,7 +110,7 @@ def decode_mailbox(data: bytes) -> Mailbox:
     letters = []
     for number, (reached, done, in_step, passes), names, notes, status, size in heads:
         body, start = data[start : start + size], start + size
-        if len(body) != size or size % _POINT.itemsize:
+        if len(body) != size or size % POINT.size:
             raise ValueError("a letter is cut short")
         place = Place(_moment(reached), _moment(done), bool(in_step), [*map(_moment, passes)])
         notes = [(str(kind), _moment(step) & MAX_STEP, str(text)) for kind, step, text in notes]
@@ -120,6 +136,6 @@ def _moment(value: Any) -> int:
 
 def _totals(totals: dict[str, Any]) -> Totals:
     return {
-        name: (int(rule) & (rules.SENT - 1), float(value), float(weight))
+        name: (rules.ALL[rule].code, float(value), float(weight))
         for name, (rule, value, weight) in totals.items()
     }

@@ -1,1 +1,1 @@
-"""`Run` and `Bus`, and the wiring of all that is behind them."""
+"""`Run`, and the wiring of its bus."""

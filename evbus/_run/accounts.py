@@ -2,64 +2,54 @@
 
 from __future__ import annotations
 
-import sys
+from dataclasses import dataclass
 from typing import Any
 
+from evbus._bus.bus import Bus
 from evbus._core import text
-from evbus._core.events import Event
-from evbus._core.hub import Hub
-from evbus._delivery.delivery import Delivery
-from evbus._delivery.outlet import Outlet
-from evbus._loop.layouts import Layouts
-from evbus._subscribers.pipeline import Pipeline
-from evbus.sinks._console.alerts_only import AlertsOnly
-from evbus.sinks._streams import write_line
+from evbus._loop.state import RunState
+from evbus._ranks.ranks import Ranks
+from evbus._run.sinks import Sinks
+from evbus._subscribers.steps import Steps
+from evbus._subscribers.system.sampler import Sampler
 
 
+@dataclass(frozen=True)
 class Accounts:
-    def __init__(self, hub: Hub, pipeline: Pipeline, delivery: Delivery, layouts: Layouts) -> None:
-        self._hub, self._dispatcher = hub, hub.dispatcher
-        self._pipeline, self._delivery, self._layouts = pipeline, delivery, layouts
-        self.lost = 0  # events, to a fault in the pipeline
+    bus: Bus
+    state: RunState
+    steps: Steps
+    ranks: Ranks
+    sinks: Sinks
+    sampler: Sampler
 
     def stats(self) -> dict[str, Any]:
-        waiting = [item for item in self._dispatcher.queue[:] if isinstance(item, (bytes, Event))]
-        sinks = {o.name: o.stats() for o in self._outlets()}
-        dropped = self.lost + self._pipeline.lost + self._dispatcher.discarded
-        dropped += self._pipeline.role.lost + self._layouts.dropped
-        dropped += sum(subscription.dropped for subscription in self._hub.subscriptions)
+        dispatcher = self.state.dispatcher
+        dropped = dispatcher.lost + dispatcher.discarded + self.steps.lost
+        dropped += self.ranks.role.lost + self.state.lost_values
         return {
-            "published": self._pipeline.published + len(waiting) + self._dispatcher.discarded,
-            "dropped": dropped + sum(counts["dropped"] for counts in sinks.values()),
-            "rejected": self._layouts.rejected,
+            "published": dispatcher.published(),
+            "dropped": dropped + sum(worker.dropped for worker in self.bus._workers),
+            "rejected": self.state.names.rejected,
             "overhead_s": self.overhead_s(),
-            "sinks": sinks,
+            "sinks": {name: outlet.stats() for name, outlet in self.sinks.outlets.copy().items()},
         }
 
     def losses(self) -> str:
-        losses = [outlet.losses() for outlet in self._outlets()] + self._hub.losses()
-        if lost := self.lost + self._pipeline.lost:
-            losses.append(f"{text.counted(lost, 'event')} reached no sink")
-        if lost := self._pipeline.role.lost:
-            losses.append(f"{text.counted(lost, 'point')} could not be merged across ranks")
-        if lost := self._layouts.dropped:
-            losses.append(f"{text.counted(lost, 'value')} did not arrive from a device")
-        if self._layouts.rejected:
-            losses.append(f"{text.counted(self._layouts.rejected, 'value')} could not be logged")
+        losses = [outlet.losses() for outlet in self.sinks.outlets.values()] + self.bus._losses()
+        for count, noun, fate in [
+            (self.state.dispatcher.lost + self.steps.lost, "event", "reached no sink"),
+            (self.ranks.role.lost, "point", "could not be merged across ranks"),
+            (self.state.lost_values, "value", "did not arrive from a device"),
+            (self.state.names.rejected, "value", "could not be logged"),
+        ]:
+            if count:
+                losses.append(f"{text.counted(count, noun)} {fate}")
         return "; ".join(filter(None, losses))
 
     def overhead_s(self) -> float:
-        """The CPU time of the dispatcher and the sinks, and an estimate for the calls."""
-        calls_s = self._dispatcher.call_cost_s * self._pipeline.records
-        workers_s = sum(outlet.worker.cpu_s for outlet in self._delivery.outlets)
-        workers_s += self._pipeline.system.sampler.cpu_s
-        link = self._pipeline.role.link
-        return calls_s + self._dispatcher.cpu_s + workers_s + (link.cpu_s if link else 0.0)
-
-    def _outlets(self) -> list[Outlet]:
-        return [o for o in self._delivery.outlets if not isinstance(o.sink, AlertsOnly)]
-
-
-def say_dropped(message: str) -> None:
-    """Not a warning, which a filter could turn into an exception."""
-    write_line(sys.stderr, f"evbus [dropped] {message}")
+        """The CPU time of the bus and the sinks, and an estimate for the calls."""
+        dispatcher, link = self.state.dispatcher, self.ranks.role.link
+        threads_s = dispatcher.cpu_s + self.sampler.cpu_s + (link.cpu_s if link else 0.0)
+        sinks_s = sum(outlet.worker.cpu_s for outlet in self.sinks.outlets.copy().values())
+        return dispatcher.calls_s() + threads_s + sinks_s

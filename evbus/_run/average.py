@@ -9,8 +9,8 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, Final
 
-from evbus._capture import values
 from evbus._core import checks
+from evbus._values import scalars
 
 _FOLD_EVERY: Final = 128  # so that an update launches one copy, and a share of a few kernels
 
@@ -37,7 +37,7 @@ class AverageMeter:
 
     def update(self, val: Any, n: Any = 1) -> None:
         """Each is a number, or a tensor or array of one element."""
-        val, n = _snapshot("val", val, values.scalar), _snapshot("n", n, values.weight)
+        val, n = _snapshot("val", val, scalars.scalar), _snapshot("n", n, scalars.weight)
         self._val = val
         if self._window is None and type(val) is type(n) is float:
             self._totals = _added(self._totals, [(val, n)])
@@ -111,9 +111,9 @@ def _snapshot(argument: str, value: Any, read: Callable[[Any], float]) -> Any:
             return value.detach().reshape(()).to(widest, copy=True)
     try:
         return read(value)
-    except values.NotScalar:
+    except scalars.NotScalar:
         raise TypeError(
-            f"{argument}={values.brief(value)} is not one real number; "
+            f"{argument}={scalars.brief(value)} is not one real number; "
             "pass a number or a tensor of one element, such as loss.mean()"
         ) from None
 

@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Callable
-from concurrent.futures import Future
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Final
 
+from evbus._bus.bus import Bus, print_alert
+from evbus._bus.internal import Drained
+from evbus._bus.reply import answer
+from evbus._core import text
 from evbus._core.clock import Deadline
-from evbus._core.hub import Hub
-from evbus._core.worker import all_confirm, answer
-from evbus._delivery.delivery import Delivery
-from evbus._delivery.outlet import Outlet
-from evbus._run.accounts import Accounts, say_dropped
-from evbus._run.membership import Membership
-from evbus._subscribers.diagnosis import Diagnoser, Diagnosis
-from evbus._subscribers.pipeline import Pipeline
+from evbus._core.events import RunEnded
+from evbus._ranks.ranks import Ranks
+from evbus._run.accounts import Accounts
+from evbus._run.sinks import Sinks
+from evbus._rundir import lines
+from evbus._subscribers.diagnosis.diagnoser import Diagnoser
+from evbus._subscribers.events import Ended, Ending, Traceback
+from evbus._subscribers.meters import Meters
+from evbus._subscribers.position import Position
 from evbus._subscribers.summary import summarise
+from evbus._subscribers.system.sampler import Sampler
 from evbus.sinks._base import Note
-from evbus.sinks._console.alerts_only import AlertsOnly
-from evbus.sinks._console.sink import Console
-from evbus.sinks._logfile import LogFile
 
 _LAST_WORDS_S: Final = 0.5  # of the time for closing, kept for saying what was lost
 _LEAST_TIMEOUT_S: Final = 0.5  # what the run's own files get in any case
@@ -29,111 +31,125 @@ _ABANDON_S: Final = 5.0
 _SAMPLER_S: Final = 0.05  # it ends at once, unless NVML is holding it
 
 
+@dataclass
 class Closing:
-    def __init__(
-        self,
-        hub: Hub,
-        pipeline: Pipeline,
-        delivery: Delivery,
-        *,
-        membership: Membership,
-        diagnoser: Diagnoser,
-        accounts: Accounts,
-        directory: Callable[[], Path | None],
-    ) -> None:
-        """`directory` is asked late, as a rank may open a record of its own even while closing."""
-        self._hub, self._dispatcher = hub, hub.dispatcher
-        self._pipeline, self._delivery, self._membership = pipeline, delivery, membership
-        self._diagnoser, self._accounts, self._directory = diagnoser, accounts, directory
-        self._status = "running"
-        self._diagnosis: Diagnosis | None = None  # the last
+    bus: Bus
+    position: Position
+    ranks: Ranks
+    sinks: Sinks
+    sampler: Sampler
+    meters: Meters
+    diagnoser: Diagnoser
+    accounts: Accounts
+    _is_ending: bool = False
+    _ended: RunEnded | None = None
+    _has_told_sinks: bool = False
 
     def close(self, status: str, error: BaseException | None, timeout_s: float) -> None:
         """The run's own files first, so that a sink that hangs can cost only its own rows."""
-        timeout_s = max(timeout_s, _LEAST_TIMEOUT_S)
+        timeout_s, dispatcher = max(timeout_s, _LEAST_TIMEOUT_S), self.bus._dispatcher
         deadline = Deadline(timeout_s)
         for_sinks = Deadline(timeout_s - min(_LAST_WORDS_S, timeout_s / 4))
-        self._dispatcher.give_up_at(Deadline(timeout_s / 2))
-        self._membership.notice()
+        dispatcher.give_up_at(Deadline(timeout_s / 2))
+        self.ranks.look_for_job()
         try:
-            self._pipeline.system.sampler.stop(Deadline(_SAMPLER_S))
-            if self._hub.subscriptions:  # they may still log
-                self._dispatcher.ask(self._pipeline.flush)
-                self._hub.settle(Deadline(timeout_s * 2 / 3))
-            answer(self._dispatcher.ask(lambda: self._end(status, error)), for_sinks)
-            self._pipeline.role.part(status, Deadline(for_sinks.left_s * 2 / 3))
-            local = answer(self._dispatcher.ask(lambda: self._finish(status)), for_sinks)
-            all_confirm(local or [], Deadline(for_sinks.left_s / 2))
-            answer(self._dispatcher.ask(self._summarise), for_sinks)
-            self._close(self._sorted_outlets(speakers=False), for_sinks)
-            self._hub.end_subscriptions(for_sinks)
+            self.sampler.stop(Deadline(_SAMPLER_S))
+            self.bus._settle(Deadline(timeout_s * 2 / 3))  # subscribers may still log
+            self._on_bus(lambda: self._end_own(status, error), for_sinks)
+            self.ranks.role.part(status, Deadline(for_sinks.left_s * 2 / 3))
+            self._on_bus(lambda: self._end_all(status, error), for_sinks)
+            if files := self.sinks.outlets.get(lines.NAME):
+                answer(files.worker.receipt(), Deadline(for_sinks.left_s / 2))
+            self._close_sinks(for_sinks)
+            self.bus._end_subscriptions(for_sinks)
         except KeyboardInterrupt:  # whoever pressed it has waited long enough
             deadline = Deadline(2 * _LAST_WORDS_S)
-            self._dispatcher.give_up_at(Deadline(0))
-            answer(self._dispatcher.ask(lambda: self._finish("interrupted")), deadline)
-            self._close(self._sorted_outlets(speakers=False), Deadline(_LAST_WORDS_S))
-            self._hub.end_subscriptions(Deadline(0))
+            dispatcher.give_up_at(Deadline(0))
+            self._on_bus(lambda: self._end_all("interrupted", error), deadline)
+            self._close_sinks(Deadline(_LAST_WORDS_S))
+            self.bus._end_subscriptions(Deadline(0))
             raise
         finally:
-            answer(self._dispatcher.ask(self._report_losses), deadline)
-            self._dispatcher.stop(
-                deadline, lambda: say_dropped("the run is closed, so this is not recorded")
-            )
-            self._close(self._sorted_outlets(speakers=True), deadline)
+            self._on_bus(lambda: None, deadline)  # the alerts that closing has raised go out
+            said = "the run is closed, so this is not recorded"
+            dispatcher.stop(deadline, lambda: print_alert("dropped", said))
+            self._say_losses(deadline)
             self._unlink(Deadline(min(deadline.left_s, _LAST_WORDS_S)))
 
     def abandon(self) -> None:
         """After a start that failed: the directory must be free for another try."""
         deadline = Deadline(_ABANDON_S)
         self._unlink(deadline)
-        self._dispatcher.stop(deadline)
-        self._close(self._delivery.outlets, deadline)
+        self.bus._dispatcher.stop(deadline)
+        self._say_losses(deadline)
+
+    def _on_bus(self, function: Callable[[], None], deadline: Deadline) -> None:
+        answer(self.bus._dispatcher.ask(function), deadline)
+
+    def _end_own(self, status: str, error: BaseException | None) -> None:
+        """This process's last rows."""
+        emit, step = self.bus._dispatcher.emit, self.position.step
+        self.ranks.review()
+        self._emit_ending()
+        if error is not None and status == "failed":
+            emit(Traceback(step, "".join(traceback.format_exception(error)).rstrip()))
+        self.ranks.role.end(status, step, self.accounts.losses())
+
+    def _emit_ending(self) -> None:
+        if not self._is_ending:
+            self._is_ending = True
+            self.bus._dispatcher.emit(Ending())
+
+    def _end_all(self, status: str, error: BaseException | None) -> None:
+        """The last rows of all ranks."""
+        if self._ended:
+            return
+        emit, role = self.bus._dispatcher.emit, self.ranks.role
+        self._emit_ending()
+        status = role.finish(status)
+        emit(Ended(status))
+        emit(Drained())
+        cause = None if error is None or status == "finished" else text.describe(error)
+        step = max(self.position.step, role.furthest())
+        self._ended = RunEnded(status=status, error=cause, step=step)
+
+    def _tell_sinks(self) -> None:
+        if self._ended is None or self._has_told_sinks:
+            return
+        emit, self._has_told_sinks = self.bus._dispatcher.emit, True
+        status, cause, step = self._ended.status, self._ended.error, self._ended.step
+        try:
+            diagnosis, directory = self.diagnoser.last(), self.sinks.info.directory
+            summary = summarise(
+                self.meters, diagnosis, status=status, step=step, directory=directory
+            )
+            emit(Note("summary", step, summary))
+        finally:
+            said = f"The run has ended as {status}" + (f": {cause}" if cause else ".")
+            emit(Note("end", step, said, {"status": status, "error": cause}))
+            emit(self._ended)
+            for outlet in self.sinks.outlets.values():
+                outlet.close_unless_last()
+
+    def _close_sinks(self, deadline: Deadline) -> None:
+        self._on_bus(self._tell_sinks, deadline)
+        outlets = list(self.sinks.outlets.values())
+        for outlet, receipt in [(outlet, outlet.worker.receipt()) for outlet in outlets]:
+            if answer(receipt, deadline) is None:
+                outlet.worker.abandon()
+
+    def _say_losses(self, deadline: Deadline) -> None:
+        """Then close the sinks that were waiting to hear of them. The bus has stopped."""
+        stderr, outlets = self.sinks.stderr, list(self.sinks.outlets.values())
+        losses = self.accounts.losses()
+        note = Note("losses", self.position.step, f"evbus [dropped] {losses}") if losses else None
+        for outlet in outlets:
+            outlet.close(note)
+        if stderr and note:
+            stderr.say(note.text)
+        for each in [*outlets, *filter(None, [stderr])]:
+            each.worker.finish(deadline)
 
     def _unlink(self, deadline: Deadline) -> None:
-        if link := self._pipeline.role.link:
+        if link := self.ranks.role.link:
             link.stop(deadline)
-
-    def _sorted_outlets(self, *, speakers: bool) -> list[Outlet]:
-        """Those that take text stay open longest, to say what the others did not get."""
-        outlets = self._delivery.outlets
-        return [o for o in outlets if (type(o.sink) in (Console, AlertsOnly, LogFile)) == speakers]
-
-    def _end(self, status: str, error: BaseException | None) -> None:
-        self._membership.review()
-        pipeline = self._pipeline
-        pipeline.end()
-        if error is not None and status == "failed":
-            trace = "".join(traceback.format_exception(error)).rstrip()
-            pipeline.role.error(pipeline.loops.step, trace)
-        pipeline.role.end(status, pipeline.loops.step, self._accounts.losses())
-
-    def _finish(self, status: str) -> list[Future[bool]]:
-        self._status = self._pipeline.finish(status)
-        try:
-            self._diagnosis = self._diagnoser.finish()
-            self._delivery.keep_diagnosis(self._diagnosis.as_json(), is_last=True)
-        finally:
-            self._delivery.keep_status(self._status)
-        return [outlet.receipt() for outlet in self._delivery.outlets if outlet.is_local]
-
-    def _summarise(self) -> None:
-        pipeline = self._pipeline
-        step = max(pipeline.loops.step, pipeline.role.furthest())
-        summary = summarise(
-            pipeline.windows,
-            self._diagnosis or self._diagnoser.finish(),
-            status=self._status,
-            step=step,
-            directory=self._directory(),
-        )
-        self._delivery.note(Note("summary", step, summary))
-
-    def _close(self, outlets: list[Outlet], deadline: Deadline) -> None:
-        for outlet in outlets:
-            outlet.close()
-        for outlet in outlets:
-            outlet.join(deadline)
-
-    def _report_losses(self) -> None:
-        if said := self._accounts.losses():
-            self._delivery.note(Note("alert", self._pipeline.loops.step, f"evbus [dropped] {said}"))

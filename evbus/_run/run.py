@@ -1,4 +1,4 @@
-"""`Run`: starting, asking and ending. What a loop calls is in `recorder`."""
+"""`Run`: starting, asking and ending. What a loop calls is in `_loop/calls.py`."""
 
 from __future__ import annotations
 
@@ -6,34 +6,32 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Final, TypeVar
+from typing import Any, Final, TypeVar
 
-from evbus._capture.config import snapshot
-from evbus._core import checks, clock
+from evbus._bus.compact import LoopInfo
+from evbus._core import checks
 from evbus._core.clock import Deadline
 from evbus._core.events import Event
-from evbus._core.records import LoopInfo
+from evbus._core.notebook import follow_cells
+from evbus._exit import endings, outcome
 from evbus._loop import current
-from evbus._loop.cursor import Cursor
-from evbus._loop.layouts import Layouts
+from evbus._loop.calls import Calls
+from evbus._loop.device_values import wait_for_devices
 from evbus._loop.loop import Loop
-from evbus._loop.recorder import Recorder
-from evbus._process import endings, outcome
+from evbus._loop.loop import current as current_scope
+from evbus._run.meter import Meter
+from evbus._values.config import snapshot
 from evbus.sinks import Sink, defaults
-from evbus.sinks._console.notebook import follow_cells
-
-if TYPE_CHECKING:
-    from evbus._subscribers.meters import Meter
 
 F = TypeVar("F", bound=Callable[[Any], object])
 R = TypeVar("R", bound="Run")
 
 _STATUSES: Final = ("finished", "failed", "interrupted")
 _CELL_FLUSH_S: Final = 2.0
-_DEVICE_TIMES_S: Final = 3.0  # at the close. Values get longer, from the engine.
+_DEVICE_TIMES_S: Final = 3.0  # at the close. Values get longer, when the bus closes.
 
 
-class Run(Recorder):
+class Run(Calls):
     """One attempt at a training run. It starts at once; `with`, `close()` or the exit ends it.
 
     Args:
@@ -72,44 +70,39 @@ class Run(Recorder):
 
         if path is not None:
             endings.close_run_in(path)
-        self._build(path, Layouts(strict=strict), total_steps, window, ranks)
-        self._engine.watch(self._cursor, self._track(), stall_after_s)
-        self._engine.start(chosen)
+        self._build(
+            path,
+            total_steps=total_steps,
+            window=window,
+            ranks=ranks,
+            strict=strict,
+            stall_after_s=stall_after_s,
+        )
+        self._parts.start(chosen, self._config)
         self._stop_following = follow_cells(lambda: self.flush(_CELL_FLUSH_S))
         current.enter(self)
         self._ending.watch()
 
-    def _build(
-        self,
-        path: Path | None,
-        layouts: Layouts,
-        total: int | None,
-        window: int,
-        ranks: str | list[int],
-    ) -> None:
-        from evbus._run.engine import Engine  # which loads NumPy, as `import evbus` must not
+    def _build(self, path: Path | None, **settings: Any) -> None:
+        from evbus._run.wiring import Parts  # which loads NumPy, as `import evbus` must not
 
-        now = clock.source()
-        engine = Engine(
-            path, layouts, now, config=self._config, total_steps=total, window=window, ranks=ranks
-        )
-        self._engine, self._ending = engine, endings.Ending(self._end, self._disown, path)
-        self._attach(Cursor(engine.dispatcher, layouts, now, engine.set_step))
-        self._cursor.notice_group = engine.membership.notice
+        parts = self._parts = Parts(path, **settings)
+        self._bus, self._state, self._recorder = parts.bus, parts.state, parts.recorder
+        self._ending = endings.Ending(self._end, self._disown, path)
 
     @property
     def meters(self) -> Mapping[str, Meter]:
         """By full name, a snapshot of the last `window` points. It never waits, and may lag."""
-        return self._engine.meters
+        return self._parts.meter_view
 
     def on(self, event_type: type[Event]) -> Callable[[F], F]:
         """Subscribe a `def` or an `async def`, which runs on a thread of its own."""
-        return self._engine.hub.on(event_type)
+        return self._bus.on(event_type)
 
     def update_config(self, values: object) -> None:
         """Add to the config. A key that is there already gets the new value."""
         self._config = {**self._config, **snapshot(values)}
-        self._engine.configure(self._config)
+        self._parts.configure(self._config)
 
     def flush(self, timeout_s: float | None = None) -> bool:
         """Wait until all that was published, the open step included, is with its sinks.
@@ -117,28 +110,28 @@ class Run(Recorder):
         False on a time-out, or if a sink is failing.
         """
         deadline = Deadline(checks.seconds("timeout_s", timeout_s))
-        self._engine.hub.refuse_own_workers("flush")
-        if self._dispatcher.stopped:
+        self._bus._refuse_own_workers("flush")
+        if self._state.dispatcher.is_stopped:
             return True
-        return self._collect_devices(deadline) and self._engine.flush(deadline)
+        return self._wait_for_devices(deadline) and self._parts.flush(deadline)
 
     def stats(self) -> dict[str, Any]:
         """`published`, `dropped`, `rejected`, `overhead_s`, and each sink's counts of rows."""
-        return self._engine.stats()
+        return self._parts.accounts.stats()
 
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint needs. Small and JSON-safe."""
-        cursor = self._cursor
-        if cursor.bare is None or cursor.bare_logs == cursor.step:
-            return {"step": cursor.step}
-        return {"step": cursor.step, "bare_logs": cursor.bare_logs}
+        state = self._state
+        if state.bare_steps is None or state.bare_logs == state.step:
+            return {"step": state.step}
+        return {"step": state.step, "bare_logs": state.bare_logs}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from where `state_dict()` was taken."""
         if not (isinstance(state, Mapping) and "step" in state):
             found = f"keys {list(state)[:8]}" if isinstance(state, Mapping) else repr(state)
             raise ValueError(f"the state has no 'step' ({found}); pass what state_dict() returned")
-        self._cursor.restore(
+        self._state.restore(
             checks.whole("state['step']", state["step"], least=0),
             checks.optional_whole("state['bare_logs']", state.get("bare_logs"), least=0),
         )
@@ -148,7 +141,7 @@ class Run(Recorder):
         if status is not None and status not in _STATUSES:
             choices = ", ".join(map(repr, _STATUSES))
             raise ValueError(f"status={status!r} is not a status; use one of {choices}")
-        self._engine.hub.refuse_own_workers("close")
+        self._bus._refuse_own_workers("close")
         self._ending.close(status or "finished")
 
     def __enter__(self: R) -> R:
@@ -174,37 +167,40 @@ class Run(Recorder):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._config = {}
-        self._build(None, Layouts(strict=False), None, 1, "local")
+        self._build(None, ranks="local")
         self._ending.disown()
-        self._cursor.step = state["step"]
-        self._cursor.bare = None
+        self._state.step = state["step"]
+        self._state.bare_steps = None
 
     def _result(self, loop: LoopInfo, local: bool, timeout_s: float) -> dict[str, float]:
         deadline = Deadline(timeout_s)
-        self._collect_devices(deadline, needs_times=False)
-        return self._engine.result(loop, local, deadline, timeout_s)
+        self._wait_for_devices(deadline, needs_times=False)
+        return self._parts.result(loop, local, deadline, timeout_s)
 
     def _end(self, status: str, error: BaseException | None) -> None:
         try:
             self._end_loops()
-            self._collect_devices(Deadline(min(self._close_timeout_s / 10, _DEVICE_TIMES_S)))
+            self._wait_for_devices(Deadline(min(self._close_timeout_s / 10, _DEVICE_TIMES_S)))
         finally:
             current.leave(self)
             try:
-                self._engine.close(status, error, self._close_timeout_s)
+                self._parts.close(status, error, self._close_timeout_s)
             finally:
                 self._stop_following()
 
     def _disown(self) -> None:
         current.leave(self)
-        self._engine.disown()
+        self._parts.disown()
+
+    def _wait_for_devices(self, deadline: Deadline, *, needs_times: bool = True) -> bool:
+        timeline = current_scope(self._state).timeline
+        return wait_for_devices(timeline, deadline, needs_times=needs_times)
 
     def _end_loops(self) -> None:
-        track = self._track()
-        while isinstance(loop := track.scope, Loop) and not loop.closed:
-            loop.close()
-        if track.root.open_pass:
-            track.root.open_pass.close()
+        while isinstance(scope := current_scope(self._state), Loop):
+            scope.close()
+            scope.leave()
+        scope.end_pass()
 
 
 def _checked_directory(directory: object) -> Path | None:

@@ -7,18 +7,19 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 
-from evbus._core.points import Floats, Ints
-from evbus._core.records import MAX_STEP, RESERVED_KEYS
-from evbus._rundir import bulk
+from evbus._core.checks import MAX_STEP
+from evbus._rundir.arrays import Floats, Ints
 from evbus._rundir.history import Series
 from evbus._rundir.scan import Progress, Scan
 from evbus._rundir.view import View
+from evbus._values.points import RESERVED_KEYS
 
 _Keys = tuple[str, ...]
+_SPECIAL: Final = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
 
 class Tables:
@@ -35,26 +36,15 @@ class Tables:
     ) -> None:
         """Read the lines that are new. `shift` is added to their numbers."""
         new: dict[_Keys, array[float]] = defaultdict(lambda: array("d"))
-        for first, data in scan.stretches(live=live, progress=progress):
-            blocks, others = bulk.parse(data)
-            for keys, lines, values in blocks:
-                step = values[:, keys.index("_step")]
-                is_sound = (step >= 0) & (step <= MAX_STEP) & (step == np.floor(step))
-                table = np.column_stack([lines + (first + shift), values])
-                if not is_sound.all():
-                    table = table[is_sound]
-                    for line in lines[~is_sound].tolist():
-                        scan.skip(first + line)
-                new[keys].frombytes(table.tobytes())
-            for number, entry in scan.entries((first + n, line) for n, line in others):
-                if not _is_step(entry.get("_step")):
-                    scan.skip(number)
-                    continue
-                try:
-                    new[tuple(entry)].fromlist([number + shift, *entry.values()])
-                except (TypeError, OverflowError):
-                    known = dict(_numbers(entry))
-                    new[tuple(known)].fromlist([number + shift, *known.values()])
+        for number, entry in scan.entries(live=live, progress=progress):
+            if not _is_step(entry.get("_step")):
+                scan.skip(number)
+                continue
+            try:
+                new[tuple(entry)].fromlist([number + shift, *entry.values()])
+            except (TypeError, OverflowError):
+                known = dict(_numbers(entry))
+                new[tuple(known)].fromlist([number + shift, *known.values()])
         for keys, block in new.items():
             if block:
                 self._append(keys, np.frombuffer(block).reshape(-1, len(keys) + 1))
@@ -76,8 +66,8 @@ def _numbers(entry: dict[str, Any]) -> Iterator[tuple[str, float]]:
     for key, value in entry.items():
         if isinstance(value, float) or (isinstance(value, int) and abs(value) < 1e308):
             yield key, value
-        elif isinstance(value, str) and value in bulk.SPECIAL:
-            yield key, bulk.SPECIAL[value]
+        elif isinstance(value, str) and value in _SPECIAL:
+            yield key, _SPECIAL[value]
 
 
 class Point(NamedTuple):

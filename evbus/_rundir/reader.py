@@ -71,19 +71,18 @@ class Reader:
 
     def _add_alerts(self, *, live: bool) -> None:
         scan = self._alerts_scan
-        for first, data in scan.stretches(live=live):
-            for number, entry in scan.entries(enumerate(data.split(b"\n"), first)):
-                try:
-                    place = [entry[key] for key in ("attempt", "step", "time")]
-                    alert = Alert(**{key: entry[key] for key in ("kind", "text", "step", "time")})
-                    is_sound = all(map(math.isfinite, place))
-                except (KeyError, TypeError, OverflowError):
-                    is_sound = False
-                if is_sound and isinstance(alert.kind, str) and isinstance(alert.text, str):
-                    self._alerts.append(alert)
-                    self._alert_places.append(place)
-                else:
-                    scan.skip(number)
+        for number, entry in scan.entries(live=live):
+            try:
+                place = [entry[key] for key in ("attempt", "step", "time")]
+                alert = Alert(**{key: entry[key] for key in ("kind", "text", "step", "time")})
+                is_sound = all(map(math.isfinite, place))
+            except (KeyError, TypeError, OverflowError):
+                is_sound = False
+            if is_sound and isinstance(alert.kind, str) and isinstance(alert.text, str):
+                self._alerts.append(alert)
+                self._alert_places.append(place)
+            else:
+                scan.skip(number)
 
 
 def _with_true_status(path: Path) -> manifest.Manifest:

@@ -14,18 +14,20 @@ from typing import Any, Final
 import orjson
 
 from evbus._core import text
-from evbus._core.events import Alert
 from evbus._core.version import VERSION
-from evbus._rundir import lines, lock, manifest, trace
-from evbus.sinks._base import Cut, Row
-from evbus.sinks._files import AppendFile, FileSink
-from evbus.sinks._rows import Rows
+from evbus._rundir import encoder, lines, lock, manifest, trace, trace_encoder
+from evbus._values.points import StepRow
+from evbus.sinks._base import Note, Row, Sink
+from evbus.sinks._files import AppendFile
+from evbus.sinks._rows import step_rows
 
 _MAY_PASS: Final = (errno.ENOSPC, errno.EDQUOT, errno.ESTALE, errno.EIO)
 
 
-class Record(FileSink):
+class Record(Sink):
     """Made on the user's thread, so that a directory that cannot be used raises there."""
+
+    NOTES: Final = ("alert", "config", "resume", "rollback")  # the kinds that it keeps
 
     def __init__(
         self, directory: Path, config: Mapping[str, Any], argv: list[str], world: int
@@ -38,10 +40,10 @@ class Record(FileSink):
         self._this: dict[str, Any] = {"attempt": self.attempt, "started": time.time()}
         self._manifest["attempts"].append(self._this)
         self._manifest.pop("diagnosis", None)  # the last attempt's
-        self._encoder = lines.LineEncoder(self.attempt)
+        lines.make_utf8(directory / lines.NAME)
+        lines.make_utf8(directory / lines.ALERTS)
         self._metrics = AppendFile(directory / lines.NAME, of_lines=True, before_open=self.save)
         self._alerts = AppendFile(directory / lines.ALERTS, of_lines=True, before_open=self.save)
-        self._file = self._metrics
         self._set(status="running", config=config, environment=_environment(argv, world))
         self._manifest["config"] = {**self.earlier.get("config", {}), **config}
         try:
@@ -52,34 +54,28 @@ class Record(FileSink):
                 raise _unusable(directory, error) from None
 
     def write(self, rows: Sequence[Row]) -> None:
-        assert isinstance(rows, Rows)
-        self._restore_alerts()
-        self._metrics.append(self._encoder.encode(rows))
+        self._alerts.restore()
+        self._metrics.append(encoder.encode(step_rows(rows), self.attempt))
 
-    def alert(self, alert: Alert) -> None:
-        entry = {
-            "kind": text.encodable(str(alert.kind)),
-            "step": alert.step,
-            "text": text.encodable(str(alert.text)),
-            "time": alert.time,
-            "attempt": self.attempt,
-        }
-        with self._metrics.waiting():
-            self._alerts.append(orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE))
+    def note(self, note: Note) -> None:
+        if note.kind == "alert":
+            self._add_alert(note)
+        elif note.kind == "config":
+            self._configure(note.data["config"])
+        else:
+            self._hide_from(note)
 
-    def draft(self, rows: Rows | None) -> None:
+    def draft(self, rows: list[StepRow]) -> None:
         """What a step or pass that is still open holds so far, in case the process is killed."""
         path = self._directory / lines.draft_name(self.attempt)
-        with self._metrics.waiting():
-            if rows is None:
-                path.unlink(missing_ok=True)
-            else:
-                self._metrics.append(b"")  # which puts back a directory that was removed
-                manifest.replace(path, self._encoder.encode(rows), durable=False)
+        if rows:
+            self._metrics.append(b"")  # which puts back a directory that was removed
+            manifest.replace(path, encoder.encode(rows, self.attempt), durable=False)
+        else:
+            path.unlink(missing_ok=True)
 
-    def trace(self, stretch: trace.Stretch) -> None:
-        with self._metrics.waiting():
-            trace.save(self._directory, self.attempt, stretch)
+    def trace(self, events_and_now: tuple[list[Any], float]) -> None:
+        trace.save(self._directory, self.attempt, trace_encoder.encode(*events_and_now))
 
     def describe_training(self, training: Mapping[str, Any]) -> None:
         self._manifest["training"] = training
@@ -98,38 +94,40 @@ class Record(FileSink):
         try:
             self._metrics.append(b"")  # which puts back a directory that was removed
             self.save()
-            self._restore_alerts()
+            self._alerts.restore()
         finally:
             self._metrics.close()
             self._alerts.close()
             self._lock.release()
 
-    def save(self) -> None:
+    def save(self, _: object = None) -> None:
         """Also whenever `metrics.jsonl` is opened: at the start, or after it failed or vanished."""
-        with self._metrics.waiting():
-            self._directory.mkdir(parents=True, exist_ok=True)
-            if self._lock.acquire() is False:
-                raise OSError(f"another process has taken over {self._directory}")
-            manifest.save(self._directory, self._manifest)
+        self._directory.mkdir(parents=True, exist_ok=True)
+        if self._lock.acquire() is False:
+            raise OSError(f"another process has taken over {self._directory}")
+        manifest.save(self._directory, self._manifest)
 
-    def _restore_alerts(self) -> None:
-        with self._metrics.waiting():
-            self._alerts.restore()
-
-    def _label(self) -> str:
-        return lines.NAME
+    def _add_alert(self, note: Note) -> None:
+        entry = {
+            "kind": text.encodable(note.data["kind"]),
+            "step": note.step,
+            "text": text.encodable(note.data["text"]),
+            "time": note.data["time"],
+            "attempt": self.attempt,
+        }
+        self._alerts.append(orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE))
 
     def _configure(self, config: Mapping[str, Any]) -> None:
         self._this["config"] = config
         self._manifest["config"] = {**self._manifest["config"], **config}
         self.save()
 
-    def _cut(self, cut: Cut) -> None:
-        if cut.is_rollback:
-            earlier = [c for c in self._this.get("rollbacks", []) if c["step"] < cut.step]
-            self._this["rollbacks"] = [*earlier, {"step": cut.step, "time": cut.time}]
-        self._this["replaces_from"] = min(cut.step, self._this.get("replaces_from", cut.step))
-        if not cut.step:
+    def _hide_from(self, note: Note) -> None:
+        if note.kind == "rollback":
+            earlier = [c for c in self._this.get("rollbacks", []) if c["step"] < note.step]
+            self._this["rollbacks"] = [*earlier, {"step": note.step, "time": note.data["time"]}]
+        self._this["replaces_from"] = min(note.step, self._this.get("replaces_from", note.step))
+        if not note.step:
             self._manifest["config"] = self._this["config"]
         self.save()
 

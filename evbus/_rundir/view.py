@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from evbus._core.points import Floats, Mask
+from evbus._rundir.arrays import Floats, Mask
 
 _TIME_ROUNDING_S = 1e-6
 

@@ -1,1 +1,1 @@
-"""The background work: from a batch of events to finished rows, meters and text."""
+"""evbus's own subscribers, a file each. `_run/wiring.py` lists them in order."""

@@ -4,37 +4,43 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from evbus._core import rules
-from evbus._core.points import Names, Points, concat
-from evbus._subscribers import timing
-from evbus.sinks._rows import Rows
+from evbus._bus.internal import Emit, Handlers, Tick
+from evbus._subscribers.events import Draft, Ended, Ending
+from evbus._values.points import StepRow
+
+_Source = Callable[[], list[StepRow]]
 
 
 class Drafts:
-    def __init__(self, names: Names, keep: Callable[[Rows | None], None]) -> None:
-        self._names = names
-        self._keep = keep  # told the unfinished rows, or None when there are none any more
-        self._slots: set[int] = set()  # open at the last tick
-        self._kept = b""
+    def __init__(self, emit: Emit, unfinished: _Source, overdue: _Source) -> None:
+        """One gives this process's open rows, and the other the finished ones that await a rank."""
+        self._emit, self._unfinished, self._overdue = emit, unfinished, overdue
+        self._open: set[tuple[str, int]] = set()  # at the last tick
+        self._kept = ""
+        self._is_ending = False
 
-    def tick(self, held: Points, overdue: Points) -> None:
-        """`held` are this process's open rows, and `overdue` the finished ones that await a rank.
+    def handlers(self) -> Handlers:
+        return {Tick: self._tick, Ending: self._stop, Ended: self._clear}
 
-        A fast loop has an open step at every tick, but never the same one at two.
-        """
-        slots = set(held.slot.tolist())
-        is_long, self._slots = bool(slots & self._slots), slots
-        if not (overdue.size or (is_long and (held.rule & rules.SENT == 0).any())):
-            self.clear()
-        elif (
-            content := held.slot.tobytes() + held.value.tobytes() + overdue.value.tobytes()
-        ) != self._kept:
-            points = concat(timing.finish(held), overdue)
-            if points.size:
-                self._kept = content
-                self._keep(Rows(points, self._names))
+    def _tick(self, _: Tick) -> None:
+        """A fast loop has an open step at every tick, but never the same one at two."""
+        if self._is_ending:
+            return
+        unfinished, overdue = self._unfinished(), self._overdue()
+        earlier, self._open = self._open, {(row.kind, row.step) for row in unfinished}
+        if not overdue and earlier.isdisjoint(self._open):
+            self._clear()
+            return
+        rows = unfinished + overdue
+        content = repr([(row.step, [point.value for point in row.points]) for row in rows])
+        if content != self._kept:
+            self._kept = content
+            self._emit(Draft(rows))
 
-    def clear(self) -> None:
+    def _stop(self, _: Ending) -> None:
+        self._is_ending = True
+
+    def _clear(self, _: object = None) -> None:
         if self._kept:
-            self._kept = b""
-            self._keep(None)
+            self._kept = ""
+            self._emit(Draft([]))

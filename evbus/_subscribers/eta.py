@@ -6,15 +6,14 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Final
 
-import numpy as np
+from evbus._bus.compact import Measured
+from evbus._bus.internal import Break, Emit, Handlers, StepSet
+from evbus._subscribers.steps import StepReached
+from evbus._values import rules
+from evbus._values.names import ETA, Names
+from evbus._values.points import new_point
 
-from evbus._core import records, rules
-from evbus._core.batch import Batch
-from evbus._core.points import EMPTY, LANES, ON_TIME, Names, Points, table
-from evbus._core.records import Break
-
-NAME: Final = "time/eta"
-_RULE: Final = rules.code(rules.LAST, rules.FIRST)
+_RULE: Final = rules.rule("last", "first")
 _MAX_MARKS: Final = 512
 _MAX_KINDS: Final = 64
 
@@ -43,36 +42,16 @@ class _Recurring:
 class Eta:
     """The pace is that of the latest half of this attempt, which leaves any warm-up behind."""
 
-    def __init__(self, names: Names, total_steps: int | None, window: int) -> None:
-        self.pace_s: float | None = None  # per step, without breaks
-        self._names = names
+    def __init__(self, emit: Emit, names: Names, total_steps: int | None, window: int) -> None:
         self.total_steps = total_steps
+        self.pace_s: float | None = None  # per step, without breaks
+        self._emit = emit
+        self._series = names.add(ETA)
         self._window = window
-        self.restart(0)
+        self._restart(StepSet(0, False))
 
-    def restart(self, done: int) -> None:
-        """The step was set, so what came before says nothing about the steps to come."""
-        self._marks: deque[tuple[int, float]] = deque()  # a step's start, on a clock without breaks
-        self._breaks: dict[str, _Recurring] = {}
-        self._breaks_s = 0.0
-        self._seen = self._first = 0
-        self._step, self._second = done, -1.0
-
-    def take(self, batch: Batch) -> Points:
-        breaks = deque((at, item) for at, item in batch.objects if isinstance(item, Break))
-        entries = []
-        times = batch.field(records.TIME)
-        for index in self._worth_a_point(batch):
-            while breaks and breaks[0][0] <= index:
-                self._add(breaks.popleft()[1])
-            step, time = int(batch.places.step[index]), float(times[index])
-            self._mark(step, time - self._breaks_s)
-            if (left_s := self.left_s(step)) is not None:
-                slot, name = int(batch.places.slot[index]), self._names.add(NAME)
-                entries.append((slot, step, time + batch.epoch, name, _RULE, left_s, 1.0))
-        for _, item in breaks:
-            self._add(item)
-        return table(entries) if entries else EMPTY
+    def handlers(self) -> Handlers:
+        return {StepReached: self._reach, Break: self._add, StepSet: self._restart}
 
     def left_s(self, step: int) -> float | None:
         """From the end of `step`."""
@@ -81,24 +60,29 @@ class Eta:
         breaks_s = sum(kind.ahead_s(step, self.total_steps) for kind in self._breaks.values())
         return max(self.total_steps - step, 0) * self.pace_s + breaks_s
 
-    def _worth_a_point(self, batch: Batch) -> list[int]:
-        """Steps' first records: the first few, one each window and each second, and the last."""
-        index = batch.places.advances
-        on_time = batch.places.slot[index] % LANES == ON_TIME
-        index = index[on_time & (batch.places.step[index] > self._step)]
-        if not len(index):
-            return []
-        step = np.concatenate([[self._step], batch.places.step[index]])
-        second = np.concatenate([[self._second], np.floor(batch.field(records.TIME)[index])])
-        window = step // self._window
-        chosen = (window[1:] != window[:-1]) | (second[1:] != second[:-1])
-        chosen |= step[1:] == self.total_steps
-        chosen[: max(3 - self._seen, 0)] = True
-        if not self._seen:
-            chosen[0] = False  # the first step is all warm-up
-        self._seen += len(index)
-        self._step, self._second = int(step[-1]), float(second[-1])
-        return list(index[chosen].tolist())
+    def _restart(self, event: StepSet) -> None:
+        """What came before says nothing about the steps to come."""
+        self._marks: deque[tuple[int, float]] = deque()  # a step's start, on a clock without breaks
+        self._breaks: dict[str, _Recurring] = {}
+        self._breaks_s = 0.0
+        self._seen = self._first = 0
+        self._step, self._second = event.step, -1.0
+
+    def _reach(self, event: StepReached) -> None:
+        """A point for the second and third steps, each window, each second, and the last step."""
+        step, second = event.step, event.time // 1.0
+        if step <= self._step:
+            return
+        is_due = second != self._second or step // self._window != self._step // self._window
+        self._step, self._second = step, second
+        self._seen += 1
+        if self._seen == 1:  # the first step is all warm-up
+            return
+        is_last = self.total_steps is not None and step == self.total_steps
+        if is_due or is_last or self._seen <= 3:
+            self._mark(step, event.time - self._breaks_s)
+            if (left_s := self.left_s(step)) is not None:
+                self._emit(Measured(event.time, [new_point(self._series, _RULE, left_s, 1.0)]))
 
     def _mark(self, step: int, time: float) -> None:
         marks = self._marks

@@ -1,76 +1,86 @@
-"""One item of media per name and step, and the moment it goes out."""
+"""One item of media per name and step, and the moment that it goes out."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Final, NamedTuple
 
-from evbus._core import records
-from evbus._core.batch import Batch
-from evbus._core.media import Media
-from evbus._core.parcels import Parcel, weigh
+from evbus._bus.compact import LoopInfo, MediaLogged
+from evbus._bus.internal import Drained, Emit, Flush, Handlers, StepSet
+from evbus._core.media import Media, weigh
+from evbus._subscribers.events import Ending, MediaRows
+from evbus._subscribers.position import Position
 from evbus.sinks._base import Row
 
-_HELD_BYTES: Final = 32 * 1024 * 1024
+_HELD_BYTES = 32 * 1024 * 1024
 _WRITE_BYTES: Final = 512 * 1024  # scalars wait for one such write at most
 
 
 class _Entry(NamedTuple):
     step: int
     name: str
-    slot: int
+    in_pass: LoopInfo | None
     time: float
     item: Media
 
 
-class MediaRows:
+class MediaSteps:
     """Holds media while its step or pass is open, so that a later item replaces it unencoded."""
 
-    def __init__(self) -> None:
-        self.first_time = math.inf  # of what was logged since the step was last set
-        self._waiting: list[tuple[int, Parcel]] = []  # its record is in the next batch
+    def __init__(self, emit: Emit, position: Position) -> None:
+        self._emit, self._position = emit, position
         self._held: dict[tuple[int, str], _Entry] = {}
+        self._has_ended = False
 
-    def take(self, batch: Batch) -> list[Parcel]:
-        """Move the parcels out of `batch`, which a slow subscriber may keep for long."""
-        parcels = [(at, item) for at, item in batch.objects if isinstance(item, Parcel)]
-        if not (parcels or self._waiting):
-            return []
-        batch.objects[:] = [pair for pair in batch.objects if not isinstance(pair[1], Parcel)]
-        parcels, self._waiting = self._waiting + parcels, []
-        if parcels[-1][0] == len(batch.layout):
-            self._waiting = [(0, parcels.pop()[1])]
-        times = batch.field(records.TIME) + batch.epoch
-        for at, parcel in parcels:
-            step, slot, time = int(batch.places.step[at]), int(batch.places.slot[at]), times[at]
-            self.first_time = min(self.first_time, float(time))
-            for name, item in parcel.media.items():
-                parcel.backlog.removed += weigh(item)
-                self._held[step, name] = _Entry(step, name, slot, float(time), item)
-        return [parcel for _, parcel in parcels]
+    def handlers(self) -> Handlers:
+        return {
+            MediaLogged: self._hold,
+            Drained: self._send_finished,
+            Flush: self._send_all,
+            StepSet: self._send_all,
+            Ending: self._end,
+        }
 
-    def release(self, open_slots: Collection[int | None] = ()) -> Iterable[tuple[list[Row], int]]:
-        """All that is not in `open_slots`, as the rows and the size of each `write`."""
-        if not (entries := self._held):
-            return ()
-        self._held = {key: entry for key, entry in entries.items() if entry.slot in open_slots}
-        if sum(weigh(entry.item) for entry in self._held.values()) > _HELD_BYTES:
-            self._held = {}
-        return _writes(entry for key, entry in entries.items() if key not in self._held)
+    def _hold(self, event: MediaLogged) -> None:
+        for name, item in () if self._has_ended else event.media.items():
+            entry = _Entry(event.step, name, event.in_pass, event.unix_time, item)
+            self._held[event.step, name] = entry
+
+    def _send_finished(self, _: Drained) -> None:
+        if entries := self._held:
+            self._held = {key: entry for key, entry in entries.items() if self._is_open(entry)}
+            if sum(weigh(entry.item) for entry in self._held.values()) > _HELD_BYTES:
+                self._held = {}
+            for write in _writes(entry for key, entry in entries.items() if key not in self._held):
+                self._emit(write)
+
+    def _send_all(self, _: object) -> None:
+        entries, self._held = self._held, {}
+        for write in _writes(entries.values()):
+            self._emit(write)
+
+    def _end(self, event: Ending) -> None:
+        self._send_all(event)
+        self._has_ended = True
+
+    def _is_open(self, entry: _Entry) -> bool:
+        position = self._position
+        if entry.in_pass is not None:
+            return entry.in_pass in position.passes
+        return position.in_step and entry.step == position.current
 
 
-def _writes(entries: Iterable[_Entry]) -> Iterator[tuple[list[Row], int]]:
+def _writes(entries: Iterable[_Entry]) -> Iterator[MediaRows]:
     group: list[_Entry] = []
     nbytes = 0
     for entry in entries:
         group.append(entry)
         nbytes += weigh(entry.item)
         if nbytes >= _WRITE_BYTES:
-            yield _rows(group), nbytes
+            yield MediaRows(_rows(group), nbytes)
             group, nbytes = [], 0
     if group:
-        yield _rows(group), nbytes
+        yield MediaRows(_rows(group), nbytes)
 
 
 def _rows(entries: list[_Entry]) -> list[Row]:

@@ -1,24 +1,22 @@
-"""Progress lines and the live display's frames: what to say, and how often."""
+"""Progress lines and the live display's status: what to say, and how often."""
 
 from __future__ import annotations
 
-from collections import deque
+import math
 from collections.abc import Callable, Container
-from typing import Final
+from typing import Any, Final
 
-import numpy as np
-
-from evbus._core import rules, text
-from evbus._core.batch import Batch
+from evbus._bus.internal import Drained, Emit, Handlers, LoopEnded, Tick
+from evbus._core import text
 from evbus._core.clock import Clock
-from evbus._core.points import EMPTY, LANES, ON_TIME, PASS, Points, by_name, concat, latest, runs
-from evbus._core.records import LoopEnd
-from evbus._subscribers import eta, wording
-from evbus._subscribers.loops import Loops
-from evbus._subscribers.meters import Windows
-from evbus._subscribers.wording import Stretch
-from evbus.sinks._base import Bar, Note, Status
-from evbus.sinks._rows import Rows
+from evbus._subscribers import wording
+from evbus._subscribers.eta import Eta
+from evbus._subscribers.events import Ended, Line, MergedRows, RowsGoOn
+from evbus._subscribers.meters import Meters
+from evbus._subscribers.position import Position
+from evbus._values.names import ETA
+from evbus._values.points import StepRow, count_points
+from evbus.sinks._base import Note
 
 # A line per window, or per pass. After the first few, no more often than _CALM_S; and however
 # slow the steps are, no more seldom than _SILENCE_S.
@@ -33,170 +31,200 @@ class _Pacer:
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self._free_at = -np.inf
-        self.spoke = clock() - (_SILENCE_S - _CALM_S)
+        self._free_at = -math.inf
+        self._spoke = clock() - (_SILENCE_S - _CALM_S)
 
     def allows(self) -> bool:
         now = self._clock()
         free_at = max(self._free_at, now - (_BURST - 1) * _CALM_S)
         if free_at > now:
             return False
-        self._free_at, self.spoke = free_at + _CALM_S, now
+        self._free_at, self._spoke = free_at + _CALM_S, now
         return True
 
     def is_overdue(self) -> bool:
-        return self._clock() - self.spoke >= _SILENCE_S and self.allows()
+        return self._clock() - self._spoke >= _SILENCE_S and self.allows()
 
 
-class Progress:
-    def __init__(
-        self, windows: Windows, loops: Loops, pace: eta.Eta, total_steps: int | None, clock: Clock
-    ) -> None:
-        self._windows, self._loops, self._eta = windows, loops, pace
-        self.total_steps = total_steps
-        self._clock = clock
-        self._steps_pacer, self._passes_pacer = _Pacer(clock), _Pacer(clock)
-        self._unsaid: deque[Points] = deque()  # points of the window under way
-        self._held = 0
-        self._step = -1  # of the newest row
-        self._pass_rows = EMPTY
-        self._ended: list[tuple[str, int]] = []  # split and step of passes with no line yet
-        self._notes: list[Note] = []
+class TrainingLines:
+    """A line for each window of steps."""
 
-    def take(self, batch: Rows, under_way: int | None) -> None:
-        """`under_way` is the slot of a step that has not ended, which ends no window yet."""
-        rows, slots = batch.points, batch.points.slot[batch.starts]
-        if (slots % LANES == PASS).any():
-            self._pass_rows = concat(self._pass_rows, rows.where(rows.lane == PASS))
-            rows = rows.where(rows.lane != PASS)
-        if not rows.size:
-            return
-        self._unsaid.append(rows)
-        self._held += rows.size
-        size = self._windows.size
-        steps = batch.steps[(slots % LANES == ON_TIME) & (slots != (under_way or -1))]
-        window = np.concatenate([[max(self._step, 0)], steps]) // size
-        for step in steps[window[1:] > window[:-1]].tolist():
-            if not self._steps_pacer.allows():
+    def __init__(self, emit: Emit, clock: Clock, eta: Eta, window: int) -> None:
+        self._emit, self._eta = emit, eta
+        self._window = window
+        self._pacer = _Pacer(clock)
+        self._unsaid: list[StepRow] = []
+        self._held = 0  # points
+        self._step = 0  # of the newest row
+
+    def handlers(self) -> Handlers:
+        return {
+            MergedRows: self._take,
+            RowsGoOn: self._set_step,
+            Tick: self._tick,
+            Ended: self._finish,
+        }
+
+    def _take(self, event: MergedRows) -> None:
+        if not event.is_repeat:
+            self._take_rows(event.rows)
+
+    def _take_rows(self, rows: list[StepRow]) -> None:
+        may_speak = True
+        for row in rows:
+            if row.kind == "pass":
+                continue
+            self._unsaid.append(row)
+            self._held += len(row.points)
+            if row.kind == "current" and not row.is_partial:
+                ends_window = row.step // self._window > self._step // self._window
+                self._step = row.step
+                if ends_window and may_speak:
+                    may_speak = self._pacer.allows()
+                    if may_speak:
+                        self._say(row.step)
+        self._forget()
+
+    def _forget(self) -> None:
+        """Drop the rows that no line will cover any more."""
+        count = 0
+        for row in self._unsaid:
+            if row.step > self._step - self._window and self._held <= _MAX_HELD:
                 break
-            self._say(step)
-        self._step = int(steps[-1]) if len(steps) else self._step
-        while len(self._unsaid) > 1 and (
-            self._held > _MAX_HELD or self._unsaid[0].step.max() < self._step - size
-        ):
-            self._held -= self._unsaid.popleft().size
+            self._held -= len(row.points)
+            count += 1
+        del self._unsaid[: min(count, len(self._unsaid) - 1)]
+        self._held = count_points(self._unsaid) if len(self._unsaid) == 1 else self._held
 
-    def set_step(self, step: int) -> None:
-        if step < self._step:
-            self.finish()
-        self._step = step
+    def _set_step(self, event: RowsGoOn) -> None:
+        if event.step < self._step:
+            self._finish()
+        self._step = event.step
 
-    def end_passes(self, batch: Batch) -> None:
-        ends = (item.loop for _, item in batch.objects if isinstance(item, LoopEnd))
-        self._ended += [(loop.split, loop.step) for loop in ends if loop.is_pass]
+    def _tick(self, _: Tick) -> None:
+        if self._unsaid and self._pacer.is_overdue():
+            self._finish()
 
-    def say_passes(self, waiting: Callable[[], Container[int]]) -> None:
-        """A line for each pass that has ended, unless its step is `waiting` for other ranks."""
-        if not (self._ended or self._pass_rows.size):
+    def _finish(self, _: object = None) -> None:
+        """Say what there is of the window under way."""
+        if self._unsaid:
+            self._say(max(self._step, self._unsaid[-1].step))
+
+    def _say(self, step: int) -> None:
+        """A line for the rows up to `step`, back to the last line or to the window's start."""
+        start = (step - self._window) or -1
+        rows = [row for row in self._unsaid if start < row.step <= step]
+        self._unsaid = [row for row in self._unsaid if row.step > step]
+        self._held = count_points(self._unsaid)
+        stretches, more = wording.of_rows(rows)
+        if stretches:
+            head = f"[train] step {wording.fraction(step, self._eta.total_steps)}"
+            line = wording.line(head, stretches, "train", _last_eta(rows), more=more)
+            self._emit(Line(Note("progress", step, line)))
+
+
+def _last_eta(rows: list[StepRow]) -> float | None:
+    for row in rows[::-1]:
+        for point in row.points:
+            if point.series.name == ETA:
+                return point.value
+    return None
+
+
+class PassLines:
+    """A line for each pass that has ended, and now and then for one that takes long."""
+
+    def __init__(
+        self, emit: Emit, clock: Clock, position: Position, waiting: Callable[[], Container[int]]
+    ) -> None:
+        """`waiting` gives the steps of passes whose rows still wait for other ranks."""
+        self._emit, self._position, self._waiting = emit, position, waiting
+        self._pacer = _Pacer(clock)
+        self._rows: list[StepRow] = []
+        self._ended: list[tuple[str, int]] = []  # split and step of passes with no line yet
+
+    def handlers(self) -> Handlers:
+        return {
+            MergedRows: self._take,
+            LoopEnded: self._end_pass,
+            Drained: self._say_ended,
+            Tick: self._say_long,
+        }
+
+    def _take(self, event: MergedRows) -> None:
+        if not event.is_repeat:
+            self._rows += _of_passes(event.rows)
+
+    def _end_pass(self, event: LoopEnded) -> None:
+        if event.loop.is_pass:
+            self._ended.append((event.loop.split, event.loop.step))
+
+    def _say_ended(self, _: Drained) -> None:
+        if not (self._ended or self._rows):
             return
-        steps, rows = waiting(), self._pass_rows
-        under_way = [(each.loop.split, each.loop.step) for each in self._loops.passes.values()]
-        known = {*self._ended, *under_way}
-        self._ended += [each for each in self._timed_passes() if each not in known]
+        waiting = self._waiting()
+        under_way = [(loop.split, loop.step) for loop in self._position.passes]
+        # Its rows are all that is seen of a pass that only other ranks ran.
+        timed = dict.fromkeys(each for row in self._rows if (each := _timed_pass(row)))
+        self._ended += [each for each in timed if each not in {*self._ended, *under_way}]
         splits = {split for split, _ in [*self._ended, *under_way]}
-        for split, step in self._ended:
-            if step not in steps and self._passes_pacer.allows():
+        said = [each for each in self._ended if each[1] not in waiting]
+        for split, step in said:
+            if self._pacer.allows():
                 others = tuple(f"{other}/" for other in splits - {split})
-                stretches, more = self._stretches(rows.where(rows.step == step), others)
+                rows = [row for row in self._rows if row.step == step]
+                stretches, more = wording.of_rows(rows, others)
                 if stretches:
                     line = wording.line(_head(split, step), stretches, split, more=more)
-                    self._notes.append(Note("progress", step, line))
-        said = {each for each in self._ended if each[1] not in steps}
-        self._ended = [each for each in self._ended if each not in said]
-        rows = rows.where(np.isin(rows.step, [step for _, step in [*self._ended, *under_way]]))
-        timers = [self._windows.names.ids.get(f"time/{split}/step", -1) for split, _ in said]
-        rows = rows.where(~(np.isin(rows.name, timers) & np.isin(rows.step, [s for _, s in said])))
-        self._pass_rows = latest(rows, rows.step)
+                    self._emit(Line(Note("progress", step, line)))
+        self._ended = [each for each in self._ended if each[1] in waiting]
+        steps = {step for _, step in [*self._ended, *under_way]}
+        # A pass that flushes at each batch has a row for each, and only the last few matter.
+        kept = [row for row in self._rows if row.step in steps and _timed_pass(row) not in said]
+        self._rows = kept[-1000:]
 
-    def _timed_passes(self) -> dict[tuple[str, int], None]:
-        """By their rows, which is all that is seen of a pass that only other ranks ran."""
-        timed, texts = self._pass_rows, self._windows.names.texts
-        timed = timed.where(timed.role == rules.STEP_TIME)
-        splits = (texts[name].removeprefix("time/").removesuffix("/step") for name in timed.name)
-        return dict.fromkeys(zip(splits, timed.step.tolist(), strict=True))
-
-    def tick(self) -> None:
-        if self._unsaid and self._steps_pacer.is_overdue():
-            self.finish()
-        for progress in self._loops.passes.values():
+    def _say_long(self, _: Tick) -> None:
+        for progress in self._position.passes.values():
             loop = progress.loop
-            if progress.last - loop.began >= _CALM_S and self._passes_pacer.is_overdue():
+            if progress.last - loop.began >= _CALM_S and self._pacer.is_overdue():
                 done = wording.fraction(progress.done, loop.total)
                 head = f"{_head(loop.split, loop.step)}  batch {done}"
                 line = wording.line(head, [], loop.split, progress.left_s)
-                self._notes.append(Note("progress", loop.step, line))
+                self._emit(Line(Note("progress", loop.step, line)))
 
-    def finish(self) -> None:
-        """Say what there is of the window under way."""
-        if self._unsaid:
-            self._say(max(self._step, int(self._unsaid[-1].step.max())))
 
-    def notes(self) -> list[Note]:
-        notes, self._notes = self._notes, []
-        return notes
+def _of_passes(rows: list[StepRow]) -> list[StepRow]:
+    return [row for row in rows if row.kind == "pass"]
 
-    def status(self) -> Status:
-        stretches = wording.latest(self._windows)
-        step, loop, pace_s = self._loops.step, self._loops.training, self._eta.pace_s
-        total, left_s = self.total_steps, self._eta.left_s(step)
-        if total is None and loop and loop.total is not None and step <= loop.step + loop.total:
-            total = loop.step + loop.total  # with no `total_steps`, the end of this epoch
-            left_s = None if pace_s is None else (total - step) * pace_s
-        bars = [Bar("train", step, total, left_s, wording.pace(stretches, "train"))]
-        for progress in self._loops.passes.values():
-            split, total = progress.loop.split, progress.loop.total
-            bars.append(Bar(split, progress.done, total, progress.left_s, ""))
-        return Status(tuple(bars), tuple(wording.values(stretches, "train")))
 
-    def _say(self, step: int) -> None:
-        """A line for the points up to `step`, back to the last line or to the window's start."""
-        start = (step - self._windows.size) or -1
-        points = concat(*(p.where((p.step <= step) & (p.step > start)) for p in self._unsaid))
-        later = (each.where(each.step > step) for each in self._unsaid)
-        self._unsaid = deque([each for each in later if each.size])
-        self._held = sum(each.size for each in self._unsaid)
-        stretches, more = self._stretches(points)
-        if stretches:
-            etas = points.value[points.name == self._windows.names.ids.get(eta.NAME, -1)]
-            left_s = float(etas[-1]) if len(etas) else None
-            head = f"[train] step {wording.fraction(step, self.total_steps)}"
-            line = wording.line(head, stretches, "train", left_s, more=more)
-            self._notes.append(Note("progress", step, line))
-
-    def _stretches(self, points: Points, skip: tuple[str, ...] = ()) -> tuple[list[Stretch], int]:
-        """Those that fit on a line, and how many more names there are. `skip` are prefixes."""
-        texts, rule = self._windows.names.texts, np.full(len(self._windows.names.texts), -1)
-        rule[points.name] = points.rule
-        present = (rule >= 0).nonzero()[0]
-        shown = [
-            (name, its_rule)
-            for name, its_rule in zip(present.tolist(), rule[present].tolist(), strict=True)
-            if wording.is_shown(texts[name], its_rule) and not texts[name].startswith(skip)
-        ]
-        logged = [name for name, its_rule in shown if its_rule & rules.ROLE == rules.LOGGED]
-        fits = np.zeros(len(texts), bool)
-        fits[[name for name, _ in shown]] = True
-        fits[logged[wording.MAX_SHOWN :]] = False
-        points = points.where(fits[points.name])
-        points = latest(points, points.step)
-        points = points.take(by_name(points))
-        entries = np.stack([points.value, points.weight, points.step], axis=1).tolist()
-        stretches = [
-            Stretch(texts[points.name[at]], int(points.rule[at]), entries[at : at + length])
-            for at, length in zip(*map(np.ndarray.tolist, runs(points.name)), strict=True)
-        ]
-        return stretches, max(len(logged) - wording.MAX_SHOWN, 0)
+def _timed_pass(row: StepRow) -> tuple[str, int] | None:
+    for point in row.points:
+        if point.rule.role == "step_time":
+            return point.series.name.removeprefix("time/").removesuffix("/step"), row.step
+    return None
 
 
 def _head(split: str, step: int) -> str:
     return f"[{text.one_line(split)}] step {step:,}"
+
+
+def status(position: Position, meters: Meters, eta: Eta) -> Note:
+    """Where each loop stands, and the recent values: what the live display draws."""
+    stretches = wording.latest(meters)
+    step, loop = position.step, position.training
+    total, left_s = eta.total_steps, eta.left_s(step)
+    if total is None and loop and loop.total is not None and step <= loop.step + loop.total:
+        total = loop.step + loop.total  # with no `total_steps`, the end of this epoch
+        left_s = None if eta.pace_s is None else (total - step) * eta.pace_s
+    loops = [_bar("train", step, total, left_s, wording.pace(stretches, "train"))]
+    for each in position.passes.values():
+        loops.append(_bar(each.loop.split, each.done, each.loop.total, each.left_s, ""))
+    values = wording.values(stretches, "train")
+    said = f"[train] step {wording.fraction(step, total)}"
+    return Note("status", step, said, {"loops": loops, "values": values})
+
+
+def _bar(
+    split: str, done: int, total: int | None, eta_s: float | None, pace: str
+) -> dict[str, Any]:
+    return {"split": split, "done": done, "total": total, "eta_s": eta_s, "pace": pace}

@@ -2,35 +2,41 @@
 
 from __future__ import annotations
 
-from evbus._core import records, rules
-from evbus._core.batch import Batch
-from evbus._core.points import EMPTY, Ints, Names, Points, concat, reduce
-from evbus._core.records import LoopEnd, LoopInfo
+from evbus._bus.compact import BatchEnded, Logged, LoopInfo
+from evbus._bus.internal import Handlers, LoopEnded
+from evbus._values.points import Point
 
 
 class Results:
-    def __init__(self, names: Names) -> None:
-        self._names = names
-        self._totals = EMPTY  # of the loops under way; `slot` holds the loop's id
+    """The totals are kept on the loop itself, so they live as long as someone can ask for them."""
 
-    def take(self, batch: Batch, points: Points, record: Ints) -> None:
-        loop = batch.field(records.LOOP)
-        if loop.any():
-            inside = points._replace(slot=loop[record])
-            inside = inside.where((inside.slot > 0) & (inside.role == rules.LOGGED))
-            merged = concat(self._totals, inside)
-            self._totals = reduce(merged, merged.slot)
-        for _, item in batch.objects:
-            if isinstance(item, LoopEnd):
-                self.update(item.loop).has_ended = True
-                self._totals = self._totals.where(self._totals.slot != item.loop.id)
+    def __init__(self) -> None:
+        self._unweighed: LoopInfo | None = None  # whose newest values wait for their batch's size
 
-    def update(self, loop: LoopInfo) -> LoopInfo:
-        """Bring `loop.totals` up to date."""
-        if not loop.has_ended:
-            totals = self._totals.where(self._totals.slot == loop.id)
-            names = (self._names.texts[name] for name in totals.name.tolist())
-            keys = (name.removeprefix(f"{loop.split}/") for name in names)
-            columns = totals.rule.tolist(), totals.value.tolist(), totals.weight.tolist()
-            loop.totals = dict(zip(keys, zip(*columns, strict=True), strict=True))
-        return loop
+    def handlers(self) -> Handlers:
+        return {Logged: self.add, BatchEnded: self.weigh, LoopEnded: self._end}
+
+    def add(self, event: Logged) -> None:
+        loop = event.result_of
+        if loop is None or loop.has_ended:
+            return
+        for point in event.points:
+            if point.rule.is_logged and event.awaits_weight:
+                self._unweighed = loop
+                loop.totals.add_unweighed(point)
+            elif point.rule.is_logged:
+                loop.totals.add(point)
+
+    def weigh(self, event: BatchEnded) -> None:
+        if self._unweighed is not None:
+            self._unweighed.totals.weigh(event.size if event.size == event.size else 1.0)
+            self._unweighed = None
+
+    def _end(self, event: LoopEnded) -> None:
+        event.loop.has_ended = True
+
+
+def totals_of(loop: LoopInfo) -> dict[str, Point]:
+    """By name, without the split's prefix."""
+    prefix = f"{loop.split}/"
+    return {point.series.name.removeprefix(prefix): point for point in loop.totals.points()}

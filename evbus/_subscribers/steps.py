@@ -1,92 +1,236 @@
-"""One point per name and step, and the moment each row goes out."""
+"""From events to rows: which step an event lands on, and the moment that each row goes out.
+
+The step is decided by the order of the queue alone. So it does not depend on when the bus woke,
+and a thread that logs while another advances the step can never reopen a finished row.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import time
 from typing import Final
 
-import numpy as np
+from evbus._bus.compact import (
+    BatchEnded,
+    Compact,
+    Logged,
+    LoopInfo,
+    Measured,
+    MediaLogged,
+    SpanEnded,
+    StepBegan,
+)
+from evbus._bus.dispatcher import Dispatcher
+from evbus._bus.internal import Drained, Flush, Handlers, LoopEnded, LoopStarted, StepSet, Tick
+from evbus._core.clock import Clock
+from evbus._subscribers.events import Ending, OwnRows, Rewound
+from evbus._subscribers.open_row import OpenRow
+from evbus._subscribers.position import PassProgress, Position
+from evbus._values import rules
+from evbus._values.points import StepRow, new_point
 
-from evbus._core import rules
-from evbus._core.clock import Deadline
-from evbus._core.placing import Placer
-from evbus._core.points import EMPTY, Ints, Mask, Points, concat, reduce
-
-# A row that could still grow waits this long for more: one tick of the dispatcher. With the tick
-# that brought it, it is on disk within a second.
-_LINGER_S: Final = 0.2
-
-
-class StepRows:
-    """Keeps the rows that can still grow, so that a further value revises its point exactly."""
-
-    def __init__(self, placer: Placer) -> None:
-        self._placer = placer
-        self._open = EMPTY
-        self._in_step = False
-        self._due: dict[int, Deadline] = {}  # by slot, for rows with news
-
-    @property
-    def under_way(self) -> int | None:
-        """The slot of the training step that has started and not ended."""
-        return self._placer.on_time.slot if self._in_step else None
-
-    def place(self) -> tuple[int, int, bool, list[int]]:
-        """The current step, the last whose row is out, whether one is open, and passes' steps."""
-        placer, unsent = self._placer, self._open.slot[self._open.rule & rules.SENT == 0]
-        done = placer.on_time.step - (self._in_step or placer.on_time.slot in unsent)
-        return placer.current, done, self._in_step, [loop.step for loop in placer.passes.values()]
-
-    def take(self, points: Points, *, in_step: bool) -> Points:
-        """Add values, and give the rows that are finished."""
-        self._in_step = in_step
-        merged = concat(self._open, points)
-        merged = reduce(merged, merged.slot)
-        can_grow = _among(merged.slot, [*self._lingering(), *self._held()])
-        self._open = merged.where(can_grow).copy()
-        return merged.where(~can_grow)
-
-    def due(self) -> Points:
-        """The rows that no loop holds open, and that have waited long enough."""
-        unsent = self._open.slot[self._open.rule & rules.SENT == 0]
-        slots = [slot for slot in self._lingering() if slot in unsent]
-        self._due = {slot: self._due.get(slot) or Deadline(_LINGER_S) for slot in slots}
-        ready = [slot for slot in slots if self._due[slot].passed]
-        return self._send(ready) if ready else EMPTY
-
-    def held(self) -> Points:
-        """The rows that a loop holds open."""
-        return self._open.where(_among(self._open.slot, self._held()))
-
-    def end_step(self) -> Points:
-        """The step is being set back, so the open rows must not take what follows."""
-        self._placer.on_time.step = self._placer.late.step = -1
-        return self.flush()
-
-    def flush(self) -> Points:
-        """All open rows, as they stand."""
-        return self._send(set(self._open.slot.tolist()))
-
-    def _send(self, slots: Iterable[int]) -> Points:
-        slots = list(slots)
-        for slot in slots:
-            self._due.pop(slot, None)
-        chosen = _among(self._open.slot, slots)
-        rows = self._open.where(chosen)
-        self._open = self._open._replace(rule=self._open.rule | chosen * rules.SENT)
-        return rows
-
-    def _held(self) -> list[int]:
-        passes = [loop.slot for loop in self._placer.passes.values()]
-        return [*passes, self._placer.on_time.slot] if self._in_step else passes
-
-    def _lingering(self) -> list[int]:
-        late = self._placer.late.slot
-        return [late] if self._in_step else [late, self._placer.on_time.slot]
+_SPAN: Final = rules.rule("sum", "max", "duration")
+_BATCH_POINTS: Final = 4096  # go on together, while they are still in the CPU's cache
 
 
-def _among(slot: Ints, few: list[int]) -> Mask:
-    mask = np.zeros(len(slot), bool)
-    for wanted in few:
-        mask |= slot == wanted
-    return mask
+class StepReached:
+    """The first event of a new step. `Steps` publishes one instance again and again."""
+
+    step: int
+    time: float
+
+
+class Steps:
+    def __init__(self, dispatcher: Dispatcher, position: Position, clock: Clock) -> None:
+        self.lost = 0  # events that came while the run was closing, and media with no room
+        self._dispatcher = dispatcher
+        self._position = position
+        self._clock = clock
+        self._to_unix = time.time() - clock()
+        # Only these rows can still grow: the current step's, the last one named out of turn, and
+        # one for each pass under way.
+        self._current = OpenRow("current", -1)
+        self._late = OpenRow("late", -1)
+        self._passes: dict[LoopInfo, OpenRow] = {}
+        self._finished: list[StepRow] = []
+        self._finished_points = 0
+        self._reached = StepReached()
+        self._is_driven = False  # as opposed to counted, by bare logs
+        self._has_ended = False
+
+    def handlers(self) -> Handlers:
+        return {
+            Compact: self.take,
+            LoopStarted: self._start_loop,
+            LoopEnded: self._end_loop,
+            StepSet: self._set_step,
+            Drained: self._publish,
+            Tick: self._tick,
+            Flush: self._send_open_rows,
+            Ending: self._end,
+        }
+
+    def take(self, event: Compact) -> None:
+        row = self._place(event)
+        if self._has_ended:
+            self.lost += isinstance(event, Logged)
+            self.lost += len(event.media) if isinstance(event, MediaLogged) else 0
+        elif isinstance(event, SpanEnded):
+            self._add_span(row, event)
+        elif isinstance(event, Logged):
+            self._add_values(row, event)
+        elif isinstance(event, StepBegan):
+            self._position.in_step |= event.in_pass is None
+        elif isinstance(event, BatchEnded):
+            self._add_batch(row, event)
+        elif isinstance(event, Measured):
+            self._add_measured(row, event)
+        elif isinstance(event, MediaLogged):
+            self.lost += event.refused
+
+    def last_done(self) -> int:
+        """The last step whose row is out."""
+        return self._current.step - (self._position.in_step or self._current.has_news)
+
+    def unfinished(self) -> list[StepRow]:
+        """What has not gone out of the rows that a loop holds open."""
+        held = [*self._passes.values(), *[self._current] * self._position.in_step]
+        return [news for row in held if row.has_news and (news := row.news())]
+
+    def _place(self, event: Compact) -> OpenRow:
+        """Give the event its step and its Unix time, and find its row."""
+        position = self._position
+        event.unix_time = event.time + self._to_unix
+        if event.moves_step:
+            position.current = max(position.current, event.step)
+            position.step = max(position.step, event.step)
+            self._is_driven = not event.is_bare
+        elif event.step < 0:
+            event.step = position.current
+        row = self._current
+        if row.step != position.current:
+            self._advance(event)
+        if event.in_pass is not None:
+            row = self._passes.get(event.in_pass) or self._late_row(event.step)
+        elif event.step != row.step:
+            row = self._late_row(event.step)
+        if event.is_bare:
+            position.current = max(position.current, event.step + 1)
+        return row
+
+    def _advance(self, event: Compact) -> None:
+        step = self._position.current
+        self._finish(self._current, step)
+        if self._late.step == step:
+            self._finish(self._late, -1)
+        if event.step == step and event.in_pass is None:
+            self._reached.step = step
+            self._reached.time = event.time
+            self._dispatcher.emit(self._reached)
+
+    def _late_row(self, step: int) -> OpenRow:
+        if self._late.step != step:
+            self._finish(self._late, step)
+        return self._late
+
+    def _add_values(self, row: OpenRow, event: Logged) -> None:
+        for point in event.points:
+            if event.awaits_weight and row is not self._late:
+                row.totals.add_unweighed(point)
+            else:
+                row.totals.add(point)
+        if event.points:
+            row.touch(event.unix_time)
+
+    def _add_measured(self, row: OpenRow, event: Measured) -> None:
+        for point in event.points:
+            row.totals.add(point)
+        row.touch(event.unix_time)
+
+    def _add_span(self, row: OpenRow, event: SpanEnded) -> None:
+        rule = _SPAN if event.in_pass is None else _SPAN.as_evaluation
+        row.totals.add(new_point(event.series, rule, event.seconds, 1.0))
+        row.touch(event.unix_time)
+
+    def _add_batch(self, row: OpenRow, event: BatchEnded) -> None:
+        if row.totals.weigh(event.size if event.size == event.size else 1.0):
+            row.has_news = True
+        if event.loop.drives:
+            self._position.in_step = not event.ends_step
+            row.add_batch(event)
+        elif event.loop.is_pass:
+            row.add_batch(event)
+            if (progress := self._position.passes.get(event.loop)) is not None:
+                progress.add_batch(event.time)
+
+    def _start_loop(self, event: LoopStarted) -> None:
+        loop = event.loop
+        if loop.is_pass:
+            self._passes[loop] = OpenRow("pass", loop.step)
+            self._position.passes[loop] = PassProgress(loop)
+        elif loop.drives:
+            self._position.training = loop
+
+    def _end_loop(self, event: LoopEnded) -> None:
+        if event.loop.drives:
+            self._position.in_step = False
+        elif (row := self._passes.pop(event.loop, None)) is not None:
+            del self._position.passes[event.loop]
+            names = {point.series for point in row.totals.points()}
+            earlier = (point.series for point in self._current.totals.points())
+            if row.step == self._current.step and not names.isdisjoint(earlier):
+                self._send(self._current)  # so that the pass's points replace those
+            self._finish(row, -1)
+
+    def _set_step(self, event: StepSet) -> None:
+        if event.step < self._current.step:  # the open rows must not take what follows
+            self._send_open_rows()
+            self._current.restart(-1)
+            self._late.restart(-1)
+        self._publish()
+        if self._is_driven and event.step < self._position.step:
+            self._dispatcher.emit(Rewound())
+        self._position.current = self._position.step = event.step
+
+    def _tick(self, _: Tick) -> None:
+        """A row that no loop holds open waits one tick for more, and so is out within a second."""
+        for row in [self._late] if self._position.in_step else [self._late, self._current]:
+            if row.has_waited:
+                self._send(row)
+            row.has_waited = row.has_news
+        self._publish()
+        # The clocks part when a laptop sleeps. Following only such leaps keeps time stamps from
+        # jittering, and reading the wall clock first keeps a pre-emption from passing for one.
+        to_unix = time.time() - self._clock()
+        if to_unix > self._to_unix + 1.0:
+            self._to_unix = to_unix
+
+    def _end(self, _: Ending) -> None:
+        self._send_open_rows()
+        self._has_ended = True
+
+    def _send_open_rows(self, _: object = None) -> None:
+        for row in [self._late, self._current, *self._passes.values()]:
+            self._send(row)
+        self._publish()
+
+    def _send(self, row: OpenRow) -> None:
+        """As it stands. It stays open, so that a further value revises its point exactly."""
+        if row.has_news:
+            if (news := row.news()) is not None:
+                news.is_partial = row is self._current and self._position.in_step
+                self._finished.append(news)
+            row.mark_sent()
+
+    def _finish(self, row: OpenRow, next_step: int) -> None:
+        news = row.news() if row.has_news else None
+        row.restart(next_step)
+        if news is not None:
+            self._finished.append(news)
+            self._finished_points += len(news.points)
+            if self._finished_points >= _BATCH_POINTS:
+                self._publish()
+
+    def _publish(self, _: object = None) -> None:
+        if self._finished:
+            rows, self._finished, self._finished_points = self._finished, [], 0
+            self._dispatcher.emit(OwnRows(rows))

@@ -8,20 +8,20 @@ from pathlib import Path
 from typing import Final
 
 from evbus._core import text
-from evbus._diagnostics.breakdown import MOST_LISTED, longest_first
+from evbus._core.breakdown import MOST_LISTED, longest_first
 from evbus._subscribers import wording
-from evbus._subscribers.diagnosis import Diagnosis
-from evbus._subscribers.meters import Windows
+from evbus._subscribers.diagnosis.diagnoser import Diagnosis
+from evbus._subscribers.meters import Meters
 
 _WIDTH: Final = 80
 _JOINER: Final = "\N{NO-BREAK SPACE}"  # keeps a name with its value while wrapping
 
 
 def summarise(
-    windows: Windows, diagnosis: Diagnosis, *, status: str, step: int, directory: Path | None
+    meters: Meters, diagnosis: Diagnosis, *, status: str, step: int, directory: Path | None
 ) -> str:
     wall_s, overhead_s, parts, spans, _, verdict = diagnosis
-    stretches = wording.latest(windows)
+    stretches = wording.latest(meters)
     is_timed = any(seconds for name, seconds in parts.items() if name != "other")
     sections = {
         "recent": [f"{name} {value}" for name, value in wording.values(stretches)],

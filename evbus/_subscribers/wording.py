@@ -2,93 +2,104 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
-from operator import itemgetter, mul
-from typing import Any, Final, NamedTuple
+from typing import Final
 
-from evbus._core import rules, text
-from evbus._subscribers import eta
-from evbus._subscribers.meters import Windows
+from evbus._core import text
+from evbus._subscribers.meters import Meters
+from evbus._values.names import ETA
+from evbus._values.points import Point, StepRow, is_finite, reduced
 
-MAX_SHOWN: Final = 24
-
-_value: Final = itemgetter(0)
+_MAX_SHOWN: Final = 24
 
 
-class Stretch(NamedTuple):
-    """Some consecutive points of one name."""
+class Stretch:
+    """Some points of one name, as one number: the finite ones by the name's own rule."""
 
-    name: str
-    rule: int
-    points: list[list[float]]  # value, weight, step
-
-    def reduced(self) -> float:
-        """The finite points by the name's own rule; the last point if none is finite."""
-        finite = self._finite()
-        if not finite:
-            return self.points[-1][0]
-        values, weights, _ = zip(*finite, strict=True)
-        rule, mass = self.rule & rules.REDUCE, sum(weights)
-        if rule == rules.MEAN and mass > 0:
-            return float(sum(map(mul, values, weights)) / mass)
-        pick: Any = {rules.SUM: sum, rules.MIN: min, rules.MAX: max}.get(rule)
-        return float(pick(values) if pick else values[-1])
+    def __init__(self, points: list[Point]) -> None:
+        last = points[-1]
+        self.name = last.series.name
+        self.role = last.rule.role
+        finite = [point for point in points if is_finite(point.value)]
+        self.value = reduced(finite).value if finite else last.value
+        self._remark = ""
+        if len(finite) < len(points) > 1:
+            bad = [point.step for point in points if not is_finite(point.value)]
+            self._remark = f" ({len(bad)} non-finite, first at step {bad[0]})"
 
     def worded(self) -> str:
-        number, bad = text.number(self.reduced()), len(self.points) - len(self._finite())
-        if not bad or len(self.points) == 1:
-            return number
-        first = next(int(step) for value, _, step in self.points if not math.isfinite(value))
-        return f"{number} ({bad} non-finite, first at step {first})"
-
-    def _finite(self) -> list[list[float]]:
-        if math.isfinite(sum(map(_value, self.points))):
-            return self.points
-        return [point for point in self.points if math.isfinite(point[0])]
+        return text.number(self.value) + self._remark
 
 
-def is_shown(name: str, rule: int) -> bool:
+def _is_shown(point: Point) -> bool:
     """Users' values, step times and rates. Other times are for the summary."""
-    if name.startswith("system/gpu/"):
-        return False
-    return rule & rules.ROLE != rules.DURATION and name != eta.NAME
+    name = point.series.name
+    return point.rule.role != "duration" and name != ETA and not name.startswith("system/gpu/")
 
 
-def latest(windows: Windows) -> list[Stretch]:
+def of_rows(rows: list[StepRow], skip: tuple[str, ...] = ()) -> tuple[list[Stretch], int]:
+    """Those that fit on a line, and how many more names there are. `skip` are prefixes."""
+    by_series: list[list[Point] | None] = []
+    for row in rows:
+        for point in row.points:
+            index = point.series.index
+            while index >= len(by_series):
+                by_series.append(None)
+            points = by_series[index]
+            if points is None:
+                by_series[index] = [point]
+            else:
+                points.append(point)
+    stretches, logged = [], 0
+    for points in by_series:
+        if points is not None:
+            point = points[-1]
+            if _is_shown(point) and not point.series.name.startswith(skip):
+                logged += point.rule.is_logged
+                if logged <= _MAX_SHOWN or not point.rule.is_logged:
+                    stretches.append(Stretch(_one_per_step(points)))
+    return stretches, max(logged - _MAX_SHOWN, 0)
+
+
+def _one_per_step(points: list[Point]) -> list[Point]:
+    for index in range(1, len(points)):
+        if points[index].step <= points[index - 1].step:  # a later point replaces an earlier one
+            by_step = {point.step: point for point in points}
+            return [by_step[step] for step in sorted(by_step)]
+    return points
+
+
+def latest(meters: Meters) -> list[Stretch]:
     """For each name that is shown, its points within a window of steps from its newest."""
-    stretches: list[Stretch] = []
-    logged = 0
-    for name, rule in zip(windows.names.texts, windows.rule.tolist(), strict=False):
-        is_logged = rule & rules.ROLE == rules.LOGGED
-        if is_shown(name, rule) and not (is_logged and logged >= MAX_SHOWN):
-            points = windows.recent(name)
-            if len(points):
-                logged += is_logged
-                reach = 1 if rule & rules.EVALUATION else windows.size
-                near = abs(points[:, 2] - points[-1, 2]) < reach
-                stretches.append(Stretch(name, rule, points[near].tolist()))
+    stretches, logged = [], 0
+    for window in meters.windows():
+        last: Point = window.newest
+        if _is_shown(last) and not (last.rule.is_logged and logged >= _MAX_SHOWN):
+            logged += last.rule.is_logged
+            reach = 1 if last.is_evaluation() else meters.size
+            points: list[Point] = window.points()
+            stretches.append(Stretch([p for p in points if abs(p.step - last.step) < reach]))
     return stretches
 
 
 def values(stretches: Iterable[Stretch], split: str = "") -> list[tuple[str, str]]:
     """The users' own values, without the prefix of `split`."""
-    logged = [stretch for stretch in stretches if stretch.rule & rules.ROLE == rules.LOGGED]
+    logged = [stretch for stretch in stretches if stretch.role == "logged"]
     return [(text.one_line(s.name.removeprefix(f"{split}/")), s.worded()) for s in logged]
 
 
 def pace(stretches: Iterable[Stretch], split: str) -> str:
     """Such as `12.3 ms/step  2,601 samples/s`."""
     parts = []
-    for stretch in sorted(stretches, key=lambda stretch: stretch.rule & rules.ROLE):
+    for stretch in sorted(stretches, key=lambda stretch: stretch.role == "rate"):
         if stretch.name == f"time/{split}/step":
             unit = "step" if split == "train" else "batch"
-            parts.append(f"{text.duration(stretch.reduced())}/{unit}")
+            parts.append(f"{text.duration(stretch.value)}/{unit}")
         elif stretch.name == f"rate/{split}/mfu":
-            parts.append(f"{stretch.reduced():.1%} MFU")
+            parts.append(f"{stretch.value:.1%} MFU")
         elif stretch.name.startswith(prefix := f"rate/{split}/"):
             unit = text.one_line(stretch.name.removeprefix(prefix))
-            parts.append(f"{text.number(stretch.reduced())} {unit}/s")
+            parts.append(f"{text.number(stretch.value)} {unit}/s")
     return "  ".join(parts)
 
 

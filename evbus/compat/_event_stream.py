@@ -1,51 +1,54 @@
-"""The drop-in writer's threads, from its opening to one `close`."""
+"""The drop-in writer's bus and worker, from its opening to one `close`."""
 
 from __future__ import annotations
 
-import errno
-import itertools
 import threading
 import time
 from collections.abc import Callable
 from typing import Any, Final
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog, TaggedRunMetadata
+from tensorboard.compat.proto.summary_pb2 import Summary
 
+from evbus._bus import retry
+from evbus._bus.bus import Bus, print_alert
+from evbus._bus.internal import Drained, Flush, Tick
+from evbus._bus.worker import Job, Worker
 from evbus._core import text
 from evbus._core.clock import Deadline
-from evbus._core.dispatcher import Dispatcher
-from evbus._core.worker import Worker, answer
-from evbus._process import endings
-from evbus.compat._event_files import Backlog, EventFile, RemoteEventFile, is_url, report
-from evbus.compat._scalar_events import Records, Series, Style, encode
+from evbus._exit import endings
+from evbus._values.points import Series
+from evbus.compat._event_files import EventFile, RemoteEventFile, is_url
+from evbus.compat._scalars import Records, Scalar, Scalars
 from evbus.sinks._tensorboard import tfevents
 
 _TIMEOUT_S: Final = 30.0
-_MAX_SERIES: Final = 50_000  # a tag beyond these is encoded in the call, and not remembered
-_DISK_FAULTS: Final = (errno.ENOSPC, errno.EDQUOT, errno.EIO)
+_MAX_SERIES = 50_000  # a tag beyond these is encoded in the call, and not remembered
+_MAX_TAG: Final = 1_000  # characters, likewise
+_KEPT_OPEN: Final = 32
+_DT_FLOAT, _DT_DOUBLE = 1, 2
 
 
 class EventStream:
-    """The queue holds packed points and finished `Records`, so all kinds keep their order.
+    """Scalars and finished records share one queue, so all kinds keep their order.
 
-    Where no thread serves it, as in a late exit handler, `post` writes in the call.
+    Where no thread serves it, as in a late exit handler, each call writes for itself.
     """
 
     def __init__(self, log_dir: str, directory: str, suffix: str, flush_secs: float) -> None:
         """`directory` is where `log_dir` led when the writer was made."""
-        self.dispatcher = Dispatcher(self, time.perf_counter)
-        self.tags: dict[str, int] = {}  # for the fast path: the plain series of the main file
         self.is_copy = False
         self.writers: dict[str, FileWriter] = {}
+        self.post: Callable[[Any], object] = self._write_now
         self._log_dir, self._directory = log_dir, directory
         self._suffix, self._flush_secs = suffix, flush_secs
-        self._numbers: dict[tuple[EventFile, str, Style], int] = {}
-        self._table: dict[int, Series[EventFile]] = {}
-        self._counter = itertools.count()
-        self._backlog = Backlog()
+        self._series: dict[object, Series] = {}
+        self._scalars = Scalars(self._offer)
+        self._bus = Bus._owned(print_alert)
         self._worker: Worker | None = None
-        self._is_scheduled = False
+        self._open_files: set[EventFile] = set()
         self._inline = threading.RLock()
+        self._has_failed = False
         self._ending = endings.Ending(self._end, self._disown)
         self.main = self.writer("")
 
@@ -54,18 +57,25 @@ class EventStream:
         try:
             self.main.file.append(b"")
         except OSError as error:
-            if error.errno not in _DISK_FAULTS:
+            if not retry.for_disks(error):
                 raise
 
     def start(self) -> None:
         if threading.main_thread().is_alive():  # or no exit handler may be left to drain them
-            worker = Worker("summary-writer", self, awaits=False)
+            dispatcher, worker = (
+                self._bus._dispatcher,
+                self._bus._new_worker("SummaryWriter", "event"),
+            )
+            dispatcher.attach(self._scalars)
+            if is_url(self._directory):
+                dispatcher.subscribe(Tick, self._upload)
+                dispatcher.subscribe(Flush, self._upload)
             try:
-                self.dispatcher.start()
+                dispatcher.start()
             except BaseException:
                 worker.stop()
                 raise
-            self._worker = worker
+            self._worker, self.post = worker, dispatcher.post
             self._ending.watch()
         self.post(Records(self.main.file, b"", 0))
 
@@ -81,81 +91,96 @@ class EventStream:
             return FileWriter(self, log_dir, RemoteEventFile(directory, suffix, self._flush_secs))
         return FileWriter(self, log_dir, EventFile(directory, suffix))
 
-    def post_scalar(
-        self, file: EventFile, tag: str, style: Style, pack: Callable[[int], bytes]
+    def add_scalar(
+        self, writer: FileWriter, tag: Any, value: float, step: int, seconds: float
     ) -> None:
-        """`pack` makes the point, given the number of its series."""
-        number = self._numbers.get((file, tag, style))
-        if number is None:
-            series = Series(file, tag, style)
-            if len(self._table) >= _MAX_SERIES:
-                self.post(*encode(pack(0), {0: series}))
+        if (series := self._series.get(tag)) is None:
+            summary = Summary(value=[Summary.Value(tag=tag, simple_value=value)])  # which checks it
+            if len(self._series) >= _MAX_SERIES or len(tag) > _MAX_TAG:
+                writer.add_summary(summary, step, seconds)
                 return
-            number = next(self._counter)
-            self._table[number], self._numbers[file, tag, style] = series, number
-            if file is self.main.file and style == "simple" and self._worker:
-                self.tags[tag] = number
-        self.post(pack(number))
+            series = self._series[tag] = Series(summary.value[0].tag)
+        self.post(Scalar(writer.file, series, value, step, seconds))
 
-    def post(self, item: bytes | Records) -> None:
-        if self._worker:
-            self.dispatcher.post(item)
-            return
-        with self._inline:
-            self.take([item])
-            self._backlog.write(now=True)
-            self._backlog.release()
+    def add_tensor_scalar(
+        self, tag: Any, value: float, step: int, seconds: float, *, is_double: bool
+    ) -> None:
+        summary = Summary()
+        entry = summary.value.add(tag=tag)
+        entry.metadata.plugin_data.plugin_name = "scalars"
+        entry.tensor.dtype = _DT_DOUBLE if is_double else _DT_FLOAT
+        (entry.tensor.double_val if is_double else entry.tensor.float_val).append(value)
+        self.main.add_summary(summary, step, seconds)
 
     def flush(self) -> None:
-        self._settle(Deadline(_TIMEOUT_S))
+        if self._worker:
+            self._bus._flush(Deadline(_TIMEOUT_S))
 
     def close(self) -> None:
         self._ending.close("finished")
 
-    def take(self, items: list[Any]) -> None:
-        for kind, run in itertools.groupby(items, type):
-            alike = list(run)
-            for records in encode(b"".join(alike), self._table) if kind is bytes else alike:
-                self._backlog.offer(records)
-        self.tick()
-
-    def tick(self) -> None:
-        if (worker := self._worker) and not (self._is_scheduled or self._backlog.is_idle):
-            self._is_scheduled = True
-            worker.submit(self._write)
-
-    def is_behind(self) -> bool:
-        return self._backlog.is_behind()
-
-    def fault(self, error: Exception, lost: int) -> None:
-        report("dropped", f"evbus failed, and lost {lost} events: {text.located(error)}")
-
-    def _write(self) -> None:
-        self._is_scheduled = False
-        self._backlog.write(now=False)
-
-    def _settle(self, deadline: Deadline) -> None:
+    def _offer(self, records: Records) -> None:
         if worker := self._worker:
-            answer(self.dispatcher.ask(lambda: None), deadline)
-            answer(worker.ask(lambda: self._backlog.write(now=True)), deadline)
+            nbytes = len(records.data) + 1
+            worker.offer(
+                Job("write", self._write, records, records.events, nbytes, records.file.patience)
+            )
+            return
+        try:
+            self._write(records)
+            self._release(None)
+        except Exception as error:
+            if not self._has_failed:
+                self._has_failed = True
+                where = records.file.directory
+                print_alert("sink_failed", f"SummaryWriter cannot write in {where}: {error}")
+
+    def _write_now(self, item: Scalar | Records) -> None:
+        with self._inline:
+            self._scalars.handlers()[type(item)](item)
+            self._scalars.send(Drained())
+
+    def _upload(self, event: Tick | Flush) -> None:
+        if self._worker and (isinstance(event, Flush) or not self._worker.is_failing):
+            self._worker.offer(Job("flush", self._sync, isinstance(event, Flush), nbytes=1))
+
+    # On the worker's thread, if there is one.
+
+    def _write(self, records: Records) -> None:
+        file = records.file
+        if len(self._open_files) < _KEPT_OPEN or isinstance(file, RemoteEventFile):
+            self._open_files.add(file)
+        try:
+            file.append(records.data)
+        finally:
+            if file not in self._open_files:
+                file.release()
+
+    def _sync(self, now: bool) -> None:
+        for file in self._open_files:
+            file.sync(now=now)
+
+    def _release(self, _: object) -> None:
+        self._sync(True)
+        for file in self._open_files:
+            file.release()
 
     def _end(self, status: str, error: BaseException | None) -> None:
-        deadline = Deadline(_TIMEOUT_S)
-        self._settle(deadline)
-        worker, self._worker, self.tags = self._worker, None, {}
-        if worker:
-            self.dispatcher.stop(deadline)
-            worker.submit(lambda: self._backlog.write(now=True))
-            worker.submit(self._backlog.release)
-            worker.stop()
-            worker.join(deadline)
-        if lost := self._backlog.unwritten + self.dispatcher.discarded:
+        if (worker := self._worker) is None:
+            return
+        deadline, dispatcher = Deadline(_TIMEOUT_S), self._bus._dispatcher
+        self._bus._flush(deadline, [])
+        dispatcher.stop(deadline)
+        worker.offer(Job("close", self._release, nbytes=0))
+        worker.finish(deadline)
+        self._worker, self.post = None, self._write_now
+        if lost := worker.dropped + dispatcher.discarded:
             events = text.counted(lost, "event")
-            report("dropped", f"SummaryWriter left {events} unwritten in {self._log_dir}")
+            print_alert("dropped", f"SummaryWriter left {events} unwritten in {self._log_dir}")
 
     def _disown(self) -> None:
-        self.is_copy, self._worker, self.tags = True, None, {}
-        self.dispatcher.disown(lambda: None)
+        self.is_copy, self._worker = True, None
+        self._bus._disown()
 
 
 class FileWriter:

@@ -6,8 +6,8 @@ import random
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from evbus._capture import values
 from evbus._core import checks
+from evbus._values import scalars
 
 if TYPE_CHECKING:
     import torch
@@ -64,13 +64,13 @@ def reduce_tensor(tensor: Any, *, n: Any = None) -> torch.Tensor:
             tensor = torch.tensor(tensor, dtype=torch.float64, device="cpu")
         except (TypeError, ValueError):
             raise TypeError(
-                f"tensor={values.brief(tensor)} is not numeric; pass a tensor or a number"
+                f"tensor={scalars.brief(tensor)} is not numeric; pass a tensor or a number"
             ) from None
         tensor = tensor.cuda() if needs_cuda else tensor
     if isinstance(n, torch.Tensor) and n.numel() == 1:
         n = n.detach()
     elif n is not None:
-        n = values.weight(n)
+        n = scalars.weight(n)
 
     # One dtype on every rank, whatever each passed, and one in which a sum does not overflow.
     widest = torch.float32 if tensor.device.type == "mps" else torch.float64

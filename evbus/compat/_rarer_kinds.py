@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING, Any
 
+from evbus._bus.bus import print_alert
 from evbus._core import text
 
 if TYPE_CHECKING:
@@ -59,8 +60,6 @@ class RarerKinds:
         metadata_header: Any = None,
     ) -> None:
         """The projector's files are written in the call, as torch does."""
-        from evbus.compat._event_files import report
-
         add = self._torch().add_embedding
         try:
             add(mat, metadata, label_img, global_step, tag, metadata_header)
@@ -68,7 +67,7 @@ class RarerKinds:
             if not self._has_lost_embedding:
                 self._has_lost_embedding = True
                 what = f"SummaryWriter cannot write the embedding {tag!r}: {text.describe(error)}"
-                report("sink_failed", f"{what}. Training goes on.")
+                print_alert("sink_failed", f"{what}. Training goes on.")
 
     def add_tensor(
         self, tag: str, tensor: Any, global_step: Any = None, walltime: float | None = None

@@ -1,27 +1,28 @@
-"""`TrainingTracker`'s background: a dispatcher, and a worker for each place that it writes to."""
+"""`TrainingTracker`'s background: a bus, and a worker for each place that it writes to."""
 
 from __future__ import annotations
 
 import inspect
 import itertools
-import sys
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Final, NamedTuple, TextIO
 
-from evbus._core import clock, text, worker
+from evbus._bus.bus import Bus, print_alert
+from evbus._bus.internal import Drained, Handlers
+from evbus._bus.worker import Job, Worker
+from evbus._core import text
 from evbus._core.clock import Deadline
-from evbus._core.dispatcher import Dispatcher
-from evbus._process import endings
+from evbus._core.streams import write_line
+from evbus._exit import endings
 from evbus.sinks._files import AppendFile
-from evbus.sinks._streams import write_line
 
-_WAKE_EVERY_S: Final = 0.05  # entries that come faster wait for the dispatcher's own tick
-_BEHIND: Final = 2_000  # entries; a loop gives way to a destination that is this far behind
-_STALLED_S: Final = 1.0  # but not to one that has not moved for this long
-_CAPACITY: Final = 50_000
-_PATIENCE_S: Final = 30.0  # closing gives up on a destination that has not moved for this long
+_WAKE_EVERY_S: Final = 0.05  # entries that come faster wait for the bus's own tick
+_ENTRY_BYTES = 1342  # so that a worker's queue holds 50,000
+_ENTRY_LOAD: Final = 20
+_PATIENCE_S = 30.0  # closing gives up on a destination that has not moved for this long
 
 
 class Entry(NamedTuple):
@@ -92,57 +93,42 @@ def write_now(entry: Entry) -> None:
                 _report("sink_failed", f"could not write: {text.located(error)}")
 
 
-class _Lane:
-    """One of an entry's destinations. Each counter is written by one thread only."""
+class _Destination:
+    """The subscriber for one field of the entries: the file, the stream or the writer."""
 
-    def __init__(self, field: str, write: _Write) -> None:
-        self._field, self._write = field, write
-        self._queued = self._refused = 0  # by the dispatcher
-        self._done = self._failed = 0  # by the worker
-        self._moved_at = time.monotonic()
-        self.worker = worker.Worker(f"tracker-{field}", self, awaits=False)
+    def __init__(self, field: str, write: _Write, worker: Worker) -> None:
+        self._field, self._write, self._worker = field, write, worker
+        self._entries: list[Entry] = []
+        worker.is_always_awaited = True
 
-    def is_behind(self) -> bool:
-        is_moving = time.monotonic() - self._moved_at < _STALLED_S
-        return is_moving and self._queued - self._done > _BEHIND
-
-    def offer(self, entries: list[Entry]) -> None:
-        for target, group in itertools.groupby(entries, lambda e: getattr(e, self._field)):
-            if target is not None:
-                self._submit(target, list(group))
+    def handlers(self) -> Handlers:
+        return {Entry: self._entries.append, Drained: self._send}
 
     def close(self) -> None:
-        self.worker.stop()
-        while not self.worker.join(Deadline(_STALLED_S)):
-            if time.monotonic() - self._moved_at > _PATIENCE_S:
+        worker = self._worker
+        worker.stop()
+        while not worker.join(Deadline(_PATIENCE_S / 30)):
+            if time.monotonic() - (worker.moved_at or math.inf) > _PATIENCE_S:
+                worker.abandon()
                 break
-        if lost := self._refused + self._failed + self._queued - self._done:
+        if lost := worker.dropped:
             _report("dropped", f"did not write {text.counted(lost, 'call')} to its {self._field}")
 
-    def _submit(self, target: object, entries: list[Entry]) -> None:
-        if self._queued - self._done < _CAPACITY:
-            if self._queued == self._done:
-                self._moved_at = time.monotonic()
-            self._queued += len(entries)
-            self.worker.submit(lambda: self._deliver(target, entries))
-            return
-        if not self._refused:
-            _report("dropped", f"is too far ahead of its {self._field}, which misses calls")
-        self._refused += len(entries)
+    def _send(self, _: Drained) -> None:
+        for target, group in itertools.groupby(self._entries, lambda e: getattr(e, self._field)):
+            if target is not None:
+                entries = list(group)
+                nbytes = _ENTRY_BYTES * len(entries)
+                self._worker.offer(Job("write", self._deliver, entries, len(entries), nbytes))
+        self._entries.clear()
 
-    def _deliver(self, target: object, entries: list[Entry]) -> None:
-        try:
-            self._write(target, self._watched(entries))
-        except BaseException as error:
-            if not self._failed:
-                _report("sink_failed", f"cannot write to its {self._field}: {text.located(error)}")
-            self._failed += len(entries)
-        self._done += len(entries)
+    def _deliver(self, entries: list[Entry]) -> None:
+        self._write(getattr(entries[0], self._field), self._watched(entries))
 
     def _watched(self, entries: list[Entry]) -> Iterator[Entry]:
         for entry in entries:
             yield entry
-            self._moved_at = time.monotonic()
+            self._worker.moved_at = time.monotonic()
 
 
 class Scribe:
@@ -151,54 +137,46 @@ class Scribe:
     def __init__(self) -> None:
         self.is_open = True
         self._wake_at = 0.0
-        self._lanes = [
-            _Lane("log_file", _to_file),
-            _Lane("stream", _to_stream),
-            _Lane("writer", _to_writer),
+        bus = self._bus = Bus._owned(print_alert)
+        writes: dict[str, _Write] = {
+            "log_file": _to_file,
+            "stream": _to_stream,
+            "writer": _to_writer,
+        }
+        self._destinations = [
+            _Destination(field, write, bus._new_worker(f"TrainingTracker's {field}", "call"))
+            for field, write in writes.items()
         ]
-        self._dispatcher = Dispatcher(self, clock.source())
+        for destination in self._destinations:
+            bus._dispatcher.attach(destination)
         self._ending = endings.Ending(self._end, self._disown)
-        self._dispatcher.start()
+        bus._dispatcher.start()
         self._ending.watch()
 
     def post(self, entry: Entry) -> None:
-        self._dispatcher.post(entry)
+        self._bus._dispatcher.post(entry, _ENTRY_LOAD)
         if (now := time.monotonic()) >= self._wake_at:  # the process may not live to the next tick
             self._wake_at = now + _WAKE_EVERY_S
-            self._dispatcher.ask(self.tick)
+            self._bus._dispatcher.wake()
 
     def flush(self, deadline: Deadline) -> None:
-        asked = self._dispatcher.ask(lambda: [x.worker.ask(lambda: True) for x in self._lanes])
-        worker.all_confirm(worker.answer(asked, deadline) or [], deadline)
+        self._bus._flush(deadline)
 
     def close(self) -> None:
         self._ending.close("finished")
 
-    def take(self, items: list[Any]) -> None:
-        for lane in self._lanes:
-            lane.offer(items)
-
-    def tick(self) -> None:
-        pass
-
-    def is_behind(self) -> bool:
-        return any(lane.is_behind() for lane in self._lanes)
-
-    def fault(self, error: Exception, lost: int) -> None:
-        _report("dropped", f"failed, and lost {text.counted(lost, 'call')}: {text.located(error)}")
-
     def _end(self, status: str, error: BaseException | None) -> None:
         self.is_open = False
         deadline = Deadline(_PATIENCE_S)
-        worker.answer(self._dispatcher.ask(self.tick), deadline)
-        self._dispatcher.stop(deadline)
-        for lane in self._lanes:
-            lane.close()
+        self._bus._flush(deadline, [])
+        self._bus._dispatcher.stop(deadline)
+        for destination in self._destinations:
+            destination.close()
 
     def _disown(self) -> None:
         self.is_open = False
-        self._dispatcher.disown(self.tick)
+        self._bus._disown()
 
 
 def _report(kind: str, message: str) -> None:
-    write_line(sys.stderr, text.printable(f"evbus [{kind}] TrainingTracker {message}"))
+    print_alert(kind, f"TrainingTracker {message}")

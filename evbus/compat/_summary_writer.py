@@ -5,22 +5,19 @@ from __future__ import annotations
 import math
 import os
 import socket
-import struct
 import threading
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Final, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from evbus._capture import values
+from evbus._values import scalars
 from evbus.compat._rarer_kinds import RarerKinds
 
 if TYPE_CHECKING:
     from evbus.compat._event_stream import EventStream, FileWriter
-    from evbus.compat._scalar_events import Style
 
 W = TypeVar("W", bound="SummaryWriter")
 
-_pack: Final = struct.Struct("<Iqdd").pack  # a point: its series, step, time and value
 _opening = threading.RLock()
 
 
@@ -41,7 +38,7 @@ class SummaryWriter(RarerKinds):
         flush_secs: float = 120,
         filename_suffix: str = "",
     ) -> None:
-        # Loaded here, with NumPy and TensorBoard: importing `evbus.compat` stays light.
+        # Loaded here, with TensorBoard: importing `evbus.compat` stays light.
         from evbus.compat._event_files import is_url
 
         if not log_dir:
@@ -68,29 +65,13 @@ class SummaryWriter(RarerKinds):
         """The value is read now: a number, or a tensor or array of one element."""
         if type(scalar_value) is not float:
             scalar_value = _number(tag, scalar_value)
-        style: Style = "simple"
+        if not isinstance(tag, (str, bytes)):
+            raise TypeError(f"the tag {scalars.brief(tag)} is not text; pass a str")
+        stream, step, seconds = self._open(), _step(global_step), _time(walltime)
         if new_style:
-            style = "double" if double_precision else "float"
+            stream.add_tensor_scalar(tag, scalar_value, step, seconds, is_double=double_precision)
         else:
-            stream = self._stream
-            try:
-                point = _pack(
-                    stream.tags[tag],
-                    0 if global_step is None else global_step,
-                    time.time() if walltime is None else walltime,
-                    scalar_value,
-                )
-            except (AttributeError, KeyError, TypeError, struct.error):
-                pass  # it is closed, the tag is new, or the step is no integer
-            else:
-                dispatcher = stream.dispatcher
-                queue = dispatcher.queue
-                queue.append(point)
-                if len(queue) > dispatcher.limit:
-                    dispatcher.relieve(None)
-                return
-        stream = self._open()
-        _post(stream, stream.main, tag, style, scalar_value, global_step, walltime)
+            stream.add_scalar(stream.main, tag, scalar_value, step, seconds)
 
     def add_scalars(
         self,
@@ -104,7 +85,7 @@ class SummaryWriter(RarerKinds):
         walltime = time.time() if walltime is None else walltime
         for key, value in tag_scalar_dict.items():
             number, writer = _number(main_tag, value), stream.writer(prefix + key)
-            _post(stream, writer, main_tag, "simple", number, global_step, walltime)
+            stream.add_scalar(writer, main_tag, number, _step(global_step), _time(walltime))
 
     def add_hparams(
         self,
@@ -184,36 +165,29 @@ class SummaryWriter(RarerKinds):
         return self._open()
 
 
-def _post(
-    stream: EventStream,
-    writer: FileWriter,
-    tag: str,
-    style: Style,
-    value: float,
-    step: Any,
-    walltime: Any,
-) -> None:
-    if not isinstance(tag, (str, bytes)):
-        raise TypeError(f"the tag {values.brief(tag)} is not text; pass a str")
+def _step(step: Any) -> int:
     whole = 0 if step is None else int(step)
     if not -(2**63) <= whole < 2**63:
         raise ValueError(f"global_step={whole} does not fit an event; pass a signed 64-bit number")
+    return whole
+
+
+def _time(walltime: Any) -> float:
     if walltime is None:
-        walltime = time.time()
-    elif not hasattr(walltime, "__float__"):
-        raise TypeError(f"walltime={values.brief(walltime)} is no time; pass seconds since 1970")
-    seconds = float(walltime)
-    stream.post_scalar(writer.file, tag, style, lambda series: _pack(series, whole, seconds, value))
+        return time.time()
+    if not hasattr(walltime, "__float__"):
+        raise TypeError(f"walltime={scalars.brief(walltime)} is no time; pass seconds since 1970")
+    return float(walltime)
 
 
 def _number(tag: str, value: Any) -> float:
     """torch also takes a number spelled as text, and a meta tensor, which holds none."""
     try:
-        return float(value) if isinstance(value, str) else values.scalar(value)
+        return float(value) if isinstance(value, str) else scalars.scalar(value)
     except Exception as error:
         if getattr(value, "is_meta", False) and value.numel() == 1:
             return math.nan
-        raise ValueError(f"cannot add the scalar {tag!r}: {values.explain(error)}") from None
+        raise ValueError(f"cannot add the scalar {tag!r}: {scalars.explain(error)}") from None
 
 
 def _in_forked_child() -> None:

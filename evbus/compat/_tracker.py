@@ -12,9 +12,9 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, Final
 
-from evbus._capture import values
 from evbus._core import checks, clock
 from evbus._core.clock import Deadline
+from evbus._values import scalars
 from evbus.compat._scribe import Entry, Scribe, write_now
 
 _HANDLER_WAIT_S: Final = 2.0
@@ -103,9 +103,9 @@ class TrainingTracker:
 
 def _capture(value: object) -> float | str:
     try:
-        return values.scalar(value)
+        return scalars.scalar(value)
     except Exception:
-        return str(value) if isinstance(value, str) else values.brief(value)
+        return str(value) if isinstance(value, str) else scalars.brief(value)
 
 
 def _in_signal_handler() -> bool:

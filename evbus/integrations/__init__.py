@@ -1,3 +1,5 @@
 """Adapters for training frameworks. Each module imports its own framework, and no other."""
 
-__all__: list[str] = []  # so that `import *` loads no framework
+from evbus.integrations._driver import Driver
+
+__all__ = ["Driver"]  # and no adapter, so that `import *` loads no framework

@@ -2,45 +2,53 @@
 
 from __future__ import annotations
 
+import atexit
+import math
+import multiprocessing.util
 import os
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-from evbus._capture.sizes import leading_dimension
-from evbus._loop.loop import Loop
-from evbus._process import outcome
+from evbus._exit import outcome
+from evbus._loop.loop import Loop, own_scope
+from evbus._loop.spans import record_pause
 from evbus._run.run import Run
+from evbus._values.sizes import leading_dimension
 
 Target = Run | str | os.PathLike[str]
 
-# Adapters that name one directory share its run, and the last to let go closes it.
+# Drivers that name one directory share its run, and the last to let go closes it.
 _opened: dict[str, Run] = {}
 _holders: Counter[Run] = Counter()
+_guarded: dict[Run, Driver] = {}
 
 
 class Driver:
-    """The framework owns the step. Call it from the training thread."""
+    """Drives a run from a framework's hooks. Call it from the training thread.
 
-    def __init__(self, target: Target, **arguments: Any) -> None:
-        """`arguments` are `Run`'s, for a directory."""
-        if not isinstance(target, (Run, str, os.PathLike)):
-            raise TypeError(f"{target!r} is neither an evbus.Run nor a directory; pass one of them")
-        if isinstance(target, Run) and arguments:
+    Args:
+        run: A directory, or a `Run`, which is left open.
+        **arguments: `Run`'s, for a directory.
+    """
+
+    def __init__(self, run: Target, **arguments: Any) -> None:
+        if not isinstance(run, (Run, str, os.PathLike)):
+            raise TypeError(f"{run!r} is neither an evbus.Run nor a directory; pass one of them")
+        if isinstance(run, Run) and arguments:
             raise TypeError(
                 f"{next(iter(arguments))}= has no effect on a run that is open already; "
                 "pass it to evbus.Run, or pass a directory instead of the run"
             )
-        self._target, self._arguments = target, arguments
-        self._run = target if isinstance(target, Run) else None
+        self._target, self._arguments = run, arguments
+        self._run = run if isinstance(run, Run) else None
         self._loops: dict[str, Loop] = {}
+        self._earlier_error: BaseException | None = None
 
     @property
     def run(self) -> Run:
         """A directory is opened at first use, when the framework has made its ranks."""
         if not isinstance(self._target, Run) and not _is_open(self._run):
-            key = os.path.realpath(os.path.expanduser(self._target))
+            key = str(self.directory)
             if not _is_open(_opened.get(key)):
                 _opened[key] = Run(self._target, **self._arguments)
             self._run = _opened[key]
@@ -48,68 +56,94 @@ class Driver:
         assert self._run is not None
         return self._run
 
+    @property
+    def directory(self) -> str | None:
+        """The run's real path, which this does not open."""
+        path = self._target._ending.directory if isinstance(self._target, Run) else self._target
+        return None if path is None else os.path.realpath(os.path.expanduser(path))
+
     def expect(self, total_steps: int | None) -> None:
         """The framework knows where training ends. A run's own `total_steps` stands."""
         if total_steps is not None and total_steps > 0:
-            self.run._engine.expect(int(total_steps))
+            self.run._parts.expect(int(total_steps))
 
-    def watch(self) -> float:
-        """The loops' own clock, which does not count finished passes and pauses."""
-        return self.run._track().watch()
+    def clock(self) -> float:
+        """Seconds, on a clock that leaves out finished passes and pauses."""
+        return own_scope(self.run._state).timeline.training_time()
 
-    def start(self, split: str, total: int | None = None) -> None:
-        """An epoch or a pass begins, and with it the wait for its first batch."""
+    def start(self, split: str, total: int | None = None, *, replaces: bool = False) -> None:
+        """An epoch or a pass begins, and with it the wait for its first batch.
+
+        `replaces` says that an earlier pass at this step is no mistake, and needs no warning.
+        """
         self.stop(split)
-        self._loops[split] = Loop(self.run._track(), split, total, has_result=False)
+        state = self.run._state
+        if replaces:
+            state.last_pass.pop(split, None)
+        self._loops[split] = Loop(own_scope(state), split, total, False)
 
     def begin(
         self, split: str, batch: object = None, *, size: int | None = None, step: int | None = None
-    ) -> None:
-        """A batch has arrived. `step` is the training step that it is part of, from 1."""
-        if split not in self._loops or self._loops[split].closed:
+    ) -> int | None:
+        """A batch has arrived. `step` is the training step that it is part of. Gives its size."""
+        if split not in self._loops or self._loops[split].is_closed:
             self.start(split)
         loop = self._loops[split]
         if loop.in_batch:  # the framework skipped the hook for its end
             self.end(split)
-        if step is not None and loop.info.drives and not loop.is_mid_step:
-            loop.track.cursor.aim_at(step)
-        loop.begin(leading_dimension(batch) if size is None else size)
+        if step is not None and loop.info.drives and not loop.in_step:
+            loop.state.begin_next_at(step)
+        size = leading_dimension(batch) if size is None else size
+        loop.begin(math.nan if size is None else size)
+        return size
 
-    def end(self, split: str, *, ends_step: bool = True) -> None:
-        """The batch is done. Until the next, calls are outside the loop."""
+    def end(self, split: str, *, ends_step: bool = True, size: float | None = None) -> None:
+        """The batch is done, and until the next, calls are outside the loop.
+
+        `size` is for a batch whose samples are known only at its end.
+        """
         if (loop := self._loops.get(split)) and loop.in_batch:
+            if size is not None:
+                loop.size = float(size)
             loop.end(ends_step)
             loop.leave()
 
-    def resize(self, split: str, size: float) -> None:
-        """For a batch whose size is known only at its end."""
-        if loop := self._loops.get(split):
-            loop.resize(size)  # type: ignore[arg-type]
-
-    @contextmanager
-    def results(self, split: str) -> Iterator[None]:
-        """A pass with no batches, for values that the framework has reduced over its own."""
-        loop = Loop(self.run._track(), split, None, has_result=False)
-        loop.fetch()
-        try:
-            yield
-        finally:
-            loop.close()
-
     def enter(self, split: str) -> None:
-        """Until `stop`, calls are inside the pass again, for values that cover all of it."""
-        if (loop := self._loops.get(split)) and not loop.closed:
+        """Until `stop`, calls are inside the pass, for values that cover all of it."""
+        if (loop := self._loops.get(split)) and not loop.is_closed:
             loop.fetch()
 
     def stop(self, split: str) -> None:
         """The epoch or the pass is over."""
         if loop := self._loops.pop(split, None):
-            loop.close(until_now=True)
+            loop.close(True)
+
+    def leave_out(self, name: str, seconds: float, *, is_pause: bool = False) -> None:
+        """The last `seconds` were a pass over the split `name`, or a pause, and not training."""
+        scope, seconds = own_scope(self.run._state), max(seconds, 0.0)
+        if is_pause:
+            record_pause(scope, name, seconds, 0.0)
+        else:
+            scope.timeline.leave_out(name, seconds, scope.state.step, False)
+
+    def guard(self) -> None:
+        """For a framework with no hook for an exception, when its training begins.
+
+        If the program exits, or the run is guarded again, before `close`, that training has failed.
+        """
+        if crashed := _guarded.get(self.run):
+            crashed._give_up(outcome.last_printed())
+        _guarded[self.run], self._earlier_error = self, outcome.last_printed()
+        if multiprocessing.parent_process():  # it may skip `atexit`. Runs close at priority 1000.
+            multiprocessing.util.Finalize(None, _at_exit, exitpriority=1001)
 
     def close(self, error: BaseException | None = None, *, status: str | None = None) -> None:
-        """End the loops, and a run that an adapter opened, once no other holds it."""
+        """End the loops, and a run that a driver opened, once no other holds it."""
         for split in reversed(list(self._loops)):
             self.stop(split)
+        if self._run is not None and _guarded.get(self._run) is self:
+            del _guarded[self._run]
+        self._earlier_error = None
         if isinstance(self._target, Run) or (run := self._run) is None:
             return
         self._run, status = None, status or outcome.status_after(error)
@@ -120,11 +154,27 @@ class Driver:
                 del _opened[key]
             run._ending.close(status, error)
 
+    def _give_up(self, error: BaseException | None) -> None:
+        """An exception that the program caught has left no trace but the missing end."""
+        error = None if error is self._earlier_error else error
+        was_stopped = outcome.status_after(error) == "interrupted"
+        self.close(error, status="interrupted" if was_stopped else "failed")
+
     def __getstate__(self) -> dict[str, Any]:
         """Frameworks pickle their callbacks for other processes, which open the directory anew."""
         given = self._target if isinstance(self._target, Run) else None
-        return {**vars(self), "_loops": {}, "_run": given}
+        return {**vars(self), "_loops": {}, "_run": given, "_earlier_error": None}
 
 
 def _is_open(run: Run | None) -> bool:
-    return run is not None and not run._dispatcher.stopped
+    return run is not None and not run._state.dispatcher.is_stopped
+
+
+def _at_exit() -> None:
+    for driver in list(_guarded.values()):
+        driver._give_up(outcome.at_exit())
+
+
+atexit.register(_at_exit)  # after evbus's own, so it runs first
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_guarded.clear)

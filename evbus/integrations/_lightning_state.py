@@ -6,11 +6,9 @@ say what was reduced, and reading it can sync the device or start a collective.
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Iterator
-from typing import Any, Final, NamedTuple
-
-_MAX_FRAMES: Final = 12
+import gc
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 
 class Value(NamedTuple):
@@ -18,11 +16,6 @@ class Value(NamedTuple):
     tensor: Any
     reduce: str
     across: str | None
-
-
-class Caller(NamedTuple):
-    trainer: Any
-    is_self_log: bool
 
 
 def steps_done(trainer: Any) -> int:
@@ -34,22 +27,20 @@ def ends_step(trainer: Any) -> bool:
     return not trainer.fit_loop._should_accumulate()
 
 
-def caller(trainer_types: tuple[type, ...]) -> Caller | None:
-    """A logger is never told its trainer, nor whether a value is from training or validation."""
-    frame, is_self_log = inspect.currentframe(), False
-    for _ in range(_MAX_FRAMES):
-        if frame is None or (frame := frame.f_back) is None:
-            break
-        if frame.f_globals.get("__package__") == __package__:
-            continue
-        is_self_log |= frame.f_globals.get("__name__", "").endswith(".logger_connector")
-        variables = frame.f_locals
-        for found in variables.get("trainer"), variables.get("self"):
-            if isinstance(found, trainer_types):
-                return Caller(found, is_self_log)
-            if isinstance(held := getattr(found, "__dict__", {}).get("trainer"), trainer_types):
-                return Caller(held, is_self_log)
-    return None
+def is_from_self_log(trainer: Any, metrics: Mapping[str, Any]) -> bool:
+    """The trainer keeps what it is about to send to its loggers. A direct call passes it by."""
+    sent = trainer._logger_connector._logged_metrics
+    names = [name for name in metrics if name != "epoch" or name in sent]
+    return bool(names) and all(
+        name in sent and repr(float(sent[name])) == repr(float(metrics[name])) for name in names
+    )
+
+
+def trainer_of(logger: Any, trainer_types: tuple[type, ...]) -> Any:
+    """A slow search, for a trainer whose `enable_autolog_hparams=False` tells its loggers nothing."""
+    trainers: Any = (each for each in gc.get_objects() if issubclass(type(each), trainer_types))
+    running = (each for each in trainers if getattr(each, "state", None) and each.state.stage)
+    return next((each for each in running if logger in each.loggers), None)
 
 
 class Logged:

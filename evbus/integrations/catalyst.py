@@ -6,7 +6,7 @@ from typing import Any, Final
 
 from catalyst.core.callback import Callback, CallbackOrder
 
-from evbus._run.run import Run
+from evbus import Run
 from evbus.integrations._driver import Driver, Target
 
 __all__ = ["EvbusCallback"]
@@ -51,18 +51,18 @@ class EvbusCallback(Callback):
     def on_loader_start(self, runner: Any) -> None:
         self._split = "train" if runner.is_train_loader else runner.loader_key
         self._driver.start(self._split, runner.loader_batch_len)
-        self._ended = self._driver.watch()
+        self._ended = self._driver.clock()
 
     def on_batch_start(self, runner: Any) -> None:
         self._driver.begin(self._split, size=runner.batch_size)
-        self._began = self._driver.watch()
+        self._began = self._driver.clock()
 
     def on_batch_end(self, runner: Any) -> None:
         driver, metrics = self._driver, runner.batch_metrics
         if runner.is_train_loader:
             driver.run.log({k: v for k, v in metrics.items() if not k.startswith(_TIMER)})
         driver.end(self._split)
-        now = driver.watch()
+        now = driver.clock()
         metrics["_timer/data_time"] = self._began - self._ended
         metrics["_timer/model_time"] = now - self._began
         metrics["_timer/batch_time"] = now - self._ended

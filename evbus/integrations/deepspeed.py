@@ -7,8 +7,7 @@ from collections.abc import Iterable
 from types import TracebackType
 from typing import Any, Final
 
-from evbus._core import checks
-from evbus._run.run import Run
+from evbus import Run
 from evbus.integrations._driver import Driver, Target
 
 __all__ = ["EvbusMonitor"]
@@ -44,7 +43,10 @@ class EvbusMonitor:
             return
         run = self.run
         for name, value, count in event_list:
-            samples = checks.whole("an event's count of samples", count, least=0)
+            if (samples := int(count)) < 0 or samples != count:
+                raise ValueError(
+                    f"an event's count of samples={count!r} is no count; pass engine.global_samples"
+                )
             if self._samples is None or (samples < self._samples and name.startswith(_ENGINES)):
                 run.step = self._samples = samples  # the start, or a checkpoint was loaded
             elif samples > self._samples:

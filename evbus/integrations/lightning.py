@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import importlib
 import importlib.util
 import math
-import os
 import sys
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, Final
 
-from evbus._capture.config import snapshot
-from evbus._capture.sizes import leading_dimension
-from evbus._run.run import Run
+from evbus import Run
 from evbus.integrations import _lightning_state as state
 from evbus.integrations._driver import Driver, Target
 
@@ -36,6 +35,10 @@ _TRAINERS: Final = tuple(package.Trainer for package in _PACKAGES)
 _Callback: Any = type("_Callback", tuple(package.Callback for package in _PACKAGES), {})
 _Logger: Any = type("_Logger", tuple(package.loggers.Logger for package in _PACKAGES), {})
 
+# The trainer has a logger open its run before it introduces itself. So the logger looks here for a
+# callback that no trainer has used yet, which may have arguments for the same run.
+_unused: weakref.WeakSet[Any] = weakref.WeakSet()
+
 
 class _Adapter:
     def __init__(self, run: Target, **arguments: Any) -> None:
@@ -43,8 +46,7 @@ class _Adapter:
         super().__init__()
         self._driver = Driver(run, **arguments)
         self._target, self._arguments = run, arguments
-        path = run._ending.directory if isinstance(run, Run) else os.path.expanduser(run)
-        self._directory = os.path.realpath(path) if path else None
+        self._directory = self._driver.directory
         self._is_open = False
 
     @property
@@ -53,10 +55,10 @@ class _Adapter:
         self._is_open = True
         return self._driver.run
 
-    def _open(self, trainer: Any) -> Run:
+    def _open(self, others: Iterable[object]) -> Run:
         """Whichever of a pair comes first opens the run, with the arguments of both."""
         if not self._is_open:
-            pair = self._sharing([*trainer.loggers, *trainer.callbacks])
+            pair = self._sharing(others)
             given = [each._target for each in pair if isinstance(each._target, Run)]
             arguments = {key: value for each in pair for key, value in each._arguments.items()}
             self._driver = Driver(given[0]) if given else Driver(self._target, **arguments)
@@ -88,6 +90,11 @@ class EvbusCallback(_Adapter, _Callback):
         self._size: int | None = None
         self._samples = 0  # in this epoch
         self._save_checkpoint: Any = None
+        _unused.add(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _unused.add(self)
 
     def state_dict(self) -> dict[str, Any]:
         return {"step": self._step}
@@ -97,8 +104,11 @@ class EvbusCallback(_Adapter, _Callback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._step = state.steps_done(trainer)
+        _unused.discard(self)
+        for logger in self._sharing(trainer.loggers):
+            logger._meet(trainer)  # type: ignore[attr-defined]
         if stage != "predict":
-            run = self._open(trainer)
+            run = self._open([*trainer.loggers, *trainer.callbacks])
             for source in (trainer.datamodule, pl_module) if stage == "fit" else ():
                 if getattr(source, "_log_hyperparams", False):
                     run.update_config(dict(source.hparams_initial))
@@ -130,9 +140,9 @@ class EvbusCallback(_Adapter, _Callback):
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
         self._log_late(trainer)
-        self._step, self._size = state.steps_done(trainer) + 1, leading_dimension(batch)
+        self._step = state.steps_done(trainer) + 1
+        self._size = self._driver.begin("train", batch, step=self._step)
         self._samples += self._size or 1
-        self._driver.begin("train", size=self._size, step=self._step)
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
@@ -166,8 +176,8 @@ class EvbusCallback(_Adapter, _Callback):
             self._evaluate_at(self._step)
         total = sum(trainer.num_test_batches if trainer.testing else trainer.num_val_batches)
         # `validate` after `fit` is at the same step by design, so it needs no warning.
-        self.run._cursor.last_pass.pop(_split(trainer), None)
-        self._driver.start(_split(trainer), int(total) if math.isfinite(total) else None)
+        total = int(total) if math.isfinite(total) else None
+        self._driver.start(_split(trainer), total, replaces=True)
 
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -241,9 +251,10 @@ class EvbusLogger(_Adapter, _Logger):
 
     def __init__(self, run: Target, **arguments: Any) -> None:
         super().__init__(run, **arguments)
-        self._config: dict[str, Any] = {}  # waiting for the run to open
+        self._configs: list[object] = []  # that wait for the run to open
         self._trainer: Any = None
-        self._has_step = False
+        self._callbacks: list[_Adapter] = []  # of the last trainer, for the same run
+        self._has_step = self._has_searched = False
 
     @property
     def name(self) -> str:
@@ -263,25 +274,30 @@ class EvbusLogger(_Adapter, _Logger):
     @property
     def experiment(self) -> Run:
         """The run. The trainer asks for it on every rank, once the ranks exist."""
-        if self._trainer is None and (caller := state.caller(_TRAINERS)):
-            self._trainer = caller.trainer
-        run = self.run if self._trainer is None else self._open(self._trainer)
-        self._send_config()
+        run = self._open([self, *self._callbacks, *_unused])
+        while self._configs:
+            run.update_config(self._configs.pop(0))
         return run
+
+    def log_graph(self, model: Any, input_array: Any = None) -> None:
+        """No graph is logged. But this is the one call from which a logger learns its trainer."""
+        if (trainer := getattr(model, "_trainer", None)) is not None:
+            self._meet(trainer)
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         """Before `fit` they wait, as a run that opened now would lock out spawned ranks."""
-        self._config |= snapshot(params)
+        self._configs.append(copy.copy(params))
         if self._is_open or isinstance(self._target, Run):
-            self._send_config()
+            _ = self.experiment
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        if self._trainer is None and not self._has_searched:
+            self._trainer, self._has_searched = state.trainer_of(self, _TRAINERS), True
         run, trainer = self.experiment, self._trainer
         if trainer is None:  # Fabric, or a call outside `fit`
             run.log(metrics, step, reduce="last", across="first")
             return
-        caller = state.caller(_TRAINERS)
-        is_self_log = caller is not None and caller.is_self_log
+        is_self_log = state.is_from_self_log(trainer, metrics)
         has_callback = bool(self._sharing(trainer.callbacks))
         if trainer.sanity_checking or (is_self_log and has_callback):
             return
@@ -303,14 +319,12 @@ class EvbusLogger(_Adapter, _Logger):
         """Lightning calls it after every `log_metrics`. Rows go out within a second anyway."""
 
     def finalize(self, status: str) -> None:
-        self._trainer, self._has_step = None, False
+        self._trainer, self._has_step, self._has_searched = None, False, False
         error = sys.exc_info()[1] if status == "failed" else None
         self._close(error, "failed" if status == "failed" and error is None else None)
 
-    def _send_config(self) -> None:
-        if self._config:
-            self.run.update_config(self._config)
-            self._config = {}
+    def _meet(self, trainer: Any) -> None:
+        self._trainer, self._callbacks = trainer, self._sharing(trainer.callbacks)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_trainer": None}

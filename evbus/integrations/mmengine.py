@@ -13,7 +13,7 @@ from mmengine.hooks import Hook, IterTimerHook
 from mmengine.registry import HOOKS
 from mmengine.runner import IterBasedTrainLoop
 
-from evbus._run.run import Run
+from evbus import Run
 from evbus.integrations._driver import Driver, Target
 
 __all__ = ["EvbusHook"]
@@ -111,7 +111,7 @@ class EvbusHook(Hook):
             if "train" not in self._paces and self._iter is not None:
                 self.run.step = self._iter
         self._drive.start(mode, total)
-        self._paces[mode].mark = self._drive.watch()
+        self._paces[mode].mark = self._drive.clock()
 
     def _before_iter(
         self, runner: Any, batch_idx: int, data_batch: Any = None, mode: str = "train"
@@ -123,7 +123,7 @@ class EvbusHook(Hook):
         driver, step = self._drive, runner.iter + 1 if mode == "train" else None
         driver.begin(mode, data_batch, size=_listed_size(data_batch), step=step)
         if self._is_timer:
-            waited_s = driver.watch() - self._paces[mode].mark
+            waited_s = driver.clock() - self._paces[mode].mark
             runner.message_hub.update_scalar(f"{mode}/data_time", waited_s)
 
     def _after_iter(
@@ -140,7 +140,7 @@ class EvbusHook(Hook):
             driver.run.log({**rates, **(outputs or {})})
         driver.end(mode)
         if self._is_timer:
-            pace, now = self._paces[mode], driver.watch()
+            pace, now = self._paces[mode], driver.clock()
             seconds, pace.mark = now - pace.mark, now
             runner.message_hub.update_scalar(f"{mode}/time", seconds)
             runner.message_hub.update_info("eta", pace.eta_s(seconds))

@@ -2,25 +2,16 @@
 
 from __future__ import annotations
 
-import atexit
-import multiprocessing.util
-import os
 from collections.abc import Mapping
-from contextlib import nullcontext
 from typing import Any
 
 from transformers import TrainerCallback
 
 from evbus import Run
-from evbus._process import outcome
 from evbus.integrations._driver import Driver, Target
-from evbus.integrations._hindsight import Hindsight
 from evbus.integrations._trainer_values import batch_sizes, evaluation_names, training_names
 
 __all__ = ["EvbusCallback"]
-
-# There is no exception hook. One that is still here at the next training, or at the exit, crashed.
-_training: dict[Run, EvbusCallback] = {}
 
 
 class EvbusCallback(TrainerCallback):
@@ -33,8 +24,8 @@ class EvbusCallback(TrainerCallback):
 
     def __init__(self, run: Target, **arguments: Any) -> None:
         self._driver = Driver(run, **arguments)
-        self._since: Hindsight | None = None  # while training
-        self._earlier_error: BaseException | None = None
+        self._since: float | None = None  # while training: when the time not yet accounted began
+        self._step_size: float | None = None
         self._evaluation: dict[str, Any] | None = None  # the logs of the one under way
         self._size: float | None = None
         self._lacking = self._batches = self._logged_at = 0
@@ -46,13 +37,8 @@ class EvbusCallback(TrainerCallback):
         return self._driver.run
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if crashed := _training.get(self.run):
-            crashed._abandon(outcome.last_printed())
+        self._driver.guard()
         run = self.run
-        _training[run] = self
-        if multiprocessing.parent_process():  # it may skip `atexit`. Runs close at priority 1000.
-            multiprocessing.util.Finalize(None, _at_exit, exitpriority=1001)
-        self._earlier_error = outcome.last_printed()
         if run.step != state.global_step:
             run.load_state_dict({"step": state.global_step})
         run.update_config(_config(args, kwargs.get("model")))
@@ -61,7 +47,7 @@ class EvbusCallback(TrainerCallback):
             kwargs.get("train_dataloader"), state.train_batch_size, args.world_size
         )
         self._logged_at, self._evaluation = state.global_step, None
-        self._since = Hindsight(run._track())
+        self._since = self._driver.clock()
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._driver.start("train")
@@ -69,6 +55,7 @@ class EvbusCallback(TrainerCallback):
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """The trainer has fetched all the step's micro-batches, so they are timed as one."""
         self._batches, self._awaits_log, self._evaluation = 1, False, None
+        self._step_size = None
         self._driver.begin("train", step=state.global_step + 1)
 
     def on_substep_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -81,7 +68,7 @@ class EvbusCallback(TrainerCallback):
         if self._size:
             ends_epoch = self._lacking and float(state.epoch).is_integer()
             lacking = self._lacking if ends_epoch else 0
-            self._driver.resize("train", self._batches * self._size - lacking)
+            self._step_size = self._batches * self._size - lacking
         # To log, the trainer waits for the device to finish the step, which is the model's time.
         self._awaits_log = control.should_log
         if not self._awaits_log:
@@ -104,26 +91,25 @@ class EvbusCallback(TrainerCallback):
         if "loss" in logs:
             self._logged_at = run.step
         named = training_names(logs, is_training=self._since is not None)
-        with self._driver.results("summary") if "summary/loss" in named else nullcontext():
+        if "summary/loss" in named:
+            self._log_results("summary", named, n=steps)
+        else:
             run.log(_absolute(named), run.step, n=steps, across="first")
         self._after_logging()
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._evaluation is None:
             self._evaluation = {}
-        if self._since:
-            self._since.was_pass("eval")
+        self._account_for("eval")
 
     def on_evaluate(
         self, args: Any, state: Any, control: Any, metrics: Any = None, **kwargs: Any
     ) -> None:
         logs, self._evaluation = self._evaluation or {}, None
         split, named = evaluation_names({**(metrics or {}), **logs})
-        run = self._run_at(state)
-        if self._since:
-            self._since.was_pass("eval")
-        with self._driver.results(split):
-            run.log(_absolute(named), across="first")
+        self._run_at(state)
+        self._account_for("eval")
+        self._log_results(split, named)
         self._after_logging()
 
     def on_predict(
@@ -132,23 +118,38 @@ class EvbusCallback(TrainerCallback):
         self.on_evaluate(args, state, control, metrics)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._since:
-            self._since.was_pause("checkpoint")
+        self._account_for("checkpoint", is_pause=True)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._close(None, "finished")
+        self._since = None
+        self._driver.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_since": None, "_earlier_error": None}
+        return {**vars(self), "_since": None}
 
     def _end_step(self) -> None:
         self._awaits_log = False
-        self._driver.end("train")
+        self._driver.end("train", size=self._step_size)
         self._mark()
 
     def _mark(self) -> None:
-        if self._since:
-            self._since.mark()
+        if self._since is not None:
+            self._since = self._driver.clock()
+
+    def _account_for(self, name: str, *, is_pause: bool = False) -> None:
+        """The trainer reports an evaluation or a checkpoint only once it is over."""
+        if self._since is not None:
+            self._driver.leave_out(name, self._driver.clock() - self._since, is_pause=is_pause)
+            self._mark()
+
+    def _log_results(self, split: str, named: Mapping[str, Any], n: int | None = None) -> None:
+        """As a pass with no batches, since the trainer has reduced them over its own."""
+        self._driver.start(split)
+        self._driver.enter(split)
+        try:
+            self.run.log(_absolute(named), n=n, across="first")
+        finally:
+            self._driver.stop(split)
 
     def _run_at(self, state: Any) -> Run:
         """Loading a state hides nothing, so results after training join its record."""
@@ -163,19 +164,6 @@ class EvbusCallback(TrainerCallback):
             self._driver.close()
         self._mark()
 
-    def _abandon(self, error: BaseException | None) -> None:
-        """An exception that the program caught has left no trace but the missing end."""
-        error = None if error is self._earlier_error else error
-        self._close(
-            error, "interrupted" if outcome.status_after(error) == "interrupted" else "failed"
-        )
-
-    def _close(self, error: BaseException | None, status: str) -> None:
-        for run in [run for run, callback in _training.items() if callback is self]:
-            del _training[run]
-        self._since = self._earlier_error = None
-        self._driver.close(error, status=status)
-
 
 def _config(args: Any, model: Any) -> dict[str, Any]:
     config: Any = getattr(model, "config", None)
@@ -186,13 +174,3 @@ def _config(args: Any, model: Any) -> dict[str, Any]:
 def _absolute(named: Mapping[str, Any]) -> dict[str, Any]:
     """The names are complete, whichever loop is under way."""
     return {f"/{name}": value for name, value in named.items()}
-
-
-def _at_exit() -> None:
-    for callback in list(_training.values()):
-        callback._abandon(outcome.at_exit())
-
-
-atexit.register(_at_exit)  # after evbus's own, so it runs first
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_training.clear)

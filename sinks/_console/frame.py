@@ -6,14 +6,14 @@ training thread would wait for. No text passes through markup.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from rich.cells import cell_len, set_cell_size
 from rich.color import ColorSystem
 from rich.style import Style
 
 from evbus._core.text import duration, one_line
-from evbus.sinks._base import Bar, Status
 
 _PLAIN = Style()
 _DIM = Style(dim=True)
@@ -30,6 +30,27 @@ _VALUE_WIDTH = 9  # fits 1.234e-05, so columns stand still while values change
 _GAP = "  "
 
 _Line = list[tuple[str, Style]]
+
+
+class Bar(NamedTuple):
+    """How far one loop has come."""
+
+    split: str
+    done: int
+    total: int | None
+    eta_s: float | None
+    pace: str  # such as "12.3 ms/step  2,601 samples/s"; empty while unknown
+
+
+class Status(NamedTuple):
+    """One frame: training, any pass under way, and the user's values by name."""
+
+    bars: Sequence[Bar]
+    values: Sequence[tuple[str, str]]
+
+    @classmethod
+    def of(cls, data: Mapping[str, Any]) -> Status:
+        return cls([Bar(**loop) for loop in data["loops"]], data["values"])
 
 
 class Painter:
@@ -58,7 +79,7 @@ class Painter:
         return [self._render(line, width) for line in lines]
 
     def _bars(self, bars: Sequence[Bar], width: int) -> list[_Line]:
-        labels = self._column([bar.label for bar in bars], _MAX_LABEL)
+        labels = self._column([bar.split for bar in bars], _MAX_LABEL)
         counts = [_count(bar) for bar in bars]
         count_width = max(map(len, counts), default=0)
         # The track's length depends on the terminal alone, so it does not twitch with the pace.

@@ -8,15 +8,15 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from evbus._core.host import import_rich
+from evbus._core.streams import raw_file, write_line
 from evbus._core.text import printable
-from evbus.sinks._base import BuiltinSink, Note, RunInfo, Status
-from evbus.sinks._streams import raw_file, write_line
+from evbus.sinks._base import Note, RunInfo, TextSink, is_for_people, is_loss
 
 if TYPE_CHECKING:
     from evbus.sinks._console.terminal import Terminal
 
 
-class Console(BuiltinSink):
+class Console(TextSink):
     """Progress, messages and the closing summary on stdout, and alerts on stderr.
 
     On a terminal, progress is a live display on the bottom lines, and all other output scrolls
@@ -42,10 +42,13 @@ class Console(BuiltinSink):
         if self._candidate and self._fd is not None and not self._terminal and os.isatty(self._fd):
             self._candidate.open(self._fd)
             self._terminal, self._live = self._candidate, True
+            info.extra_notes.add("status")
 
     def note(self, note: Note) -> None:
-        if note.kind == "error":
-            return  # Python prints the traceback itself
+        if note.kind == "status" and self._terminal and self._live:
+            self._terminal.draw(note.data)
+        if note.kind == "error" or is_loss(note) or not is_for_people(note):
+            return  # Python prints a traceback itself, and the run its losses
         stream = sys.stderr if note.kind == "alert" else sys.stdout
         terminal = self._terminal
         if terminal and note.kind == "summary":
@@ -60,13 +63,6 @@ class Console(BuiltinSink):
         terminal, self._terminal, self._live = self._terminal, None, False
         if terminal:
             terminal.close()
-
-    def _wants_status(self) -> bool:
-        return self._live
-
-    def _show(self, status: Status) -> None:
-        if self._terminal and self._live:
-            self._terminal.draw(status)
 
 
 def _terminal_fd() -> int | None:

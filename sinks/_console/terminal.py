@@ -11,14 +11,15 @@ import errno
 import os
 import sys
 import threading
+from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
 from rich.cells import cell_len, chop_cells
 
-from evbus.sinks._base import Status
-from evbus.sinks._console.frame import Painter
+from evbus._core.streams import raw_file, write_all
+from evbus.sinks._console.frame import Painter, Status
 from evbus.sinks._console.guardian import Guardian
-from evbus.sinks._streams import raw_file, write_all
 
 if sys.platform != "win32":
     import fcntl
@@ -85,12 +86,12 @@ class Terminal:
         self.remove()
         return False
 
-    def draw(self, status: Status) -> None:
-        """Show a frame, if this run may draw now."""
+    def draw(self, status: Mapping[str, Any]) -> None:
+        """Show the data of a `status` note, if this run may draw now."""
         size = self._usable_size() if self.claim() else None
         if size is None:
             return
-        lines = self._painter.frame(status, size.columns - 1, size.lines // 3)
+        lines = self._painter.frame(Status.of(status), size.columns - 1, size.lines // 3)
         if self._guardian is None:
             self._guardian = Guardian(self._file.fileno(), _REMOVE)
         # Every frame reserves its lines anew: a resize, Ctrl-Z or `reset` undoes that unseen.

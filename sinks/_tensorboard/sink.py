@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from evbus.sinks._base import Cut, Row, RunInfo
-from evbus.sinks._files import FileSink
+from evbus.sinks._base import Note, Row, RunInfo, Sink
 
 if TYPE_CHECKING:
     from evbus.sinks._tensorboard.writer import Writer
 
 
-class TensorBoard(FileSink):
+class TensorBoard(Sink):
     """Scalars, media and the config, as event files in the run's `tensorboard/`."""
 
     def __init__(self) -> None:
@@ -24,6 +23,7 @@ class TensorBoard(FileSink):
 
     def open(self, info: RunInfo) -> None:
         self._writer = None
+        info.extra_notes.add("flush")
         if info.directory is not None:
             folder = info.directory / "tensorboard"
             self._writer = self._new_writer(folder, info.config, may_resume=info.attempt > 1)
@@ -32,22 +32,18 @@ class TensorBoard(FileSink):
         if self._writer:
             self._writer.write(rows)
 
+    def note(self, note: Note) -> None:
+        if self._writer is None:
+            return
+        if note.kind == "config":
+            self._writer.config = note.data["config"]
+        elif note.kind == "resume":
+            self._writer.resume(note.step)
+        elif note.kind == "rollback":
+            self._writer.roll_back(note.step, note.data["time"])
+        elif note.kind == "flush":
+            self._writer.settle()
+
     def close(self) -> None:
         if self._writer:
             self._writer.close()
-
-    def _configure(self, config: Mapping[str, Any]) -> None:
-        if self._writer:
-            self._writer.config = config
-
-    def _cut(self, cut: Cut) -> None:
-        if self._writer:
-            self._writer.cut(cut)
-
-    def _flush(self) -> None:
-        if self._writer:
-            self._writer.settle()
-
-    def _waiting_since(self) -> float | None:
-        file = self._writer.log.file if self._writer else None
-        return file.waiting_since if file else None

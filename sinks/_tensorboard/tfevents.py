@@ -1,8 +1,8 @@
 """TensorBoard's event-file format.
 
 A record is its payload's length, a checksum of that, the payload (an `Event` protobuf), and a
-checksum of that. Scalars are laid out with array operations, a row to an event. Everything else
-is rare, and goes through TensorBoard's own classes.
+checksum of that. Scalars have an encoder of their own. Everything else is rare, and goes
+through TensorBoard's own classes.
 """
 
 from __future__ import annotations
@@ -13,38 +13,30 @@ import io
 import math
 import struct
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, Final
 
-import numpy as np
 import orjson
 from google_crc32c import value as crc32c
-from numpy.typing import NDArray
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
 from evbus.sinks._config import flatten
-from evbus.sinks._rows import Encoded, Rows
 
-# All of a scalar record before its values: the length and its checksum, then the event's time,
-# step and summary length, each after its key. Protobuf lets a varint be padded to a fixed width.
-_HEAD: Final = struct.Struct("<QI" "B8x" "B8x" "BI")  # fmt: skip
-FRAME: Final = 12
-TIME_AT, STEP_AT = FRAME + 1, FRAME + 10
+FRAME: Final = 12  # the bytes before a payload
 CRC: Final = 4
-
 HPARAMS: Final = "_hparams_/session_start_info"
 
 
-def masked_crc(crc: Any) -> Any:
+def masked_crc(crc: int) -> int:
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
 @functools.lru_cache(maxsize=1024)
 def length_crc(length: int) -> int:
-    return int(masked_crc(crc32c(struct.pack("<Q", length))))
+    return masked_crc(crc32c(struct.pack("<Q", length)))
 
 
 def framed(event: Any) -> bytes:
@@ -113,56 +105,3 @@ def hyperparameters(config: Mapping[str, Any]) -> Any:
     value.tensor.dtype = 1  # the plugin expects an empty float tensor
     value.tensor.tensor_shape.dim.add(size=0)
     return Event(wall_time=time.time(), summary=summary)
-
-
-class ScalarEncoder:
-    def __init__(self, tag_of: Callable[[str], str] = str) -> None:
-        self._values = Encoded(lambda name: self._template(tag_of(name)))
-
-    @staticmethod
-    def _template(name: str) -> bytes:
-        """A `Summary` of one value, whose last four bytes are the number. They concatenate."""
-        summary = Summary(value=[Summary.Value(tag=name, simple_value=0.0)])
-        return bytes(summary.SerializeToString())
-
-    @np.errstate(over="ignore")  # the format is float32
-    def encode(self, rows: Rows) -> bytearray:
-        """Lay out a blank record for each row, then write all the numbers into their places."""
-        self._values.update(rows.names)
-        key_sets, which = rows.key_sets()
-        blanks = [_blank(b"".join(self._values.pieces[names].tolist())) for names in key_sets]
-        buffer = bytearray().join(np.array(blanks, object)[which].tolist())
-        lengths = np.array(list(map(len, blanks)))[which]
-        ends = lengths.cumsum()
-
-        widths = self._values.sizes[rows.points.name]
-        widths[rows.starts] += CRC + _HEAD.size
-        at_any_byte(buffer, "<f4")[widths.cumsum() - (CRC + 4)] = rows.points.value
-        at_any_byte(buffer, "<f8")[ends - lengths + TIME_AT] = rows.times
-        at_any_byte(buffer, "<u8")[ends - lengths + STEP_AT] = padded_varint(rows.steps, 8)
-
-        cuts = [f"{FRAME}x{len(blank) - FRAME - CRC}s{CRC}x" for blank in blanks]
-        payloads = struct.Struct("".join(np.array(cuts, object)[which].tolist())).unpack(buffer)
-        crcs = np.fromiter(map(crc32c, payloads), np.int64, len(payloads))
-        at_any_byte(buffer, "<u4")[ends - CRC] = masked_crc(crcs)
-        return buffer
-
-
-def _blank(summary: bytes) -> bytes:
-    length = _HEAD.size - FRAME + len(summary)
-    head = _HEAD.pack(length, length_crc(length), 0x09, 0x10, 0x2A, padded_varint(len(summary), 4))
-    return head + summary + bytes(CRC)
-
-
-def padded_varint(number: Any, width: int) -> Any:
-    """The `width` bytes, as a little-endian integer: seven bits in each, and "more" in the top."""
-    number = number & 0x0FFFFFFF | number >> 28 << 32
-    number = number & 0x00003FFF00003FFF | (number & 0x0FFFC0000FFFC000) << 2
-    number = number & 0x007F007F007F007F | (number & 0x3F803F803F803F80) << 1
-    return number | 0x0080808080808080 >> 8 * (8 - width)
-
-
-def at_any_byte(buffer: bytearray, dtype: str) -> NDArray[Any]:
-    """A view of `buffer` whose element i starts at byte i."""
-    count = len(buffer) - np.dtype(dtype).itemsize + 1
-    return np.ndarray((count,), dtype, buffer, strides=(1,))

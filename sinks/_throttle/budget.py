@@ -6,22 +6,7 @@ import math
 from collections import deque
 from typing import Final
 
-import numpy as np
-
-from evbus._core.points import Floats, Ints, Mask, Points, runs
-from evbus._core.spikes import grown
-from evbus.sinks._throttle.held import (
-    ALONE,
-    MUST,
-    NEWEST,
-    SPIKE,
-    VITAL,
-    around,
-    changes,
-    has,
-    merge,
-    ranks,
-)
+from evbus.sinks._throttle.curve import Curve, Held
 
 _MINUTE_S: Final = 60.0
 # Shares of a minute, after the room for closing. No kind of point can starve another.
@@ -29,120 +14,165 @@ _VITAL_SHARE: Final = 0.7
 _SPIKE_SHARE: Final = 0.15
 _PACED_SHARE: Final = 0.65  # ordinary points, spread evenly over the minute
 _BURST_SHARE: Final = 0.1  # more of them, saved up
+_KINDS: Final = ("vital", "spike", "ordinary")
+
+
+class Queue:
+    """One name's points that are due. They leave in order, so one takes those before it along."""
+
+    def __init__(self, curve: Curve, points: list[Held]) -> None:
+        self.curve = curve
+        self.points = points
+        self.going = 0  # how many of them go now
+        self.is_crowded = self.is_stuck = False
+
+    def count(self, kind: str) -> int:
+        count = 0
+        for held in self.points:
+            count += held.kind == kind
+        return count
+
+    def reach(self, kind: str) -> int:
+        """How many must go for the last one of that kind to go."""
+        if kind == "ordinary":  # all, but a crowded name's newest is better reduced with the next
+            return len(self.points) - (self.is_crowded and self.points[-1] is self.curve.newest)
+        found = [index for index, held in enumerate(self.points, 1) if held.kind == kind]
+        return found[-1] if found else 0
+
+    def squeeze(self, share: int) -> None:
+        """Reduce the ordinary points to about `share`."""
+        count, size = self.count("ordinary"), len(self.points)
+        self.is_crowded = count > share
+        if not self.is_crowded:
+            return
+        # What comes before a point that must go is paid for by that point, so it becomes one.
+        parts = share if count == size else 0
+        squeezed: list[Held] = []
+        index, open_part = 0, -1
+        for held in self.points:
+            part = index * parts // size
+            if held.kind != "ordinary" or held is self.curve.newest:
+                squeezed.append(held)
+                open_part = -1
+            elif part == open_part:
+                squeezed[-1].absorb(held)
+            else:
+                squeezed.append(held)
+                open_part = part
+            index += 1  # noqa: SIM113
+        self.points = squeezed
 
 
 class Budget:
-    """A name's points leave in order, so one that must go takes those before it along."""
-
     def __init__(self, per_minute: int) -> None:
         self._per_minute = per_minute
-        self._spent: deque[tuple[float, Ints]] = deque()
-        self._used: Ints = np.zeros(3, np.int64)  # this minute: vital, spikes, ordinary
+        self._spent: deque[tuple[float, list[int]]] = deque()
+        self._used = [0, 0, 0]  # this minute, by kind
         self._tokens = math.inf
         self._filled_at = -math.inf
-        self._served: Floats = np.empty(0)  # by name, when
-        self._sent: Ints = np.empty(0, np.int64)  # by name, how many points
 
-    def admit(self, queue: Points, names: int, now: float) -> tuple[Points, Mask]:
-        """The queue, reduced as far as it has to be, and which of its points go now."""
-        self._forget(names, now)
+    def admit(self, queues: list[Queue], names: int, now: float) -> None:
+        """Reduce the queues as far as they have to be, and say how many of each go now."""
+        self._forget(now)
         usable = self._per_minute - min(2 * names, self._per_minute // 2)
         earned = (now - self._filled_at) * usable * _PACED_SHARE / _MINUTE_S
         self._tokens = min(self._tokens + earned, max(usable * _BURST_SHARE, 1.0))
         self._filled_at = now
-        room = max(usable - int(self._used.sum()), 0)
-        vital = math.ceil(usable * _VITAL_SHARE) - int(self._used[0])
-        spikes = max(math.ceil(usable * _SPIKE_SHARE), 2) - int(self._used[1])
+        room = max(usable - sum(self._used), 0)
+        vital = math.ceil(usable * _VITAL_SHARE) - self._used[0]
+        spikes = max(math.ceil(usable * _SPIKE_SHARE), 2) - self._used[1]
         limits = [max(min(limit, room), 0) for limit in (vital, spikes, int(self._tokens))]
-
-        counts = np.array([has(queue, VITAL).sum(), (queue.slot & MUST == SPIKE).sum(), 0])
-        counts[2] = queue.size - counts.sum()
-        if queue.size <= room and (counts <= limits).all():
-            goes = np.ones(queue.size, bool)
+        counts = [_count(queues, kind) for kind in _KINDS]
+        if sum(counts) <= room and all(map(int.__le__, counts, limits)):
+            for queue in queues:
+                queue.going = len(queue.points)
         else:
             # A spike without room yields at once. Vital points wait, up to a minute's worth.
-            queue = self._keep(queue, SPIKE, limits[1] // 2)
-            queue = self._keep(queue, VITAL, max(self._per_minute, 2 * names))
-            queue, is_crowded = self._squeeze(queue, limits[2])
-            goes, counts = self._choose(queue, is_crowded, limits, room)
-        self._tokens -= int(counts[2])
-        self._spend(queue.name[goes], counts, now)
-        return queue, goes
+            _keep(queues, "spike", limits[1] // 2)
+            _keep(queues, "vital", max(self._per_minute, 2 * names))
+            _squeeze(queues, limits[2])
+            counts = []
+            for kind, limit in zip(_KINDS, limits, strict=True):
+                counts.append(_let_go(queues, kind, min(limit, room - sum(counts))))
+        self._tokens -= counts[2]
+        self._spend(queues, counts, now)
 
-    def close(self, queue: Points, names: int, now: float) -> tuple[Points, Mask]:
+    def close(self, queues: list[Queue], now: float) -> None:
         """Like `admit`, with no later chance. Each name's last point goes, room or not."""
-        self._forget(names, now)
-        goes = np.ones(queue.size, bool)
-        room = self._per_minute - int(self._used.sum())
-        if queue.size > room:
-            is_last = has(queue, NEWEST)
-            room = max(room - int(is_last.sum()), 0)
-            queue = queue._replace(slot=np.where(is_last, queue.slot & ~MUST, queue.slot))
-            pairs = max(room - len(runs(queue.name[~is_last])[0]), 0) // 2
-            queue = self._keep(queue, VITAL, pairs)
-            queue = self._keep(queue, SPIKE, pairs - int(has(queue, VITAL).sum()))
-            queue, _ = self._squeeze(queue, room - 2 * int(has(queue, MUST).sum()))
-            goes = has(queue, NEWEST)
-            goes[self._fairly(queue, ~goes)[:room]] = True
-        self._spend(queue.name[goes], np.array([goes.sum(), 0, 0]), now)
-        return queue, goes
+        self._forget(now)
+        room = self._per_minute - sum(self._used)
+        if sum(len(queue.points) for queue in queues) > room:
+            ending = [queue for queue in queues if queue.points[-1] is queue.curve.newest]
+            lasts = [queue.points.pop() for queue in ending]
+            room = max(room - len(lasts), 0)
+            others = [queue for queue in queues if queue.points]
+            pairs = max(room - len(others), 0) // 2
+            _keep(others, "vital", pairs)
+            _keep(others, "spike", pairs - _count(others, "vital"))
+            _squeeze(others, room - 2 * (_count(others, "vital") + _count(others, "spike")))
+            _let_go(others, "ordinary", room)
+            for queue in others:
+                del queue.points[queue.going :]
+            for queue, last in zip(ending, lasts, strict=True):
+                queue.points.append(last)
+        for queue in queues:
+            queue.going = len(queue.points)
+        self._spend(queues, [sum(queue.going for queue in queues), 0, 0], now)
 
-    def _forget(self, names: int, now: float) -> None:
-        self._served = grown(self._served, names, -math.inf)
-        self._sent = grown(self._sent, names, 0)
+    def _forget(self, now: float) -> None:
         while self._spent and now - self._spent[0][0] > _MINUTE_S:
-            self._used -= self._spent.popleft()[1]
+            counts = self._spent.popleft()[1]
+            self._used = [used - count for used, count in zip(self._used, counts, strict=True)]
 
-    def _spend(self, names: Ints, counts: Ints, now: float) -> None:
-        if len(names):
-            self._served[names] = now
-            self._sent += np.bincount(names, minlength=len(self._sent))
-            self._used += counts
+    def _spend(self, queues: list[Queue], counts: list[int], now: float) -> None:
+        for queue in queues:
+            if queue.going:
+                queue.curve.served_at = now
+                queue.curve.sent += queue.going
+        if any(counts):
+            self._used = [used + count for used, count in zip(self._used, counts, strict=True)]
             self._spent.append((now, counts))
 
-    def _fairly(self, queue: Points, among: Mask) -> Ints:
-        """Each name's first point, then each one's second. The longest unserved name leads."""
-        index = among.nonzero()[0]
-        name = queue.name[index]
-        return index[np.lexsort((self._sent[name], self._served[name], ranks(name)))]
 
-    def _keep(self, queue: Points, kind: int, count: int) -> Points:
-        """Make ordinary points of all but `count` of a kind."""
-        among = queue.slot & MUST == kind
-        if among.sum() <= count:
-            return queue
-        slot, extra = queue.slot.copy(), self._fairly(queue, among)[count:]
-        slot[extra] = slot[extra] & ~MUST | ALONE
-        return queue._replace(slot=slot)
+def _count(queues: list[Queue], kind: str) -> int:
+    return sum(queue.count(kind) for queue in queues)
 
-    def _squeeze(self, queue: Points, room: int) -> tuple[Points, Mask]:
-        """Reduce each name's ordinary points to its share of `room`. Says which names had more."""
-        is_ordinary = ~has(queue, MUST)
-        starts, lengths = runs(queue.name)
-        counts = np.add.reduceat(is_ordinary, starts, dtype=np.int64)
-        share = max(room // max(int(np.count_nonzero(counts)), 1), 1)
-        is_crowded = np.zeros(len(self._served), bool)
-        is_crowded[queue.name[starts]] = counts > share
-        # What comes before a point that must go is paid for by that point, so it becomes one.
-        parts = np.where(counts > share, np.where(counts < lengths, 0.0, share / lengths), 1.0)
-        part = (ranks(queue.name) * np.repeat(parts, lengths)).astype(np.int64)
-        edges = changes(queue.name) | changes(part) | around(has(queue, MUST | NEWEST))
-        return merge(queue, edges), is_crowded
 
-    def _choose(
-        self, queue: Points, is_crowded: Mask, limits: list[int], room: int
-    ) -> tuple[Mask, Ints]:
-        index = np.arange(queue.size)
-        goes, counts = np.zeros(queue.size, bool), np.zeros(3, np.int64)
-        is_stuck = np.zeros(len(is_crowded), bool)
-        ordinary = ~(has(queue, NEWEST) & is_crowded[queue.name])
-        for kind, wanted in enumerate((has(queue, VITAL), has(queue, SPIKE), ordinary)):
-            reach = np.full(len(is_crowded), -1)
-            reach[queue.name[wanted]] = index[wanted]
-            order = self._fairly(
-                queue, (index <= reach[queue.name]) & ~goes & ~is_stuck[queue.name]
-            )
-            counts[kind] = count = min(len(order), limits[kind], room - int(counts.sum()))
-            goes[order[:count]] = True
-            is_stuck[queue.name[order[count:]]] = True
-        return goes, counts
+def _shares(queues: list[Queue], wanted: list[int], room: int) -> list[int]:
+    """Give each name one point, then each a second, and so on. The longest unserved name leads."""
+    order = sorted(
+        range(len(queues)), key=lambda i: (queues[i].curve.served_at, queues[i].curve.sent)
+    )
+    shares = [0] * len(queues)
+    while room > 0 and (order := [index for index in order if shares[index] < wanted[index]]):
+        each = max(room // len(order), 1)
+        for index in order:
+            more = min(each, wanted[index] - shares[index], room)
+            shares[index] += more
+            room -= more
+    return shares
+
+
+def _keep(queues: list[Queue], kind: str, count: int) -> None:
+    """Make ordinary points of all but `count` of a kind."""
+    wanted = [queue.count(kind) for queue in queues]
+    for queue, share, has in zip(queues, _shares(queues, wanted, count), wanted, strict=True):
+        if share < has:
+            for held in [held for held in queue.points if held.kind == kind][share:]:
+                held.kind = "ordinary"
+
+
+def _squeeze(queues: list[Queue], room: int) -> None:
+    names = sum(queue.count("ordinary") > 0 for queue in queues)
+    for queue in queues:
+        queue.squeeze(max(room // max(names, 1), 1))
+
+
+def _let_go(queues: list[Queue], kind: str, room: int) -> int:
+    """Let points of a kind go, with those before them, and say how many that makes."""
+    wanted = [0 if q.is_stuck else max(q.reach(kind) - q.going, 0) for q in queues]
+    shares = _shares(queues, wanted, room)
+    for queue, share, wants in zip(queues, shares, wanted, strict=True):
+        queue.going += share
+        queue.is_stuck |= share < wants
+    return sum(shares)

@@ -2,37 +2,29 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Generator, Mapping, Sequence
-from typing import Any
+from collections.abc import Awaitable, Generator, Sequence
+from typing import Any, Final
 
-from evbus.sinks._base import (
-    BuiltinSink,
-    Cut,
-    LeftOut,
-    Note,
-    Row,
-    RunInfo,
-    Sink,
-    Status,
-    handed,
-    innermost,
-)
+from evbus._bus.retry import may_pass
+from evbus._bus.worker import LeftOut
+from evbus.sinks._base import Note, Row, RunInfo, Sink
+from evbus.sinks._throttle.throttle import Throttle
 
 _Calls = Generator[object, None, None]  # yields what each call to the sink returns
+_OWN_NOTES: Final = ("tick", "flush")
 
 
-class Throttled(BuiltinSink):
+class Throttled(Sink):
     """Thins `sink` to one point per name and interval, and to `per_minute` points in all.
 
     What is held back is reduced by each name's own rule and weights. First, last, evaluation and
     first non-finite points, and spikes, go at their own steps with their own values.
     """
-
-    _THINS = True
 
     def __init__(
         self,
@@ -43,8 +35,6 @@ class Throttled(BuiltinSink):
         every_s: float | None = None,
         per_minute: int | None = None,
     ) -> None:
-        from evbus.sinks._throttle.throttle import Throttle  # which loads NumPy
-
         given: object = sink
         if isinstance(given, type):
             raise TypeError(f"sink is the class {given.__name__}; pass {given.__name__}()")
@@ -55,7 +45,7 @@ class Throttled(BuiltinSink):
                 "Throttled has no limit; pass every_steps, every_samples, every_s or per_minute"
             )
         self._sink = sink
-        self._builtin = sink if isinstance(sink, BuiltinSink) else BuiltinSink()
+        self._wanted: set[str] = set()  # the extra notes that `sink` has asked for
         self._new_throttle = functools.partial(
             Throttle,
             every_steps=every_steps,
@@ -71,7 +61,7 @@ class Throttled(BuiltinSink):
     def open(self, info: RunInfo) -> Awaitable[None] | None:
         self._throttle, self._failed = self._new_throttle(), None
         self._outbox.clear()
-        return None if self._sink.open is None else self._sink.open(info)
+        return _run(self._open(info))
 
     def write(self, rows: Sequence[Row]) -> Any:
         if rows is not self._failed:  # or it is a retry, and the throttle has these rows
@@ -79,41 +69,27 @@ class Throttled(BuiltinSink):
         return _run(self._send(rows))
 
     def note(self, note: Note) -> Awaitable[None] | None:
-        return None if self._sink.note is None else self._sink.note(note)
+        return _run(self._note(note))
 
     def close(self) -> Awaitable[None] | None:
         return _run(self._close())
 
-    def _innermost(self) -> Sink:
-        return innermost(self._sink)
+    def _open(self, info: RunInfo) -> _Calls:
+        self._wanted = set()
+        if self._sink.open is not None:
+            yield self._sink.open(dataclasses.replace(info, extra_notes=self._wanted))
+        info.extra_notes.update(self._wanted, _OWN_NOTES)
 
-    def _label(self) -> str:
-        sink = self._sink
-        return f"Throttled({sink._label() if sink is self._builtin else type(sink).__name__})"
-
-    def _wants_status(self) -> bool:
-        return self._builtin._wants_status()
-
-    def _show(self, status: Status) -> None:
-        self._builtin._show(status)
-
-    def _configure(self, config: Mapping[str, Any]) -> None:
-        self._builtin._configure(config)
-
-    def _cut(self, cut: Cut) -> Any:
-        if cut.is_rollback:  # any other cut supersedes only earlier attempts
-            self._throttle.cut(cut.step)
-        return _run(self._pass_on((), functools.partial(self._builtin._cut, cut)))
-
-    def _tick(self) -> Any:
-        return _run(self._pass_on(self._throttle.due(), self._builtin._tick))
-
-    def _flush(self) -> Any:
-        # Only what is due: a loop that flushes at every step would otherwise not be thinned.
-        return _run(self._pass_on(self._throttle.due(), self._builtin._flush))
-
-    def _drain(self) -> Any:
-        return _run(self._pass_on(self._throttle.drain(), self._builtin._drain))
+    def _note(self, note: Note) -> _Calls:
+        if note.kind == "rollback":  # a resume supersedes only earlier attempts
+            self._throttle.cut(note.step)
+        if note.kind in (*_OWN_NOTES, "resume", "rollback", "end"):
+            # At a flush only what is due goes, or a loop that flushes often would not be thinned.
+            self._post(self._throttle.drain() if note.kind == "end" else self._throttle.due())
+            yield from self._send()
+        is_only_ours = note.kind in _OWN_NOTES and note.kind not in self._wanted
+        if self._sink.note is not None and not is_only_ours:
+            yield self._sink.note(note)
 
     def _post(self, rows: Sequence[Row]) -> None:
         if self._failed is not None:  # the run has given that write up, and counted it
@@ -126,19 +102,14 @@ class Throttled(BuiltinSink):
         self._failed = None
         while self._outbox:
             try:
-                yield self._sink.write(handed(self._sink, self._outbox[0]))
+                yield self._sink.write(self._outbox[0])
             except BaseException as error:
-                if isinstance(error, LeftOut) or (taken is None and not _may_pass(error)):
+                if isinstance(error, LeftOut) or (taken is None and not may_pass(error)):
                     self._outbox.popleft()
                 else:
                     self._failed = taken
                 raise
             self._outbox.popleft()
-
-    def _pass_on(self, rows: Sequence[Row], then: Callable[[], object]) -> _Calls:
-        self._post(rows)
-        yield from self._send()
-        yield then()
 
     def _close(self) -> _Calls:
         self._post(self._throttle.drain())
@@ -147,10 +118,6 @@ class Throttled(BuiltinSink):
         finally:
             if self._sink.close is not None:
                 yield self._sink.close()
-
-
-def _may_pass(error: BaseException) -> bool:
-    return isinstance(error, OSError) or isinstance(error.__cause__, OSError)
 
 
 def _run(calls: _Calls) -> Awaitable[None] | None:

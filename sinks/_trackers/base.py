@@ -5,21 +5,19 @@ from __future__ import annotations
 import json
 import sys
 import time
-import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Final
+from typing import Any, ClassVar, Final
 
 from evbus._core import checks
 from evbus._core.clock import Deadline
-from evbus.sinks._base import BuiltinSink, Cut, Row, RunInfo
+from evbus._exit.endings import impatient
+from evbus.sinks._base import Note, Row, RunInfo, Sink
 from evbus.sinks._config import flatten
-
-if TYPE_CHECKING:
-    from evbus.sinks._throttle.throttle import Throttle
+from evbus.sinks._throttle.throttle import Throttle
 
 STATUS: Final = "evbus/status"
 
@@ -27,17 +25,14 @@ _BURST_GAP_S: Final = 0.5  # an SDK may pass nothing on until its queue has been
 _THROTTLE_SHARE: Final = 0.8  # of a limit; the rest is for the points that always get through
 _BACKLOG_MINUTES: Final = 10
 
-unclosed: Final[weakref.WeakSet[Tracker]] = weakref.WeakSet()
-
 
 class TrackerError(Exception):
     """Not an `OSError`, for which the run would offer the same rows again."""
 
 
-class Tracker(BuiltinSink):
+class Tracker(Sink):
     """Throttles, sends in bursts, and keeps the experiment's id in `<_NAME>.json` for a resume."""
 
-    _THINS = True
     _NAME: ClassVar[str]
     _PER_MINUTE: int | None = None  # the service's limits, in values
     _PER_NAME: ClassVar[int | None] = None
@@ -59,7 +54,7 @@ class Tracker(BuiltinSink):
         self._status: str | None = None
         self._refusal: str | None = None  # to connect: asking again would only fill the terminal
         self._complaint: str | None = None  # for `_trouble` to tell
-        unclosed.add(self)
+        impatient.add(self)
 
     # A subclass's part. All of it runs on the sink's thread.
 
@@ -89,7 +84,8 @@ class Tracker(BuiltinSink):
     # The run's part.
 
     def open(self, info: RunInfo) -> None:
-        unclosed.add(self)
+        impatient.add(self)
+        info.extra_notes.update(("tick", "flush"))
         self._info, self._config = info, info.config
         self._row_time = 0.0
         self._throttle = self._new_throttle()
@@ -110,6 +106,22 @@ class Tracker(BuiltinSink):
         if self._next_burst.passed or self._is_replay:
             self._burst()
 
+    def note(self, note: Note) -> None:
+        if note.kind == "config":
+            self._config = note.data["config"]
+            self._throttle.total_steps = note.data["total_steps"]
+        elif note.kind in ("resume", "rollback"):
+            self._go_back(note)
+        elif note.kind == "end":
+            self._status = note.data["status"]
+        elif note.kind in ("tick", "flush") and self._is_connected:
+            # Only what is due: a loop that flushes at every step would otherwise not be thinned.
+            self._outbox.extend(self._throttle.due())
+            if self._next_burst.passed:
+                self._burst()
+            if note.kind == "tick" and (trouble := self._trouble()):
+                raise TrackerError(trouble)
+
     def close(self) -> None:
         status, self._status = self._status or "finished", None
         try:
@@ -122,7 +134,7 @@ class Tracker(BuiltinSink):
                 self._is_connected = False
                 self._disconnect(status)
         finally:
-            unclosed.discard(self)
+            impatient.discard(self)
 
     def _replay(self) -> None:
         """Before `open`: the rows are a stored run's, and go to an experiment of their own.
@@ -135,40 +147,16 @@ class Tracker(BuiltinSink):
         """Whether `atexit` is too late. From Python 3.12, an SDK can start no thread by then."""
         return sys.version_info >= (3, 12) and (self._is_rejoined or not self._is_connected)
 
-    def _conclude(self, status: str) -> None:
-        self._status = status
-
-    def _configure(self, config: Mapping[str, Any]) -> None:
-        self._config = config
-
-    def _expect(self, total_steps: int) -> None:
-        self._throttle.total_steps = total_steps
-
-    def _cut(self, cut: Cut) -> None:
+    def _go_back(self, note: Note) -> None:
         was_rejoined, self._is_rejoined = self._is_rejoined, False
-        if cut.is_rollback:
-            self._throttle.cut(cut.step)
-        elif was_rejoined and cut.step == 0:
+        if note.kind == "rollback":
+            self._throttle.cut(note.step)
+        elif was_rejoined and note.step == 0:
             # Training starts again. A tracker cannot hide the old curves, so they keep their page.
             self._is_connected = False
             self._disconnect(None)
 
-    def _tick(self) -> None:
-        if self._is_connected:
-            self._flush()
-            if trouble := self._trouble():
-                raise TrackerError(trouble)
-
-    def _flush(self) -> None:
-        # Only what is due: a loop that flushes at every step would otherwise not be thinned.
-        if self._is_connected:
-            self._outbox.extend(self._throttle.due())
-            if self._next_burst.passed:
-                self._burst()
-
     def _new_throttle(self) -> Throttle:
-        from evbus.sinks._throttle.throttle import Throttle  # which may load NumPy
-
         per_minute = None if self._is_replay else self._PER_MINUTE
         throttle = Throttle(
             every_steps=self._every_steps,

@@ -9,8 +9,8 @@ from typing import Final
 from evbus._cli.overview import MOST_NAMES, STEP_TIME, Overview, formatted, is_ours, ordered
 from evbus._cli.screen import BOLD, DIM, GREEN, PLAIN, RED, Line, Piece, Screen
 from evbus._cli.show.page import more_names
+from evbus._core.breakdown import MOST_LISTED, longest_first
 from evbus._core.text import duration
-from evbus._diagnostics.breakdown import MOST_LISTED, longest_first
 from evbus.sinks._config import leaves
 
 _Row = list[Piece]

@@ -11,6 +11,7 @@ from typing import Final
 from evbus._cli.errors import CommandError
 from evbus._cli.export.job import Job, say, writing
 from evbus._cli.export.stored import Stored
+from evbus.sinks._rows import Rows
 from evbus.sinks._tensorboard.writer import Writer
 
 _POINTS: Final = 100_000  # at a time
@@ -27,7 +28,7 @@ def export(job: Job) -> None:
         writer = Writer(folder, run.history.config, may_resume=False)
         try:
             for rows in run.batches(_POINTS):
-                writer.write(rows)
+                writer.write(Rows(rows))
             writer.close()
         except BaseException:  # half a run would pass for a whole one
             if file := writer.log.file:

@@ -9,7 +9,8 @@ from typing import Final
 from evbus._cli.errors import CommandError
 from evbus._cli.export.job import Job, say, writing
 from evbus._cli.export.stored import Stored
-from evbus.sinks._base import RunInfo
+from evbus.sinks._base import Note, RunInfo
+from evbus.sinks._rows import Rows
 from evbus.sinks._trackers.base import Tracker, TrackerError
 
 _POINTS: Final = 2_000  # at a time: a rate limit takes seconds over these
@@ -32,11 +33,16 @@ def _send(run: Stored, sink: Tracker, job: Job) -> None:
     sink.open(RunInfo(job.directory, run.history.config, total_steps=run.last_step or None))
     try:
         for rows in run.batches(_POINTS):
-            sink.write(rows)
+            sink.write(Rows(rows))
     except BaseException:
-        sink._conclude("interrupted")
+        sink.note(_end(run, "interrupted"))
         with contextlib.suppress(TrackerError, OSError):
             sink.close()
         raise
-    sink._conclude(run.history.status)
+    sink.note(_end(run, run.history.status))
     sink.close()
+
+
+def _end(run: Stored, status: str) -> Note:
+    said = f"The run has ended as {status}."
+    return Note("end", run.last_step, said, {"status": status, "error": None})

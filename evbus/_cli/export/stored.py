@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from evbus._cli import loading
 from evbus._cli.export.job import Job
-from evbus._core import rules, text
+from evbus._core import text
 from evbus._core.clock import Deadline
-from evbus._core.points import EMPTY, LANES, Names, Points
-from evbus.sinks._rows import Rows
+from evbus._values import rules
+from evbus._values.points import Series, StepRow, new_point
 
 _QUIET_S = 1.0  # shorter work shows no progress
 _TERMINAL_S: Final = 0.2
@@ -24,12 +24,12 @@ _LOG_S: Final = 10.0
 class Stored:
     def __init__(self, job: Job) -> None:
         self.history = loading.load(job.directory, job.attempt)
-        self.names = Names()
+        self.names = [Series(text.encodable(name), at) for at, name in enumerate(self.history)]
         series: list[tuple[NDArray[Any], ...]]
-        series = [(EMPTY.step, EMPTY.time, EMPTY.value, EMPTY.name)]
-        for name in self.history:
+        series = [(np.empty(0, np.int64), np.empty(0), np.empty(0), np.empty(0, np.int32))]
+        for at, name in enumerate(self.history):
             steps, times, values = loading.arrays(self.history, name)
-            number = np.full(len(steps), self.names.add(text.encodable(name)), np.int32)
+            number = np.full(len(steps), at, np.int32)
             series.append((steps, times, values, number))
         self._step, self._time, self._value, self._name = map(
             np.concatenate, zip(*series, strict=True)
@@ -40,9 +40,9 @@ class Stored:
         self.last_step = int(self._step[-1]) if self.size else 0
 
     def __str__(self) -> str:
-        return f"{text.counted(self.size, 'point')} of {len(self.names.texts):,} series"
+        return f"{text.counted(self.size, 'point')} of {len(self.names):,} series"
 
-    def batches(self, points: int) -> Iterator[Rows]:
+    def batches(self, points: int) -> Iterator[list[StepRow]]:
         """Whole steps, of about that many points together. Progress goes to stderr."""
         start, progress = 0, _Progress(self.size)
         try:
@@ -55,15 +55,18 @@ class Stored:
         finally:
             progress.clear()
 
-    def _rows(self, part: slice) -> Rows:
+    def _rows(self, part: slice) -> list[StepRow]:
         """The files keep neither rules nor weights, so each point counts as a plain mean."""
-        index, step = self._order[part], self._step[part]
-        rule = np.full(len(step), rules.code(rules.MEAN, rules.MEAN))
-        time, value = np.nan_to_num(self._time[index]), self._value[index]
-        points = Points(
-            step * LANES, step, time, self._name[index], rule, value, np.ones(len(step))
-        )
-        return Rows(points, self.names)
+        index, rule = self._order[part], rules.rule("mean", "mean")
+        times = np.nan_to_num(self._time[index])
+        columns = self._step[part], times, self._name[index], self._value[index]
+        rows: list[StepRow] = []
+        for step, time, name, value in zip(*[each.tolist() for each in columns], strict=True):
+            if not rows or rows[-1].step != step:
+                rows.append(row := StepRow(step, time, []))
+            row.time = max(row.time, time)
+            row.points.append(new_point(self.names[name], rule, value, 1.0, step))
+        return rows
 
 
 class _Progress:

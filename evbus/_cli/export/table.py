@@ -2,33 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import json
+import math
 from typing import Final
 
-import numpy as np
 import orjson
 
 from evbus._cli.export.job import Job
 from evbus._cli.export.stored import Stored
 from evbus._core import text
-from evbus._core.points import Floats, Mask
-from evbus.sinks._rows import Rows
+from evbus._values.points import StepRow
 
 _CELLS: Final = 500_000  # at a time
-_SPECIAL: Final[dict[bytes, Callable[[Floats], Mask]]] = {
-    b"NaN": np.isnan,
-    b"Infinity": np.isposinf,
-    b"-Infinity": np.isneginf,
-}
 
 
 def export(job: Job) -> None:
     run = Stored(job)
-    names = run.names.texts
+    names = [series.name for series in run.names]
     with job.file("metrics.csv", str(run)) as file:
         file.write(",".join(["_step", "_time", *map(_heading, names)]).encode() + b"\n")
         for rows in run.batches(max(_CELLS // (len(names) + 2), 1)):
-            file.write(_lines(rows))
+            file.write(b"".join([_line(row, len(names)) for row in rows]))
 
 
 def _heading(name: str) -> str:
@@ -41,16 +35,12 @@ def _heading(name: str) -> str:
     return '"' + mark + name.replace('"', '""') + '"'
 
 
-def _lines(rows: Rows) -> bytes:
-    points = rows.points
-    values = np.array(_printed(points.value), object)
-    for word, applies in _SPECIAL.items():
-        values[applies(points.value)] = word
-    cells = np.full((len(rows), len(rows.names.texts) + 2), b"", object)
-    cells[:, 0], cells[:, 1] = _printed(rows.steps), _printed(rows.times)
-    cells[np.repeat(np.arange(len(rows)), rows.lengths), points.name + 2] = values
-    return b"\n".join(map(b",".join, cells.tolist())) + b"\n"
+def _line(row: StepRow, names: int) -> bytes:
+    cells = [b""] * names
+    for point in row.points:
+        cells[point.series.index] = _number(point.value)
+    return b"%d,%b,%b\n" % (row.step, _number(row.time), b",".join(cells))
 
 
-def _printed(numbers: object) -> list[bytes]:
-    return orjson.dumps(numbers, option=orjson.OPT_SERIALIZE_NUMPY)[1:-1].split(b",")
+def _number(value: float) -> bytes:
+    return orjson.dumps(value) if math.isfinite(value) else json.dumps(value).encode()

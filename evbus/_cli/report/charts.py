@@ -13,8 +13,8 @@ import numpy as np
 
 from evbus._cli import loading
 from evbus._core.events import Alert
-from evbus._core.points import Floats, Ints
 from evbus._core.text import one_line
+from evbus._rundir.arrays import Floats, Ints
 from evbus._rundir.history import History
 
 METRICS: Final = "Metrics"

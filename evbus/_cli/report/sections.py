@@ -11,8 +11,8 @@ from evbus._cli.report.charts import COLORS, METRICS, SPEED, SYSTEM, Chart, Line
 from evbus._cli.report.header import amount
 from evbus._cli.report.markup import Html, join, table, tag
 from evbus._core import text
+from evbus._core.breakdown import longest_first
 from evbus._core.events import Alert
-from evbus._diagnostics.breakdown import longest_first
 from evbus._rundir.history import History
 from evbus.sinks._config import flatten
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from evbus._cli.overview import formatted
 from evbus._cli.screen import BOLD, DIM, PLAIN, RED, Line, Screen, length
-from evbus._core.points import Floats, Ints, Mask
+from evbus._rundir.arrays import Floats, Ints, Mask
 
 _BRAILLE: Final = 0x2800
 _BRAILLE_BITS: Final = np.array([[1, 8], [2, 16], [4, 32], [64, 128]])

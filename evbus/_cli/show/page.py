@@ -11,9 +11,9 @@ import numpy as np
 from evbus._cli.overview import MOST_NAMES, STEP_TIME, Overview, formatted, is_ours
 from evbus._cli.screen import BOLD, CYAN, DIM, GREEN, MAGENTA, PLAIN, RED, YELLOW, Line, Screen
 from evbus._cli.show import curves
+from evbus._core.breakdown import MOST_LISTED, longest_first
 from evbus._core.events import Alert
 from evbus._core.text import counted, duration
-from evbus._diagnostics.breakdown import MOST_LISTED, longest_first
 
 _CHART_WIDTH: Final = 38
 _SPARK_WIDTH: Final = 16

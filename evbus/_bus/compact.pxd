@@ -1,0 +1,52 @@
+cimport cython
+from evbus._values.points cimport Point, Series, Totals
+
+@cython.final
+cdef class LoopInfo:
+    cdef readonly long long number, step
+    cdef readonly object split, total
+    cdef readonly double began
+    cdef public bint is_pass, drives, has_ended
+    cdef public Series data_time, model_time, step_time, samples
+    cdef readonly Totals totals
+    cdef public object agreed
+
+cdef class Compact:
+    cdef public double time, unix_time
+    cdef public long long step
+    cdef public bint moves_step, is_bare
+    cdef public LoopInfo in_pass
+    cdef public object original
+
+@cython.final
+cdef class Logged(Compact):
+    cdef public list[Point] points
+    cdef public LoopInfo result_of
+    cdef public bint awaits_weight
+
+@cython.final
+cdef class StepBegan(Compact):
+    cdef public LoopInfo loop
+
+@cython.final
+cdef class BatchEnded(Compact):
+    cdef public LoopInfo loop
+    cdef public double data_s, model_s, size
+    cdef public bint ends_step
+
+@cython.final
+cdef class SpanEnded(Compact):
+    cdef public object name
+    cdef public Series series
+    cdef public double seconds
+
+@cython.final
+cdef class Measured(Compact):
+    cdef readonly list[Point] points
+
+@cython.final
+cdef class MediaLogged(Compact):
+    cdef readonly dict media
+    cdef readonly long refused
+
+cpdef void stamp(Compact event, double time, LoopInfo in_pass)

@@ -1,0 +1,32 @@
+cimport cython
+from evbus._bus.compact cimport Compact
+
+@cython.final
+cdef class _Call:
+    cdef readonly object function, future
+
+@cython.final
+cdef class Route:
+    cdef list handlers
+    cdef int is_counted
+
+@cython.final
+cdef class Dispatcher:
+    cdef readonly bint is_stopped, waits_for_device
+    cdef readonly long long lost, discarded
+    cdef readonly double cpu_s
+    cdef readonly list laggards
+    cdef object _clock, _report, _first, _give_up, _on_discard, _call_costs, _ring, _thread, _started
+    cdef list _queue, _subscriptions, _awaited
+    cdef dict[object, Route] _routes
+    cdef set _faults
+    cdef long long _load, _limit, _dispatched
+    cdef int _calls_seen
+    cdef bint _is_behind, _is_draining, _has_sleeper
+    cpdef bint post(self, event, Py_ssize_t load=*)
+    cpdef emit(self, event)
+    cdef Route _route(self, kind)
+    cdef _relieve(self, event)
+    cdef _time_call(self, event)
+    @cython.locals(done=Py_ssize_t, until=double)
+    cdef Py_ssize_t _dispatch_slice(self, Py_ssize_t most)

@@ -1,1 +1,0 @@
-"""Snapshots of what users pass in: values, batch sizes and configs."""

@@ -1,1 +1,0 @@
-"""Handing rows and notes to the sinks, each behind its own queue and worker."""

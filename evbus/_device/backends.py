@@ -1,0 +1,58 @@
+"""Which devices run behind the host, and which of them the program uses."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, NamedTuple
+
+from evbus._values.scalars import ASYNCHRONOUS
+
+
+class Device(NamedTuple):
+    kind: str
+    number: int
+
+    @property
+    def api(self) -> Any:
+        return getattr(sys.modules["torch"], self.kind)
+
+    def selected(self) -> Any:
+        """Every call to the driver goes inside this, or it may put a context on GPU 0."""
+        return self.api.device(self.number)
+
+    def is_capturing(self) -> bool:
+        """Whether the current stream is recording a graph. Call it inside `selected`."""
+        check = getattr(self.api, "is_current_stream_capturing", None)
+        return bool(check and check())
+
+    def memory(self) -> tuple[int, int]:
+        """Allocated and reserved bytes, from the allocator's own books."""
+        stats = self.api.memory_stats_as_nested_dict(self.number)
+        return stats["allocated_bytes"]["all"]["current"], stats["reserved_bytes"]["all"]["current"]
+
+
+def fault() -> RuntimeError | None:
+    """The error that has stopped the device in use, after which no copy will ever arrive."""
+    try:
+        if device := in_use():
+            with device.selected():
+                if not device.is_capturing():
+                    device.api.current_stream(device.number).query()
+    except RuntimeError as error:
+        return error
+    return None
+
+
+def in_use() -> Device | None:
+    """The current device if the program has memory there, else the first where it has."""
+    torch = sys.modules.get("torch")
+    for kind in ASYNCHRONOUS if torch else ():
+        try:
+            api = getattr(torch, kind)
+            if api.is_initialized():
+                for number in (api.current_device(), *range(api.device_count())):
+                    if Device(kind, number).memory()[1]:
+                        return Device(kind, number)
+        except Exception:  # an older torch, or an allocator that keeps no books
+            continue
+    return None

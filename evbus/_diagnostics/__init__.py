@@ -1,1 +1,0 @@
-"""Noticing that a run is broken or slow, and saying why."""

@@ -1,0 +1,180 @@
+"""Closing each run exactly once: when asked, at exit, on SIGTERM, or to reuse its directory."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Protocol
+
+from evbus._exit import outcome, sigterm
+
+
+class Impatient(Protocol):
+    """Something that an `atexit` handler may be too late to close, such as a tracker's SDK."""
+
+    def _must_close_early(self) -> bool: ...
+
+
+impatient: weakref.WeakSet[Impatient] = weakref.WeakSet()
+_open: list[Ending] = []
+_traps: list[sigterm.Trap] = []  # at most one
+_trapping = threading.RLock()
+_terminating: set[int] = set()  # the threads that are acting on a SIGTERM
+_has_sigterm = False
+_finalizer_pid: int | None = None
+
+
+class Ending:
+    """The end of one run or bus."""
+
+    def __init__(
+        self,
+        end: Callable[[str, BaseException | None], None],
+        disown: Callable[[], None],
+        directory: Path | None = None,
+    ) -> None:
+        self.directory = directory
+        self._end, self._disown = end, disown
+        self._earlier_error = outcome.last_printed()
+        self._claims: list[tuple[int, object]] = []
+        self._is_done = False  # not an `Event`, whose lock a signal handler could find taken
+
+    def watch(self) -> None:
+        """Close it if the program does not."""
+        with _trapping:
+            _open.append(self)
+            _close_with_child()
+            _close_before_sdks()
+            if sigterm.is_free():
+                _release_trap()
+                _traps.append(sigterm.Trap(_terminate))
+
+    def close(self, status: str, error: BaseException | None = None) -> None:
+        """The first call does it, and a call from another thread waits for that one."""
+        if self._is_done:
+            return
+        claim = threading.get_ident(), object()
+        self._claims.append(claim)  # with no lock, as a signal handler may call this
+        if self._claims[0] is claim:
+            try:
+                self._end(status, error)
+            finally:
+                self._forget()
+                _obey_sigterm()
+        elif not self._is_closing_here():
+            while not self._is_done:
+                time.sleep(0.01)
+            _obey_sigterm()
+
+    def close_after(self, error: BaseException | None) -> None:
+        error = None if error is self._earlier_error else error
+        self.close(outcome.status_after(error), error)
+
+    def disown(self) -> None:
+        """This is a copy, and the original does the closing."""
+        self._is_done = True
+        self._disown()
+
+    def _is_closing_here(self) -> bool:
+        return bool(self._claims) and self._claims[0][0] == threading.get_ident()
+
+    def _forget(self) -> None:
+        self._is_done = True
+        with _trapping:
+            if self in _open:
+                _open.remove(self)
+            if not _open and not _has_sigterm:
+                _release_trap()
+
+
+def close_run_in(directory: Path) -> None:
+    """As when a notebook cell runs again."""
+    for ending in _open[:]:
+        if ending.directory and os.path.realpath(ending.directory) == os.path.realpath(directory):
+            ending.close_after(outcome.last_printed())
+
+
+def _release_trap() -> None:
+    while _traps:
+        _traps.pop().release()
+
+
+def _terminate() -> None:
+    global _has_sigterm
+    _has_sigterm = True
+    if any(ending._is_closing_here() for ending in _open):
+        return  # the handler interrupted `close`, which comes back here when it is done
+    _terminating.add(threading.get_ident())
+    try:
+        for ending in _open[::-1]:
+            ending.close("interrupted")
+    finally:
+        sigterm.die()
+
+
+def _obey_sigterm() -> None:
+    """One that came during a `close`, or that another thread is acting on."""
+    if _has_sigterm and threading.get_ident() not in _terminating:
+        _terminate()
+
+
+def _at_exit() -> None:
+    error = outcome.at_exit()
+    for ending in _open[::-1]:
+        ending.close_after(error)
+    _obey_sigterm()
+
+
+def _close_before_sdks() -> None:
+    """Tracker SDKs end in these hooks, which run before `atexit`, the newest first."""
+    if impatient:
+        with suppress(AttributeError, RuntimeError):
+            threading._register_atexit(_at_main_thread_end)  # type: ignore[attr-defined]
+
+
+def _at_main_thread_end() -> None:
+    """Only if a tracker needs it, as the program's exit handlers can then no longer log."""
+    pooled = getattr(sys.modules.get("concurrent.futures.thread"), "_threads_queues", ())
+    may_train = any(
+        not (thread.daemon or thread is threading.current_thread() or thread in pooled)
+        for thread in threading.enumerate()
+    )
+    if not may_train and any(each._must_close_early() for each in list(impatient)):
+        _at_exit()
+
+
+def _close_with_child() -> None:
+    """A `multiprocessing` child may end without `atexit`, but it runs that module's finalizers."""
+    global _finalizer_pid
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing and multiprocessing.parent_process() and _finalizer_pid != os.getpid():
+        from multiprocessing.util import Finalize
+
+        _finalizer_pid = os.getpid()
+        Finalize(None, _at_exit, exitpriority=1000)
+        outcome.watch_child(multiprocessing.current_process())
+
+
+def _in_forked_child() -> None:
+    global _trapping, _has_sigterm
+    _trapping, _has_sigterm = threading.RLock(), False
+    _terminating.clear()
+    while _traps:
+        _traps.pop().release(in_child=True)
+    sigterm.stop_holding()
+    while _open:
+        _open.pop().disown()
+
+
+atexit.register(_at_exit)  # at import, so that the program's own exit handlers can still log
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=sigterm.hold, after_in_parent=sigterm.stop_holding, after_in_child=_in_forked_child
+    )

@@ -1,0 +1,20 @@
+cimport cython
+from evbus._loop.loop cimport Loop, Scope, current, own_scope
+from evbus._loop.state cimport RunState
+from evbus._values.sizes cimport leading_dimension
+
+@cython.final
+cdef class Iteration:
+    cdef readonly Loop loop
+    cdef RunState _state
+    cdef object _split, _size, _total, _items, _ahead
+    cdef long long _accumulate, _length, _position, _left_in_step
+    cdef _begin(self, Loop loop, item)
+    cdef Loop _open(self)
+
+cpdef Loop loop_for_batch(RunState state, split)
+cpdef end_batch(Loop loop, original=*)
+cpdef start_by_hand(RunState state, long long step, split, original)
+cpdef end_by_hand(RunState state, long long step, split, double size, original)
+cdef Loop _open_batch(Scope scope, split)
+cdef Loop _begin_at(RunState state, long long step, split, original)

@@ -1,0 +1,142 @@
+"""A loop's batches, as they come: from an iterable, or one at a time."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from evbus._core import checks
+from evbus._loop.loop import Loop, Scope, current, own_scope
+from evbus._loop.state import RunState
+from evbus._values.sizes import leading_dimension
+
+
+class Iteration:
+    """One run through the source of `steps()`."""
+
+    def __init__(
+        self,
+        state: RunState,
+        split: str,
+        accumulate: int,
+        size: int | Callable[[Any], int] | None,
+        length: int | None,
+        total: int | None,
+    ) -> None:
+        self._state = state
+        self._split = split
+        self._accumulate = accumulate
+        self._size = size
+        self._length = -1 if length is None else length
+        self._total = total
+        self._position = self._left_in_step = 0
+        self._items: Iterator[Any] = iter(())
+        self._ahead: list[Any] | None = None  # the next item, or none, once `is_boundary` looked
+
+    def over(self, source: Any, on_start: Callable[[Iteration], None]) -> Iterator[Any]:
+        loop = self.loop = self._open()
+        on_start(self)
+        try:
+            loop.fetch()
+            self._items = iter(source)
+            for item in self._items if self._accumulate == 1 else self._with_lookahead():
+                self._begin(loop, item)
+                yield item
+                if loop.is_closed:  # the loop around this pass moved on, and it is taken up again
+                    loop = self._open()
+                else:
+                    loop.end(not self._left_in_step)
+                loop.fetch()
+        finally:
+            self._items = iter(())  # a loader's workers live as long as its iterator
+            loop.close(True)
+
+    def is_boundary(self) -> bool:
+        if self._left_in_step and self._length < 0 and self._ahead is None:
+            began = self.loop.timeline.training_time()
+            self._ahead = list(itertools.islice(self._items, 1))
+            self.loop.count_as_data(self.loop.timeline.training_time() - began)
+            if not self._ahead:
+                self._left_in_step = 0
+        return not self._left_in_step
+
+    def _begin(self, loop: Loop, item: Any) -> None:
+        self._position += 1
+        left = self._left_in_step or self._accumulate
+        self._left_in_step = 0 if self._position == self._length else left - 1
+        self.loop = loop  # only now, as a pass that is taken up again may have no batch left
+        size = self._size
+        if size is None:
+            size = leading_dimension(item)
+        elif type(size) is not int:
+            size = checks.optional_whole("size(item)", size(item), least=0)  # type: ignore[operator]
+        loop.begin(math.nan if size is None else size)
+
+    def _open(self) -> Loop:
+        total = self._total
+        if total is not None and self._split == "train":
+            total = -(-total // self._accumulate)
+        return Loop(own_scope(self._state), self._split, total, True)
+
+    def _with_lookahead(self) -> Iterator[Any]:
+        for item in self._items:
+            yield item
+            while self._ahead:
+                item, self._ahead = self._ahead[0], None
+                yield item
+
+
+def loop_for_batch(state: RunState, split: str) -> Loop:
+    """The loop that consecutive batches of `split` share."""
+    scope = own_scope(state)
+    if split != "train":
+        loop = scope.open_pass
+        is_same = loop is not None and not loop.is_entered and loop.info.split == split
+        if loop and is_same and (scope.in_pass is not None or loop.info.step == state.step):
+            return loop
+    elif scope.parent is None:
+        if scope.training is None:
+            scope.training = Loop(scope, split, None, False)
+        scope.end_pass()
+        return scope.training
+    return Loop(scope, split, None, False)
+
+
+def end_batch(loop: Loop, original: object = None) -> None:
+    if loop.in_batch:
+        loop.end(True, original)
+    loop.leave()
+    if not loop.is_timed:
+        loop.close()
+
+
+def start_by_hand(state: RunState, step: int, split: str, original: object) -> None:
+    """A published `StepStart`. The batch's size comes with its end, after the values it weighs."""
+    loop = _open_batch(current(state), split)
+    if loop is not None:
+        end_batch(loop)
+    _begin_at(state, step, split, original).awaits_weight = True
+
+
+def end_by_hand(state: RunState, step: int, split: str, size: float, original: object) -> None:
+    loop = _open_batch(current(state), split)
+    if loop is None:
+        loop = _begin_at(state, step, split, None)
+        loop.forget_wait()
+    loop.size = float(size)
+    end_batch(loop, original)
+
+
+def _open_batch(scope: Scope, split: str) -> Loop | None:
+    is_open = scope.awaits_weight and scope.prefix.split == split
+    return scope if is_open else None  # type: ignore[return-value]
+
+
+def _begin_at(state: RunState, step: int, split: str, original: object) -> Loop:
+    loop = loop_for_batch(state, split)
+    if loop.info.drives:
+        state.begin_next_at(step)
+    loop.begin(math.nan, original)
+    return loop

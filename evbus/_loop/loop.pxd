@@ -1,0 +1,47 @@
+cimport cython
+from evbus._bus.compact cimport BatchEnded, Compact, LoopInfo, StepBegan, stamp
+from evbus._loop.state cimport RunState, Timeline
+from evbus._values.names cimport Prefix
+
+cdef object _scopes
+cdef dict _NO_SCOPES
+
+cdef class Loop
+
+cdef class Scope:
+    cdef readonly RunState state
+    cdef readonly Timeline timeline
+    cdef readonly Scope parent
+    cdef readonly Prefix prefix
+    cdef readonly LoopInfo in_pass, result_of
+    cdef readonly double weight
+    cdef readonly bint is_entered
+    cdef public bint awaits_weight
+    cdef readonly object timer
+    cdef readonly list held_spans
+    cdef public Loop open_pass, training
+    cdef place(self, Compact event, long long step)
+    cpdef end_pass(self)
+
+cdef class Loop(Scope):
+    cdef readonly LoopInfo info
+    cdef readonly bint is_timed, is_closed, in_batch, in_step
+    cdef public double size
+    cdef double _began, _mark, _data_s, _moved_s
+    cdef long long _batches
+    cdef list _held
+    cdef place(self, Compact event, long long step)
+    cpdef enter(self)
+    @cython.locals(last=Scope, scope=Scope)
+    cpdef leave(self)
+    cpdef fetch(self)
+    @cython.locals(now=double, event=StepBegan)
+    cpdef begin(self, double size, original=*)
+    @cython.locals(now=double, event=BatchEnded)
+    cpdef end(self, bint ends_step, original=*)
+    cdef _release_spans(self)
+
+@cython.locals(scope=Scope)
+cpdef Scope current(RunState state)
+cpdef Scope own_scope(RunState state)
+cdef Scope _entered(Scope scope)

@@ -1,0 +1,33 @@
+cimport cython
+from evbus._bus.compact cimport SpanEnded, stamp
+from evbus._loop.loop cimport Loop, Scope, current, own_scope
+from evbus._loop.state cimport RunState, Timeline
+
+cdef object _newest
+
+@cython.final
+cdef class OpenSpan:
+    cdef readonly str name
+    cdef readonly OpenSpan outer
+    cdef readonly bint is_open, is_pause, is_repeat
+    cdef size_t run
+    cdef double began, breaks_s
+
+cdef class Span:
+    cdef RunState _state
+    cdef str _name
+    cdef size_t _run
+    cdef bint _is_pause
+    cdef OpenSpan _last
+    @cython.locals(entry=OpenSpan)
+    cdef OpenSpan _open(self, Timeline timeline)
+    cdef OpenSpan _close(self)
+    cdef OpenSpan _find(self, OpenSpan entry)
+
+@cython.final
+cdef class Pause(Span):
+    cdef Loop _earlier_pass
+
+cpdef OpenSpan still_open(OpenSpan span)
+@cython.locals(event=SpanEnded)
+cpdef SpanEnded span_event(Scope scope, name, double now, double seconds)

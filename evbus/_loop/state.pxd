@@ -1,0 +1,28 @@
+cimport cython
+from evbus._bus.compact cimport Compact, stamp
+from evbus._bus.dispatcher cimport Dispatcher
+
+cdef class Timeline
+
+@cython.final
+cdef class RunState:
+    cdef readonly Dispatcher dispatcher
+    cdef readonly object names, clock, loop_numbers
+    cdef readonly dict last_pass
+    cdef public long long step, bare_logs, lost_values
+    cdef public object bare_steps, look_for_ranks
+    cdef public Timeline driver
+    cdef public bint merges_all_ranks
+    cdef set _reasons
+    cdef long long _sets, _done
+    cpdef drive(self)
+    cpdef begin_next_at(self, long long step)
+
+@cython.final
+cdef class Timeline:
+    cdef readonly RunState state
+    cdef readonly double breaks_s
+    cdef public double progress_at
+    cdef public long long inner_step, inner_batches
+    cdef public object thread, last_loop, device_times, scope, span
+    cpdef double training_time(self)

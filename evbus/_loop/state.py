@@ -1,0 +1,129 @@
+"""What all of a run's loops and calls share: the step, the names, the clock and the bus."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, Final
+
+from evbus._bus import caller
+from evbus._bus.compact import Compact, stamp
+from evbus._bus.dispatcher import Dispatcher
+from evbus._bus.internal import Break, StepSet
+from evbus._core.clock import Clock
+from evbus._core.events import Alert
+from evbus._values.names import Names
+
+_TELLING_SETS: Final = 4  # the first few times that the step is set may say where a resume begins
+
+
+class RunState:
+    """Until the program drives the step, each bare `log` call is a step of its own."""
+
+    def __init__(self, dispatcher: Dispatcher, names: Names, clock: Clock) -> None:
+        self.dispatcher = dispatcher
+        self.names = names
+        self.clock = clock
+        self.step = 0
+        self.bare_steps: Iterator[int] | None = itertools.count()  # None once the step is driven
+        self.bare_logs = 0
+        self.driver: Timeline | None = None  # the one that last moved the step
+        self.loop_numbers = itertools.count(1)
+        self.last_pass: dict[str, int] = {}  # its step, by split
+        self.lost_values = 0  # that never arrived from a device
+        self.merges_all_ranks = False  # so the parts of a DTensor add up to the whole
+        self.look_for_ranks: Callable[[], None] = lambda: None
+        self._reasons: set[str] = set()
+        self._sets = 0
+        self._done = 0  # where driving starts from, whatever bare logs have counted to
+
+    def lose(self, values: int, why: str) -> None:
+        """Count values as dropped, and give each reason once. From any thread."""
+        self.lost_values += values
+        if why not in self._reasons:
+            self._reasons.add(why)
+            self.dispatcher.post_first(Alert(kind="dropped", text=why, step=self.step))
+
+    def drive(self) -> None:
+        """The program takes charge of the step."""
+        if self.bare_steps is not None:
+            self.bare_steps = None
+            self._jump(self._done, False)
+
+    def drive_to(self, step: int) -> bool:
+        """Take charge because `log` named `step`. False for a past step, or for a subscriber."""
+        if caller.serves_anyone() or (self.bare_logs > self._done and step < self.step):
+            return False
+        self._done = max(self._done, step)
+        self.bare_steps, self.step = None, self._done
+        if self.bare_logs > self._done:
+            self._jump(self._done, False)
+        return True
+
+    def begin_next_at(self, step: int) -> None:
+        """Make `step` the next to begin. It may be the current one again."""
+        self.drive()
+        if step < self.step:
+            self._jump(step, False)
+        self.step = step - 1
+
+    def set_step(self, step: int) -> None:
+        self._sets += 1
+        if self.bare_steps is not None or step < self.step or self._sets <= _TELLING_SETS:
+            self.bare_steps = None
+            self._jump(step, True)
+        elif step > self.step:  # some programs count their steps this way
+            event = Compact.__new__(Compact)
+            stamp(event, self.clock(), None)
+            self.step = event.step = step
+            event.moves_step = True
+            self.dispatcher.post(event)
+
+    def restore(self, step: int, bare_logs: int | None) -> None:
+        """From a checkpoint. `bare_logs` is None if the step was driven when it was saved."""
+        self._done = step if bare_logs is None else 0
+        if self.bare_steps is None:
+            self._jump(step, True)
+            return
+        if bare_logs and bare_logs < self.bare_logs:  # going back, if only by the open row
+            self._jump(bare_logs - 1, False)
+        self.bare_logs = step if bare_logs is None else bare_logs
+        self.bare_steps = itertools.count(self.bare_logs)
+        self._jump(self.bare_logs, bare_logs is None)
+        self.step = step
+
+    def _jump(self, step: int, is_declared: bool) -> None:
+        self.step = step
+        self.dispatcher.post(StepSet(step, is_declared))
+
+
+class Timeline:
+    """The time of one thread's or task's loops.
+
+    Each has its own, so a validation that runs beside the training is never taken off its steps.
+    """
+
+    def __init__(self, state: RunState, thread: int) -> None:
+        self.state = state
+        self.thread = thread
+        self.breaks_s = 0.0  # in passes and pauses that have ended
+        self.last_loop: tuple[int, float] | None = None  # its steps and its end, until the next
+        self.inner_step = self.inner_batches = 0  # of `train` loops inside that one step
+        self.device_times: Any = None  # a `DeviceTimes`, once a device is in use
+        # What the stall alert reads, from the bus's thread.
+        self.progress_at: float = state.clock()
+        self.scope: Any = None  # the `Loop` that was entered last
+        self.span: Any = None  # the `OpenSpan` that began last
+
+    def training_time(self) -> float:
+        """A clock that leaves out finished passes and pauses."""
+        now: float = self.state.clock()
+        return now - self.breaks_s
+
+    def leave_out(self, name: str, seconds: float, step: int, is_pause: bool) -> None:
+        """Take a break off the training time. Measured on that clock, breaks never count twice."""
+        self.breaks_s += seconds
+        self.progress_at = self.state.clock()
+        if self.state.driver is None or self.state.driver is self:
+            period = self.last_loop[0] if self.last_loop else 0
+            self.state.dispatcher.post(Break(name, is_pause, step, seconds, period))

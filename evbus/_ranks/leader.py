@@ -1,0 +1,230 @@
+"""Rank 0: merge every rank's points, and pass on the others' alerts and errors."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections import deque
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
+from typing import Final
+
+from evbus._bus.internal import Emit, Report
+from evbus._core.checks import MAX_STEP
+from evbus._core.clock import Deadline
+from evbus._core.events import Alert
+from evbus._ranks import wire
+from evbus._ranks.across import combine_totals
+from evbus._ranks.alone import Alone
+from evbus._ranks.collector import Collector
+from evbus._ranks.link import RunId
+from evbus._ranks.member import Member
+from evbus._ranks.merger import Merger, Standing
+from evbus._ranks.pace import Pace
+from evbus._ranks.roster import Roster
+from evbus._ranks.stacks import Traces
+from evbus._ranks.wire import NEVER, Letter, Place, Totals
+from evbus._subscribers.alerts.limit import KINDS, Limit
+from evbus._subscribers.events import MergedRows, RankRows, RowsGoOn
+from evbus._subscribers.position import Position
+from evbus._values.names import ETA, Names
+from evbus._values.points import Series, StepRow, count_points
+from evbus._values.scalars import NotScalar
+
+_ABOUT_OTHERS: Final = ("rank_lost", "straggler")
+
+
+class Leader(Member):
+    def __init__(
+        self,
+        emit: Emit,
+        position: Position,
+        last_done: Callable[[], int],
+        run: RunId,
+        report: Report,
+        names: Names,
+        chosen: Container[int] | None,
+    ) -> None:
+        """Only `chosen` ranks' values and counts are merged."""
+        super().__init__(emit, position, last_done)
+        self.link: Collector = Collector(run)
+        self._report, self._names, self._chosen = report, names, chosen
+        self._merger = Merger()
+        self._pace = Pace()
+        self._limit, self._traces = Limit(self._now), Traces()  # for the other ranks' alerts
+        self._roster = Roster(self.link)
+        self._series: dict[int, list[Series | None]] = {}  # by rank, for each of its numbers
+        self._rewinds: deque[tuple[int, int, bool]] = deque()  # era, step, declared
+        self._output_era = 0
+        self._is_through = self._is_finished = False  # this rank's training, and the merging
+
+    def take(self, rows: list[StepRow]) -> None:
+        self._add(0, [_in_era(row, self._era) for row in rows] if self._era else rows)
+        if self.link.job is None:
+            self._release(force=True)
+
+    def remember(self, rows: list[StepRow]) -> None:
+        """The sinks had these before the job came to light, and other ranks may yet revise them."""
+        self._add(0, rows)
+        self._merger.release(self._standing(), self._now(), force=True)
+
+    def alert(self, alert: Alert) -> None:
+        # A run can break before any other rank has been heard from.
+        is_one_of_many = self.link.has_company or (self.link.job and alert.kind in KINDS)
+        if is_one_of_many and alert.kind not in _ABOUT_OTHERS:
+            alert = dataclasses.replace(alert, text=f"rank 0: {alert.text}")
+        super().alert(alert)
+
+    def error(self, step: int, trace: str) -> None:
+        if labelled := self._traces.label(0, trace) if self.link.job else trace:
+            super().error(step, labelled)
+
+    def set_step(self, step: int, *, declared: bool, is_rewind: bool) -> None:
+        if is_rewind:
+            self._next_era()
+        if is_rewind or self._rewinds:  # the output hears of it after the rows before it
+            self._rewinds.append((self._era, step, declared))
+        else:
+            self._emit(RowsGoOn(step, declared))
+
+    def tick(self) -> None:
+        if not self._is_finished:
+            self._read_letters(self._pace.ahead)
+            self._pace.review(self._now())
+            self._count_held_alerts(is_last=False)
+            self._release()
+            for news in self._roster.losses(self._now()):
+                self._report("rank_lost", news)
+
+    def flush(self) -> None:
+        """Rows that lack other ranks go to the sinks as they stand, and again when whole."""
+        self._read_letters()
+        self._release()
+        rows = self._merger.peek(self._standing())
+        if rows := [wire.in_steps(row) for row in rows if _era_of(row) == self._output_era]:
+            self._emit(MergedRows(rows, self._world(), is_repeat=True))
+
+    def end(self, status: str, step: int, losses: str) -> None:
+        self._is_through = status == "finished"
+
+    def finish(self, status: str) -> str:
+        self._read_letters()
+        self._release(force=True)
+        self._is_finished = True
+        self._count_held_alerts(is_last=True)
+        for news in self._roster.losses(self._now(), is_last=True):
+            self._report("rank_lost", news)
+        statuses = {status, *self._roster.statuses.values()}
+        return next((worst for worst in ("failed", "interrupted") if worst in statuses), status)
+
+    def exchange(self, sample: Mapping[str, float]) -> Sequence[Mapping[str, float]]:
+        return self.link.samples()
+
+    def furthest(self) -> int:
+        moment = self._roster.furthest()
+        return moment & MAX_STEP if moment >= self._era else 0
+
+    def overdue(self) -> list[StepRow]:
+        return [*map(wire.in_steps, self._merger.overdue(self._standing, self._now()))]
+
+    def waiting_passes(self) -> Collection[int]:
+        return {moment & MAX_STEP for moment in self._merger.waiting_passes()}
+
+    def is_behind(self) -> bool:
+        return 0 in self._pace.ahead
+
+    def part(self, status: str, deadline: Deadline) -> None:
+        self.link.close(deadline, is_patient=status == "finished")
+        self._has_parted = True
+
+    def _has_company(self) -> bool:
+        return self.link.has_company if self._has_parted else self.link.job is not None
+
+    def _agree(self, question: str, totals: Totals, deadline: Deadline) -> dict[str, float]:
+        def merge(others: Mapping[int, Totals]) -> dict[str, float]:
+            everyone = {0: totals, **others}.items()
+            return combine_totals({rank: each for rank, each in everyone if self._counts(rank)})
+
+        return self.link.agree(question, merge, deadline)
+
+    def _counts(self, rank: int) -> bool:
+        return self._chosen is None or rank in self._chosen or self.link.job is None
+
+    def _world(self) -> int:
+        return 1 + len(self.link.peers) * self.link.has_company
+
+    def _add(self, rank: int, rows: list[StepRow]) -> None:
+        if not self._counts(rank):
+            rows = [times for row in rows if (times := _times_of(row)).points]
+        if rows:
+            self._emit(RankRows(rank, rows, 1 + len(self.link.peers)))
+            self._pace.take(rank, max(row.step for row in rows), count_points(rows), self._now())
+            self.lost += self._merger.add(rank, rows, self._now())
+
+    def _read_letters(self, held: Container[int] = ()) -> None:
+        for rank, letter in self.link.letters(held):
+            self._add(rank, self._rows_of(rank, letter))
+            self._roster.take(rank, letter)
+            for kind, step, text in letter.notes:
+                if kind:
+                    alert = Alert(kind=kind, step=step, text=f"rank {rank}: {text}")
+                    if self._limit.admits(alert):
+                        Alone.alert(self, alert)
+                elif labelled := self._traces.label(rank, text):
+                    Alone.error(self, step, labelled)
+
+    def _count_held_alerts(self, *, is_last: bool) -> None:
+        for alert in self._limit.counts(is_last=is_last):
+            Alone.alert(self, alert)
+
+    def _rows_of(self, rank: int, letter: Letter) -> list[StepRow]:
+        series = self._series.setdefault(rank, [])
+        series += map(self._admit, letter.names)
+        return wire.unpack_rows(letter.body, series)
+
+    def _admit(self, name: str) -> Series | None:
+        try:
+            return None if name == ETA else self._names.admit(name)
+        except NotScalar:
+            self._names.rejected += 1
+            return None
+
+    def _standing(self) -> Standing:
+        own = Place(NEVER, NEVER) if self._is_through else self._place()
+        return self._roster.standing(own, self._now())
+
+    def _release(self, *, force: bool = False) -> None:
+        if self._merger.is_idle:
+            return
+        released = self._merger.release(self._standing(), self._now(), force=force)
+        for era, rows in itertools.groupby(released, _era_of):
+            self._deliver(era, list(rows))
+
+    def _deliver(self, era: int, rows: list[StepRow]) -> None:
+        while self._rewinds and self._rewinds[0][0] <= era:
+            self._output_era, step, declared = self._rewinds.popleft()
+            self._emit(RowsGoOn(step, declared))
+        if era < self._output_era:  # it would pass for a point of the new history
+            self.lost += count_points(rows)
+        else:
+            self._emit(MergedRows([*map(wire.in_steps, rows)], self._world()))
+
+
+def _era_of(row: StepRow) -> int:
+    return row.step & ~MAX_STEP
+
+
+def _in_era(row: StepRow, era: int) -> StepRow:
+    moved = row.with_points(row.points)
+    moved.step += era
+    return moved
+
+
+def _times_of(row: StepRow) -> StepRow:
+    """Times come from all ranks, also from those whose values are not merged."""
+    return row.with_points(
+        [
+            point
+            for point in row.points
+            if point.rule.role in ("step_time", "duration") or point.series.name == ETA
+        ]
+    )

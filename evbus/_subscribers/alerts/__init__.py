@@ -1,0 +1,1 @@
+"""The checks that say when a run is broken."""

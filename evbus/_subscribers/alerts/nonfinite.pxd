@@ -1,0 +1,9 @@
+cimport cython
+from evbus._values.points cimport Point, StepRow, is_finite
+
+@cython.final
+cdef class Nonfinite:
+    cdef object _alert
+    cdef set _bad, _reported
+    cdef dict _newly_bad(self, list[StepRow] rows)
+    cdef bint _turns_bad(self, Point point)

@@ -1,0 +1,62 @@
+"""`nonfinite`: a value that the program logged has turned NaN or infinite."""
+
+from __future__ import annotations
+
+import math
+from typing import Final
+
+from evbus._bus.internal import Handlers
+from evbus._core import text
+from evbus._core.events import Alert
+from evbus._subscribers.alerts.limit import Raise
+from evbus._subscribers.events import OwnRows
+from evbus._values.points import Point, Series, StepRow, is_finite
+
+_NAMED: Final = 3
+
+
+class Nonfinite:
+    """One alert for the names whose stretches begin at one step."""
+
+    def __init__(self, alert: Raise) -> None:
+        self._alert = alert
+        self._bad: set[Series] = set()  # whose latest value is not finite
+        self._reported: set[str] = set()
+
+    def handlers(self) -> Handlers:
+        return {OwnRows: self._take}
+
+    def _take(self, event: OwnRows) -> None:
+        for step, values in sorted(self._newly_bad(event.rows).items()):
+            alert = Alert(kind="nonfinite", step=step, text=_words(step, values))
+            self._alert(alert, is_repeat=self._reported.issuperset(values))
+            self._reported.update(values)
+
+    def _newly_bad(self, rows: list[StepRow]) -> dict[int, dict[str, float]]:
+        by_step: dict[int, dict[str, float]] = {}
+        for row in rows:
+            for point in row.points:
+                if (self._bad or not is_finite(point.value)) and self._turns_bad(point):
+                    by_step.setdefault(row.step, {})[point.series.name] = point.value
+        return by_step
+
+    def _turns_bad(self, point: Point) -> bool:
+        if not point.rule.is_logged or point.weight == 0.0:  # an empty batch's NaN is no fault
+            return False
+        if is_finite(point.value):
+            self._bad.discard(point.series)
+            return False
+        is_new = point.series not in self._bad
+        self._bad.add(point.series)
+        return is_new and not point.series.name.startswith("system/")
+
+
+def _words(step: int, values: dict[str, float]) -> str:
+    first, *others = sorted(values, key=lambda name: "loss" not in name)
+    value = "NaN" if math.isnan(values[first]) else f"{values[first]}inity"
+    words = f"{first} became {value} at step {step}"
+    if others:
+        words += f"; also not finite: {', '.join(others[:_NAMED])}"
+    if len(others) > _NAMED:
+        words += f" and {text.counted(len(others) - _NAMED, 'more name')}"
+    return text.one_line(words)

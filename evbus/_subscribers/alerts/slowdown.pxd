@@ -1,0 +1,15 @@
+cimport cython
+from evbus._values.points cimport Point, StepRow
+
+cdef str _NAME
+cdef int _BLOCK
+
+@cython.final
+cdef class Slowdown:
+    cdef object _alert, _recent, _stretch
+    cdef long long _steps, _first_slow, _until_review
+    cdef double _seconds, _baseline, _limit_s, _trained_s
+    cdef bint _is_warm
+    cdef _take_rows(self, list[StepRow] rows)
+    cdef _end_block(self, double mean)
+    cdef _remember(self, list means)

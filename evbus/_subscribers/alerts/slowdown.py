@@ -1,0 +1,117 @@
+"""`slowdown`: steps take much longer than they did, and keep doing so."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Final
+
+from evbus._bus.internal import Handlers
+from evbus._core import text
+from evbus._core.events import Alert
+from evbus._subscribers.alerts.limit import Raise
+from evbus._subscribers.events import OwnRows
+from evbus._values.points import StepRow
+
+_NAME: Final = "time/train/step"
+
+# Means of blocks, since a loader's workers or a device may delay only every few steps.
+_BLOCK: Final = 10
+_RECENT: Final = 200  # blocks, whose median is the baseline
+_LEAST_BASELINE: Final = 3  # blocks, after the first
+_LEAST_STRETCH: Final = 4  # blocks
+_LEAST_STEP_S: Final = 30e-6  # a faster loop only logs, and is slowed by waiting for the encoders
+_SLOW: Final = 1.5
+_SLOW_S: Final = 20.0
+_STEEP: Final = 2.5
+_STEEP_S: Final = 2.0
+# The longer a run, the more of a busy machine's bad moments it meets.
+_SHARE_OF_RUN: Final = 0.2
+_LONG_S: Final = 60.0
+
+
+@dataclass(slots=True)
+class _Stretch:
+    step: int
+    means: deque[float] = field(default_factory=lambda: deque(maxlen=_RECENT))
+    seconds: float = 0.0
+    steep_blocks: int = 0  # the latest, in a row
+    steep_s: float = 0.0
+
+
+class Slowdown:
+    def __init__(self, alert: Raise) -> None:
+        self._alert = alert
+        # The block under way: its steps and seconds, and the first of them that was slow.
+        self._steps = 0
+        self._seconds = 0.0
+        self._first_slow = -1
+        self._recent: deque[float] = deque(maxlen=_RECENT)
+        self._baseline = self._limit_s = math.inf
+        self._until_review = _LEAST_BASELINE
+        self._trained_s = 0.0
+        self._is_warm = False
+        self._stretch: _Stretch | None = None
+
+    def handlers(self) -> Handlers:
+        return {OwnRows: self._take}
+
+    def _take(self, event: OwnRows) -> None:
+        self._take_rows(event.rows)
+
+    def _take_rows(self, rows: list[StepRow]) -> None:
+        for row in rows:
+            last = row.points[-1]  # where a row has its step's time
+            if last.series.name != _NAME or row.is_partial:
+                continue
+            self._steps += 1
+            self._seconds += last.value
+            if self._first_slow < 0 and last.value > self._limit_s:
+                self._first_slow = row.step
+            if self._steps == _BLOCK:
+                self._end_block(self._seconds / _BLOCK)
+                self._steps, self._seconds, self._first_slow = 0, 0.0, -1
+
+    def _end_block(self, mean: float) -> None:
+        if not self._is_warm:
+            self._is_warm = True
+        elif mean > self._limit_s:
+            self._stretch = self._stretch or _Stretch(self._first_slow)
+            self._extend(self._stretch, mean)
+        elif self._stretch is None:
+            self._remember([mean])
+        else:  # it was only a hiccup
+            hiccup, self._stretch = self._stretch, None
+            self._remember([*hiccup.means, mean])
+
+    def _remember(self, means: list[float]) -> None:
+        self._recent.extend(means)
+        self._trained_s += sum(means) * _BLOCK
+        self._until_review -= len(means)
+        if self._until_review <= 0:
+            typical_s = statistics.median(self._recent)
+            self._baseline = typical_s if typical_s > _LEAST_STEP_S else math.inf
+            self._limit_s = _SLOW * self._baseline
+            self._until_review = len(self._recent) // 2
+
+    def _extend(self, stretch: _Stretch, mean: float) -> None:
+        stretch.means.append(mean)
+        stretch.seconds += mean * _BLOCK
+        is_steep = mean > _STEEP * self._baseline
+        stretch.steep_blocks = (stretch.steep_blocks + 1) * is_steep
+        stretch.steep_s = (stretch.steep_s + mean * _BLOCK) * is_steep
+        least_s = min(_SHARE_OF_RUN * self._trained_s, _LONG_S)
+        if (len(stretch.means) >= _LEAST_STRETCH and stretch.seconds >= max(_SLOW_S, least_s)) or (
+            stretch.steep_blocks >= _LEAST_STRETCH and stretch.steep_s >= max(_STEEP_S, least_s)
+        ):
+            was, now = self._baseline, statistics.median(stretch.means)
+            words = (
+                f"steps have been {now / was:.1f} times slower since step {stretch.step}: "
+                f"{text.duration(now)}, up from {text.duration(was)}"
+            )
+            self._alert(Alert(kind="slowdown", step=stretch.step, text=words))
+            self._recent.clear()  # the new pace is the baseline, so it is said once
+            self._stretch, self._until_review = None, 0
+            self._remember([*stretch.means])

@@ -1,0 +1,20 @@
+cimport cython
+from evbus._values.points cimport Point, StepRow, is_finite
+
+cdef long long _WARM_UP
+cdef double _SUSPECT, _DECAY, _FLOOR
+
+@cython.final
+cdef class Curve:
+    cdef public bint is_training, is_watched, was_up, was_reported
+    cdef public long long count, turns, climbed_at
+    cdef public double last, before_last, last_weight, bar, floor, base, usual
+
+@cython.final
+cdef class Spike:
+    cdef object _alert
+    cdef list[Curve] _curves
+    cdef _take_rows(self, list[StepRow] rows)
+    @cython.locals(value=double)
+    cdef _follow(self, Curve curve, Point point)
+    cdef bint _climb(self, Curve curve, Point point)

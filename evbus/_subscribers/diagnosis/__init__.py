@@ -1,0 +1,1 @@
+"""Where the time went, which rank the others wait for, and the verdict."""

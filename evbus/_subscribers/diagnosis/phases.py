@@ -1,0 +1,132 @@
+"""Each rank's typical time in each phase of a training step: data, the model, and each span."""
+
+from __future__ import annotations
+
+from typing import Final
+
+from evbus._values.points import Point, Series, StepRow
+
+STEP: Final = "step"
+DATA: Final = "data"
+MODEL: Final = "model"
+WARM_UP_STEPS: Final = 3  # workers start, kernels compile, and DDP rebuilds its buckets
+_MAX_PHASES: Final = 64
+
+
+def of_span(name: str) -> str:
+    """A span's name as a phase."""
+    return f"{name}_span" if name in (STEP, MODEL) else name
+
+
+class Phase:
+    def __init__(self, name: str, number: int, on_device: bool) -> None:
+        self.name = name
+        self.number = number  # 0 for the whole step and 1 for data; -1 if it is no phase
+        self.on_device = on_device
+
+
+class Phases:
+    """Which phase each series is the time of."""
+
+    def __init__(self) -> None:
+        self.names = [STEP, DATA]
+        self._by_series: list[Phase] = []  # None for one that has not been seen
+
+    def of(self, series: Series) -> Phase:
+        while series.index >= len(self._by_series):
+            self._by_series.append(None)  # type: ignore[arg-type]
+        phase = self._by_series[series.index]
+        if phase is None:
+            phase = self._by_series[series.index] = self._parse(series.name)
+        return phase
+
+    def _parse(self, series: str) -> Phase:
+        source, _, name = series.partition("/train/")
+        is_phase = source == "device" or (source == "time" and name in (STEP, DATA))
+        if (source == "span" and name != DATA) or (source == "device" and name == MODEL):
+            is_phase, name = True, of_span(name)  # a span named `data` is in the wait already
+        if is_phase and name not in self.names and len(self.names) < _MAX_PHASES:
+            self.names.append(name)
+        is_phase = is_phase and name in self.names
+        return Phase(name, self.names.index(name) if is_phase else -1, source == "device")
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.total = self.longest = 0.0
+
+    def add(self, seconds: float) -> None:
+        self.total += seconds
+        if seconds > self.longest:
+            self.longest = seconds
+
+
+class RankTimes:
+    """One rank's steps, on the host's clock or on the device's."""
+
+    def __init__(self) -> None:
+        self.steps = -WARM_UP_STEPS
+        self.last_step = -1
+        self.tallies: list[Tally] = [Tally(), Tally()]  # by phase, with the model's in place of 0
+
+    def typical(self, names: list[str]) -> dict[str, float]:
+        """Each phase's longest time is left out: one hiccup is no cause."""
+        means = [max(each.total - each.longest, 0.0) / (self.steps - 1) for each in self.tallies]
+        spans = {name: mean for name, mean in zip(names[2:], means[2:], strict=False) if mean}
+        return {DATA: means[1], MODEL: means[0], **spans}
+
+
+class Typical:
+    def __init__(self) -> None:
+        self.has_device = False
+        self._phases = Phases()
+        self._ranks: dict[int, tuple[RankTimes, RankTimes]] = {}
+
+    def take(self, rank: int, rows: list[StepRow]) -> None:
+        if rank not in self._ranks:
+            self._ranks[rank] = RankTimes(), RankTimes()
+        host, device = self._ranks[rank]
+        for row in rows:
+            if not row.is_partial and self._add(host, row, False):
+                self._add(device, row, True)
+
+    def steps(self, on_device: bool) -> int:
+        return max([0] + [times[on_device].steps for times in self._ranks.values()])
+
+    def by_rank(self, on_device: bool) -> dict[int, dict[str, float]]:
+        return {
+            rank: times[on_device].typical(self._phases.names)
+            for rank, times in sorted(self._ranks.items())
+            if times[on_device].steps > 1
+        }
+
+    def _add(self, times: RankTimes, row: StepRow, on_device: bool) -> bool:
+        """Count the row if it has a step's time on this clock. True if it has the other's times."""
+        step_s, data_s, has_other = -1.0, 0.0, False
+        for point in row.points:
+            if not point.rule.is_logged:
+                phase = self._phases.of(point.series)
+                if phase.on_device != on_device:
+                    has_other = True
+                elif phase.number == 0:
+                    step_s = point.value
+                elif phase.number == 1:
+                    data_s = point.value
+        if step_s < 0.0 or row.step == times.last_step:
+            return has_other
+        self.has_device |= on_device
+        times.last_step = row.step
+        times.steps += 1
+        if times.steps > 0:
+            times.tallies[0].add(max(step_s - data_s, 0.0))
+            for point in row.points:
+                if not point.rule.is_logged:
+                    self._add_phase(times, point, on_device)
+        return has_other
+
+    def _add_phase(self, times: RankTimes, point: Point, on_device: bool) -> None:
+        phase = self._phases.of(point.series)
+        if phase.number > 0 and phase.on_device == on_device:
+            while phase.number >= len(times.tallies):
+                times.tallies.append(Tally())
+            times.tallies[phase.number].add(point.value)

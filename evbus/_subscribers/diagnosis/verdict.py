@@ -1,0 +1,152 @@
+"""What limits a run: the evidence, and one next step."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Final, NamedTuple
+
+from evbus._core import text
+from evbus._subscribers.diagnosis.phases import DATA, MODEL, WARM_UP_STEPS
+from evbus._subscribers.diagnosis.stragglers import Lag
+
+LEAST_STEPS: Final = 7  # after the warm-up
+
+_LEAST_S: Final = 0.1
+_LEAST_STEP_S: Final = 100e-6  # a shorter step is largely the timing of it
+_BOUND: Final = 0.25  # the share that makes waiting, or breaks, the verdict
+
+PerStep = Mapping[str, float]  # typical seconds, by phase
+
+
+class Verdict(NamedTuple):
+    kind: str
+    text: str
+    rank: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Evidence:
+    steps: int  # all that were timed
+    samples: int  # those behind `ranks`
+    ranks: Mapping[int, PerStep]  # on the device's clock where there is one
+    on_device: bool
+    host: PerStep  # of this rank
+    breaks_s: Mapping[tuple[str, bool], float]  # by name, is_pause
+    gaps_s: float  # between training loops, outside any pass or pause
+    straggler: Lag | None
+
+
+def judge(evidence: Evidence) -> Verdict:
+    if lag := evidence.straggler:
+        said = lag.describe()
+        part = "storage, loader workers and shard" if lag.phase == DATA else "device and its inputs"
+        advice = f"Check rank {lag.rank}'s {part}."
+        return Verdict("straggler", f"R{said[1:]}. {advice}", lag.rank)
+    if not evidence.steps:
+        return _unknown("No training step was timed. Loop over run.steps(loader).")
+    if evidence.steps < WARM_UP_STEPS + LEAST_STEPS or not evidence.host:
+        return _unknown(f"Too little to judge: {text.counted(evidence.steps, 'step')}. Run longer.")
+
+    training_s = evidence.steps * _step_s(evidence.host)  # as if there had been no warm-up
+    breaks_s = sum(evidence.breaks_s.values())
+    whole_s = training_s + breaks_s + evidence.gaps_s
+    if whole_s < _LEAST_S:
+        return _unknown(f"Too little to judge: {text.duration(whole_s)} of training. Run longer.")
+    if evidence.gaps_s > whole_s / 2:
+        return _unknown(
+            f"{_percent(evidence.gaps_s, whole_s)} of the time passes between training loops, "
+            "where nothing is timed. Wrap that work in run.paused(name)."
+        )
+    has_samples = evidence.samples >= LEAST_STEPS
+    waiting_s = training_s * _data_share(middle(evidence.ranks)) if has_samples else 0.0
+    if breaks_s >= max(_BOUND * whole_s, waiting_s):
+        return _pause_bound(evidence, whole_s)
+    if not has_samples:
+        return _unknown(
+            "Too few steps were timed on the device, and the host's times show only launches. "
+            "Run longer."
+        )
+    return _within_steps(evidence)
+
+
+def middle(ranks: Mapping[int, PerStep]) -> PerStep:
+    """The rank that waits for data as most do."""
+    return sorted(ranks.values(), key=_data_share)[(len(ranks) - 1) // 2]
+
+
+def _within_steps(evidence: Evidence) -> Verdict:
+    usual = middle(evidence.ranks)
+    step_s = _step_s(usual)
+    if step_s < _LEAST_STEP_S:
+        return _unknown(
+            f"Steps of {text.duration(step_s)} are too short to divide. "
+            "Put the training work inside the loop over run.steps(loader)."
+        )
+    of_step = f"of each {text.duration(step_s)} step"
+    if _data_share(usual) >= _BOUND:
+        who = "The device idles" if evidence.on_device else "The loop waits"
+        return Verdict(
+            "input_bound",
+            f"{who} for data {text.duration(usual[DATA])} {of_step} "
+            f"({_percent(usual[DATA], step_s)}). Give the loader more workers, and keep them "
+            "between epochs (num_workers, persistent_workers).",
+        )
+    rank, worst = max(evidence.ranks.items(), key=lambda item: _data_share(item[1]))
+    if _data_share(worst) >= _BOUND + _data_share(usual):
+        return _unknown(
+            f"Rank {rank} waits {text.duration(worst[DATA])} a step for data, against "
+            f"{text.duration(usual[DATA])}, but the others were not seen to wait for it steadily. "
+            "Compare the ranks over a longer run."
+        )
+    return Verdict("compute_bound", _compute_bound(evidence, usual, of_step))
+
+
+def _compute_bound(evidence: Evidence, usual: PerStep, of_step: str) -> str:
+    step_s = _step_s(usual)
+    said = (
+        f"The model takes {_percent(usual[MODEL], step_s)} {of_step}"
+        f"{' on the device' if evidence.on_device else ''}, "
+        f"and waiting for data {_percent(usual[DATA], step_s)}."
+    )
+    if evidence.on_device and _data_share(evidence.host) >= _BOUND:
+        said += f" The device's work hides the host's {text.duration(evidence.host[DATA])} wait."
+    spans = {name: seconds for name, seconds in usual.items() if name not in (DATA, MODEL)}
+    for name, is_pause in evidence.breaks_s:
+        if is_pause:
+            spans.pop(name, None)
+    if len(evidence.ranks) > 1:
+        said += " That includes waiting for other ranks"
+        said += "." if spans else ", and with no spans a rank with a slow model cannot be seen."
+    longest = max(spans, key=spans.__getitem__, default=None)
+    if longest is None or spans[longest] < _BOUND * step_s:
+        return f"{said} Put run.span(name) around forward, backward and the optimizer."
+    share = _percent(spans[longest], step_s)
+    return f"{said} Profile {text.one_line(longest)}, the longest span ({share})."
+
+
+def _pause_bound(evidence: Evidence, whole_s: float) -> Verdict:
+    (name, is_pause), seconds = max(evidence.breaks_s.items(), key=lambda item: item[1])
+    name, breaks_s = text.one_line(name), sum(evidence.breaks_s.values())
+    advice = "or in the background" if is_pause else "or on fewer batches"
+    return Verdict(
+        "pause_bound",
+        f"Training stands still {_percent(breaks_s, whole_s)} of the time, "
+        f"{text.duration(seconds)} of it for {name}. Run {name} less often, {advice}.",
+    )
+
+
+def _unknown(reason: str) -> Verdict:
+    return Verdict("unknown", reason)
+
+
+def _step_s(phases: PerStep) -> float:
+    return phases[DATA] + phases[MODEL]
+
+
+def _data_share(phases: PerStep) -> float:
+    return phases[DATA] / (_step_s(phases) or 1.0)
+
+
+def _percent(part: float, whole: float) -> str:
+    return f"{100 * part / whole:.0f}%"

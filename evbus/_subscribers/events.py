@@ -1,0 +1,141 @@
+"""What evbus's own subscribers publish for each other. They also publish `Note`s, for sinks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from evbus._values.points import StepRow
+from evbus.sinks._base import Note, Row
+
+# Rows. Each event has at least one.
+
+
+@dataclass(slots=True)
+class OwnRows:
+    """This process's finished rows."""
+
+    rows: list[StepRow]
+
+
+@dataclass(slots=True)
+class RankRows:
+    """One rank's rows, as rank 0 has them before the merge."""
+
+    rank: int
+    rows: list[StepRow]
+    world: int = 1
+
+
+@dataclass(slots=True)
+class SinkRows:
+    """Rows for the sinks."""
+
+    rows: list[StepRow]
+
+
+@dataclass(slots=True)
+class MergedRows(SinkRows):
+    """The run's rows, over all ranks."""
+
+    world: int = 1
+    is_repeat: bool = False  # the same points go out at another time too, so meters skip these
+
+
+@dataclass(slots=True)
+class MediaRows:
+    rows: list[Row]
+    nbytes: int
+
+
+# The step.
+
+
+@dataclass(slots=True)
+class Rewound:
+    """The program has set the step back. This comes before the other subscribers' `StepSet`."""
+
+
+@dataclass(slots=True)
+class RowsGoOn:
+    """A `StepSet`, in its place among the merged rows, which may have waited for other ranks."""
+
+    step: int
+    is_declared: bool
+
+
+# Text.
+
+
+@dataclass(slots=True)
+class Line:
+    """A note for people. The lines of one stretch of events go out in the order of their steps."""
+
+    note: Note
+
+
+@dataclass(slots=True)
+class Traceback:
+    """Of an exception, or the stack of a thread that has stalled."""
+
+    step: int
+    text: str
+
+
+# For the run's own files.
+
+
+@dataclass(slots=True)
+class Opened:
+    """The run has its sinks now. `curves` is what `Curves` last said in an earlier attempt."""
+
+    curves: Mapping[str, Any]
+
+
+@dataclass(slots=True)
+class Curves:
+    curves: Mapping[str, Any]
+
+
+@dataclass(slots=True)
+class Diagnosed:
+    diagnosis: Mapping[str, Any]
+    is_last: bool = False
+
+
+@dataclass(slots=True)
+class Draft:
+    """What a long step or pass holds so far. No rows means that there is no draft any more."""
+
+    rows: list[StepRow]
+
+
+@dataclass(slots=True)
+class Traced:
+    """The newest steps and spans, as of `now` on the run's clock."""
+
+    events: list[Any]
+    now: float
+
+
+@dataclass(slots=True)
+class Sampled:
+    """This process's system sample. On rank 0, the other ranks' newest are added to the list."""
+
+    samples: list[Mapping[str, float]]
+
+
+# The end.
+
+
+@dataclass(slots=True)
+class Ending:
+    """This process has no more values."""
+
+
+@dataclass(slots=True)
+class Ended:
+    """No more rows will come from any rank."""
+
+    status: str

@@ -1,0 +1,15 @@
+cimport cython
+from evbus._values.points cimport Point, StepRow, count_points
+
+@cython.final
+cdef class TrainingLines:
+    cdef object _emit, _eta, _pacer
+    cdef list[StepRow] _unsaid
+    cdef long long _window, _held, _step
+    cdef _take_rows(self, list[StepRow] rows)
+    @cython.locals(count=Py_ssize_t)
+    cdef _forget(self)
+
+@cython.locals(row=StepRow)
+cdef _last_eta(list[StepRow] rows)
+cdef list _of_passes(list[StepRow] rows)

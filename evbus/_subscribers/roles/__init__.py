@@ -1,1 +1,0 @@
-"""Where a process's points go: straight out, to rank 0, or into the merge of all ranks."""

@@ -1,0 +1,1 @@
+"""The `system/` series: the machine's load and memory."""

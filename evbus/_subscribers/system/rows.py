@@ -1,0 +1,55 @@
+"""The `system/` points: from the sampler straight to the sinks.
+
+They pass by the steps, the merge, the meters and the alerts. So they cannot move a step, hold up a
+row, or be taken for progress or for a curve.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from evbus._bus.internal import Emit, Handlers, Tick
+from evbus._subscribers.events import Ending, Opened, Sampled, SinkRows
+from evbus._subscribers.position import Position
+from evbus._subscribers.system.sampler import RULES, Sampler, across_ranks
+from evbus._values import rules
+from evbus._values.points import Point, Series, StepRow, merged, new_point
+from evbus.sinks._base import Note
+
+
+class SystemRows:
+    """Samples are held until the step moves on: revising a point makes TensorBoard rewrite."""
+
+    def __init__(
+        self, emit: Emit, sampler: Sampler, position: Position, would_stay: Callable[[], bool]
+    ) -> None:
+        """`would_stay` is false while a resume may yet hide what is written."""
+        self._emit, self._sampler, self._position = emit, sampler, position
+        self._would_stay = would_stay
+        self._seen = sampler.latest
+        self._held: dict[str, Point] = {}
+        self._step = -1  # of the last row
+        self._is_open = False
+
+    def handlers(self) -> Handlers:
+        return {Tick: self._tick, Note: self._go_back, Opened: self._switch, Ending: self._switch}
+
+    def _switch(self, event: Opened | Ending) -> None:
+        self._is_open = isinstance(event, Opened)
+
+    def _go_back(self, note: Note) -> None:
+        if note.kind in ("resume", "rollback"):
+            self._step = min(self._step, note.step - 1)
+
+    def _tick(self, _: Tick) -> None:
+        if (sample := self._sampler.latest) is self._seen:
+            return
+        self._seen, step = sample, self._position.step
+        self._emit(sampled := Sampled([sample]))
+        for name, value in across_ranks(sampled.samples).items():
+            point = new_point(Series(name), rules.rule(*RULES[name]), value, 1.0, step)
+            self._held[name] = merged(self._held[name], point) if name in self._held else point
+        if self._is_open and self._held and step > self._step and self._would_stay():
+            self._emit(SinkRows([StepRow(step, time.time(), [*self._held.values()], "late")]))
+            self._held, self._step = {}, step

@@ -1,0 +1,1 @@
+"""Snapshots of scalars and configs, and the points and totals that scalars become."""

@@ -1,0 +1,160 @@
+"""A run's names: how a key gets its prefix, which names are refused, and how many there may be."""
+
+from __future__ import annotations
+
+import itertools
+import numbers
+from typing import Final
+
+from evbus._core import text
+from evbus._core.warn import warn
+from evbus._values import scalars
+from evbus._values.points import EVALUATION_PREFIXES, RESERVED_KEYS, Series
+
+ETA: Final = "time/eta"
+
+MAX_NAMES = 20_000
+_MAX_NAME_LENGTH: Final = 1_000
+_MAX_PREFIXES = 1_000
+_MAX_WARNINGS: Final = 100
+
+
+class _BadName(scalars.NotScalar):
+    pass
+
+
+class _TooManyNames(_BadName):
+    pass
+
+
+class Names:
+    """Any thread may add a name, and none takes a lock."""
+
+    def __init__(self, *, strict: bool) -> None:
+        self.series: dict[str, Series] = {}
+        self.rejected = 0  # values
+        self._strict = strict
+        self._indexes = itertools.count()
+        self._media: set[str] = set()  # apart, so that they never use up the scalars' names
+        self._prefixes: dict[str | None, Prefix] = {}
+        self._warned: set[object] = set()
+        self.add(ETA)
+
+    def prefix(self, split: str | None) -> Prefix:
+        if (known := self._prefixes.get(split)) is not None:
+            return known
+        if len(self._prefixes) >= _MAX_PREFIXES:
+            self._prefixes.clear()
+        return self._prefixes.setdefault(split, Prefix(self, split))
+
+    def add(self, name: str) -> Series:
+        """For evbus's own few names, which need no check."""
+        known = self.series.get(name)
+        return known or self.series.setdefault(name, Series(name, next(self._indexes)))
+
+    def admit(self, name: str) -> Series:
+        """Raises `NotScalar` for a name that is too long, or for one too many."""
+        name = text.encodable(name)
+        if name not in self.series:
+            _check_room(name, len(self.series))
+        return self.add(name)
+
+    def admit_media(self, name: str) -> str:
+        name = text.encodable(name)
+        if name not in self._media:
+            _check_room(name, len(self._media))
+            self._media.add(name)
+        return name
+
+    def reject(self, key: object, error: Exception) -> None:
+        """Count a value that cannot be logged, and warn once for its key. Raises if strict."""
+        shown = repr(key) if len(repr(key)) < 200 else f"{repr(key)[:200]}..."
+        message = f"cannot log {shown}: {scalars.explain(error)}"
+        if self._strict:
+            raise (ValueError if isinstance(error, _BadName) else TypeError)(message) from None
+        self.rejected += 1
+        topic = _TooManyNames if isinstance(error, _TooManyNames) else shown
+        if topic not in self._warned and (len(self._warned) < _MAX_WARNINGS or topic is not shown):
+            self._warned.add(topic)
+            warn(message)
+
+
+class Prefix:
+    """The series for keys that are logged under one split, or under none.
+
+    Each method gives None for a name that is rejected.
+    """
+
+    def __init__(self, names: Names, split: str | None) -> None:
+        self.split = split
+        self.is_evaluation = split not in (None, "train")
+        self._names = names
+        self._values: dict[object, Series] = {}
+        self._rates: dict[Series, Series] = {}
+        self._spans: dict[str, Series] = {}
+
+    def value(self, key: object) -> Series | None:
+        series = self._values.get(key)
+        if series is None:
+            try:
+                series = self._values[key] = self._names.admit(self._full_name(key))
+            except scalars.NotScalar as error:
+                self._names.reject(key, error)
+        return series
+
+    def rate(self, counter: Series) -> Series | None:
+        series = self._rates.get(counter)
+        if series is None:
+            name = counter.name.removeprefix(f"{self.split}/")
+            # The batches' sizes have taken `samples`.
+            series = self.measured("rate", "samples_counted" if name == "samples" else name)
+            if series is not None:
+                self._rates[counter] = series
+        return series
+
+    def span(self, name: str) -> Series | None:
+        series = self._spans.get(name)
+        if series is None:
+            series = self.measured("span", name)
+            if series is not None:
+                self._spans[name] = series
+        return series
+
+    def measured(self, family: str, name: str) -> Series | None:
+        """Such as `time/train/step`."""
+        full = f"{family}/{self.split}/{name}" if self.split else f"{family}/{name}"
+        try:
+            return self._names.admit(full)
+        except scalars.NotScalar as error:
+            self._names.reject(name if family == "span" else full, error)
+            return None
+
+    def media(self, key: object) -> str | None:
+        try:
+            return self._names.admit_media(self._full_name(key))
+        except scalars.NotScalar as error:
+            self._names.reject(key, error)
+            return None
+
+    def _full_name(self, key: object) -> str:
+        key = scalars.spelled(key)
+        if not isinstance(key, (str, numbers.Integral)):
+            raise _BadName(f"a name is a string, not a {type(key).__name__}; pass str(key)")
+        typed = str(key)
+        name = typed.removeprefix("/")
+        if not name or name in RESERVED_KEYS:
+            raise _BadName(f"that name is {'reserved' if name else 'empty'}; choose another")
+        prefixes = (f"{self.split}/", "train/", *EVALUATION_PREFIXES)
+        if self.split is None or name != typed or name.startswith(prefixes):
+            return name
+        return f"{self.split}/{name}"
+
+
+def _check_room(name: str, known: int) -> None:
+    if len(name) > _MAX_NAME_LENGTH:
+        raise _BadName(f"it is over {_MAX_NAME_LENGTH:,} characters long; shorten it")
+    if known >= MAX_NAMES:
+        raise _TooManyNames(
+            f"the run has reached its limit of {MAX_NAMES:,} names, so all further new "
+            "names are rejected; keep steps and ids out of names"
+        )

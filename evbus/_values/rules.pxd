@@ -1,0 +1,12 @@
+cimport cython
+
+@cython.final
+cdef class Rule:
+    cdef readonly str reduce, across, role
+    cdef readonly bint is_evaluation, is_logged, is_mean
+    cdef readonly int code
+    cdef public Rule as_evaluation, as_mean
+
+cdef dict[object, dict] _PARSED
+
+cpdef Rule parse(reduce, across)

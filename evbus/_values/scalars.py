@@ -1,0 +1,231 @@
+"""Turning whatever was logged into floats, at the moment of the call.
+
+torch and NumPy are never imported here: a value of theirs proves that they are loaded.
+"""
+
+from __future__ import annotations
+
+import decimal
+import enum
+import math
+import numbers
+import reprlib
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, Final
+
+from evbus._core import text
+from evbus._core.media import Media
+
+# These devices run behind the host, and have pinned memory, streams and events of one shape. A
+# tensor on any other device is read at once.
+ASYNCHRONOUS: Final = ("cuda", "xpu")
+
+_MAX_DEPTH: Final = 16
+_MAX_READERS: Final = 256
+
+_readers: dict[type, Any] = {}
+
+
+class NotScalar(Exception):
+    """Why a value cannot be logged, and the fix."""
+
+
+class _NotNow(Exception):
+    """Reading this tensor would wait for its device, or give only this rank's part of it."""
+
+
+class LateWeight:
+    """A weight that is still on its device."""
+
+    __slots__ = ("tensor",)
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor = tensor
+
+
+Reject = Callable[[object, Exception], None]  # told the key and the reason
+
+
+def flatten(
+    values: Any, reject: Reject, keeps_media: bool, keeps_tensors: bool, depth: int = 0
+) -> dict[Any, Any]:
+    """The scalars in `values` as floats, with nested keys joined by `/`. `None` is skipped.
+
+    `keeps_tensors` leaves DTensors, and tensors on a device that runs behind the host, unread.
+    A dict that holds nothing but floats is given back itself.
+    """
+    if type(values) is dict and _are_floats(values):
+        return values
+    if not isinstance(values, (dict, Mapping)):
+        raise TypeError(f"values={brief(values)} is not a dict; pass one, such as {{'loss': loss}}")
+    flat: dict[Any, Any] = {}
+    for key, value in values.items():
+        read = _reader(type(value))
+        if read is _refuse and keeps_media and isinstance(value, Media):
+            flat[key] = value
+        elif read is not None:
+            try:
+                try:
+                    flat[key] = read(value)
+                except _NotNow:
+                    flat[key] = value if keeps_tensors else _read_now(value)
+            except Exception as error:
+                reject(key, error)
+        elif value is not None and depth >= _MAX_DEPTH:
+            reject(key, NotScalar("the dict contains itself or is nested too deeply; flatten it"))
+        elif value is not None:
+            inner = flatten(_joined(key, value), reject, keeps_media, keeps_tensors, depth + 1)
+            for name, number in inner.items():
+                if name in flat or name in values:
+                    reject(name, NotScalar("the dict has it twice once flattened; rename one"))
+                else:
+                    flat[name] = number
+    return flat
+
+
+def _are_floats(values: dict[Any, Any]) -> bool:
+    for value in values.values():  # noqa: SIM110  (the compiler makes this a plain C loop)
+        if type(value) is not float:
+            return False
+    return True
+
+
+def _joined(key: object, inner: Any) -> dict[str, Any]:
+    outer = spelled(key)
+    return {f"{outer}/{k if type(k) is str else spelled(k)}": v for k, v in inner.items()}
+
+
+def spelled(key: object) -> object:
+    """A member of an enum of strings stands for its string."""
+    return key.value if isinstance(key, enum.Enum) and isinstance(key.value, str) else key
+
+
+def scalar(value: Any) -> float:
+    """Raises for anything that is not one number. It waits for a device."""
+    try:
+        return float((_reader(type(value)) or _refuse)(value))
+    except _NotNow:
+        return _read_now(value)
+
+
+def weight(n: Any, late: bool = False) -> Any:
+    """The `n` of `log`, as a float. If `late`, one on a device gives a `LateWeight`."""
+    try:
+        number = (_reader(type(n)) or _refuse)(n)
+    except _NotNow:
+        whole = _whole_weight(n)
+        return LateWeight(whole) if late and is_behind(whole) else weight(_read_now(whole))
+    except Exception:
+        raise TypeError(
+            f"n={brief(n)} is not a weight; pass one number, such as the batch size"
+        ) from None
+    if not 0 <= number < math.inf:
+        raise ValueError(f"n={number!r} is not a weight; pass a finite number, 0 or more")
+    return number
+
+
+def _whole_weight(n: Any) -> Any:
+    if not is_dtensor(n):
+        return n
+    sizes = n.device_mesh.shape
+    if any(size > 1 and not p.is_replicate() for size, p in zip(sizes, n.placements, strict=True)):
+        raise TypeError(
+            f"n={brief(n)} is split between ranks; pass n.to_local() for this rank's share"
+        )
+    return n.detach().to_local()
+
+
+def is_dtensor(value: object) -> bool:
+    return hasattr(type(value), "to_local") and hasattr(value, "placements")
+
+
+def is_behind(tensor: Any) -> bool:
+    """Whether its device may not have computed it yet. A fake tensor only names a device."""
+    return tensor.device.type in ASYNCHRONOUS and not hasattr(tensor, "fake_mode")
+
+
+def brief(value: object) -> str:
+    """For an error message. A tensor's `repr` would wait for its device."""
+    if hasattr(value, "shape"):
+        return f"<{type(value).__name__} of shape {tuple(value.shape)}>"
+    if isinstance(value, (list, tuple)) and any(hasattr(item, "shape") for item in value[:8]):
+        return f"[{brief(value[0])}, ...]"
+    return reprlib.repr(value)
+
+
+def explain(error: Exception) -> str:
+    if isinstance(error, NotScalar):
+        return str(error)
+    return f"it cannot be read as a float ({text.describe(error)}); log a plain number"
+
+
+def _reader(kind: Any) -> Any:
+    """The function that reads a value of this type. None for `None` and for mappings."""
+    try:
+        return _readers[kind]
+    except KeyError:
+        if len(_readers) >= _MAX_READERS:  # a program can make new classes without end
+            _readers.clear()
+        return _readers.setdefault(kind, _choose_reader(kind))
+
+
+def _choose_reader(kind: type) -> Callable[[Any], float] | None:
+    torch = sys.modules.get("torch")
+    if kind is type(None) or issubclass(kind, Mapping):
+        return None
+    if issubclass(kind, getattr(torch, "Tensor", ())):
+        return _read_tensor
+    if hasattr(kind, "dtype") and hasattr(kind, "item"):
+        return _read_array
+    if issubclass(kind, (numbers.Real, decimal.Decimal)):
+        return float
+    return _refuse
+
+
+def _read_tensor(tensor: Any) -> float:
+    if tensor.is_cpu and not tensor.ndim:
+        try:
+            return float(tensor.tolist())  # `item()` would give up the GIL
+        except (RuntimeError, TypeError):  # a subclass, or a complex number
+            pass
+    if (is_dtensor(tensor) or (not tensor.is_cpu and is_behind(tensor))) and tensor.numel() == 1:
+        if tensor.is_complex():
+            raise NotScalar(f"its dtype {tensor.dtype} is not real; log a real number")
+        raise _NotNow
+    return _read_now(tensor)
+
+
+def _read_now(tensor: Any) -> float:
+    return _only_element(tensor.detach(), tensor.numel())
+
+
+def _read_array(array: Any) -> float:
+    if getattr(array.dtype, "kind", "f") in "mMSU":
+        return _refuse(array)
+    return _only_element(array, math.prod(array.shape))
+
+
+def _only_element(array: Any, size: int) -> float:
+    if size != 1:
+        raise NotScalar(
+            f"it has shape {tuple(array.shape)}, not one element; reduce it first, as with .mean(),"
+            " or wrap it in evbus.Histogram, evbus.Image or evbus.Audio"
+        )
+    element = array.item()
+    if not isinstance(element, numbers.Real):
+        raise NotScalar(f"its dtype {array.dtype} is not real; log a real number")
+    return float(element)
+
+
+def _refuse(value: object) -> float:
+    fix = "log a number, or a tensor or array of one element"
+    if isinstance(value, str):
+        fix = "use run.print() for text, or wrap it in evbus.Text"
+    elif isinstance(value, Media):
+        fix = "pass media to a run's log()"
+    elif type(value).__module__.startswith(("PIL.", "matplotlib.figure")):
+        fix = "wrap it in evbus.Image"
+    elif isinstance(value, (list, tuple)):
+        fix = "log one element, or a dict of them"
+    raise NotScalar(f"{brief(value)} is a {type(value).__name__}, not a scalar; {fix}")

@@ -1,0 +1,1 @@
+cpdef leading_dimension(item, int depth=*)

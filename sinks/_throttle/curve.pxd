@@ -1,0 +1,42 @@
+cimport cython
+from evbus._values.points cimport Point, is_finite, merged
+
+cdef Py_ssize_t _BLOCK
+
+@cython.final
+cdef class Held:
+    cdef readonly Point point
+    cdef readonly double time
+    cdef public double interval
+    cdef public bint is_alone
+    cdef public str kind
+    cpdef bint is_apart(self)
+    cpdef absorb(self, Held later)
+
+@cython.final
+cdef class Spikes:
+    cdef list _block
+    cdef double _median, _reach, _previous
+    cdef bint _has_noise
+    cpdef bint is_spike(self, double value, double following)
+    cpdef remember(self, double value)
+    @cython.locals(ups=int, downs=int, index=Py_ssize_t)
+    cdef _take_baseline(self, list block)
+
+@cython.final
+cdef class Curve:
+    cdef readonly bint is_measured, is_newest_sent
+    cdef readonly list ready
+    cdef readonly Held newest
+    cdef public double step, samples, seconds, interval, heard_at, gap_s, served_at
+    cdef public long long sent
+    cdef Held _open
+    cdef Spikes _spikes
+    cdef double _step_before
+    cdef bint _was_finite
+    cdef long long _out_of_turn
+    cpdef add(self, Held held, double most_out_of_turn)
+    cpdef list due(self, bint is_last, double most_out_of_turn)
+    cdef _judge(self, Held held, Point following, double most_out_of_turn)
+    cdef _settle(self, Held held, Point following, double most_out_of_turn)
+    cdef _end_interval(self)

@@ -1,0 +1,191 @@
+"""One name's points in a throttle: which are reduced together, and which go at their own steps."""
+
+from __future__ import annotations
+
+import math
+from typing import Final
+
+from evbus._values.points import Point, is_finite, merged
+
+_MEASURED: Final = ("time/", "rate/", "system/")  # they leap when the machine is busy: no spikes
+
+# Each block of a name's values is the baseline of the next, which takes one short sort.
+_BLOCK: Final = 32
+_TRIMMED: Final = 2  # from each end of a block, so that one spike does not hide the next
+_SPREADS: Final = 4.0  # about eleven standard deviations of normal noise
+_LEAST_SHARE: Final = 0.02  # of the median
+_LEAST_SHARE_IF_FLAT: Final = 0.25
+_GROWTH: Final = 1.5
+_RETURN: Final = 0.85
+
+
+class Held:
+    """A point, or several that are reduced to one, which the sink does not have yet."""
+
+    def __init__(self, point: Point, time: float) -> None:
+        self.point = point
+        self.time = time
+        self.interval = 0.0
+        self.is_alone = False  # a whole interval has passed since the point before it
+        # `vital` for a first, last, evaluation or first non-finite point; or `spike`; or `ordinary`.
+        self.kind = "ordinary"
+
+    def is_apart(self) -> bool:
+        return self.is_alone or self.kind != "ordinary"
+
+    def absorb(self, later: Held) -> None:
+        self.point = merged(self.point, later.point)
+        self.time = later.time
+
+
+class Spikes:
+    """A spike is far from the recent median, up or down, and suddenly so.
+
+    A trend widens the range, so a warm-up or a decay has none. On a curve without noise the next
+    value must also turn back, which a schedule's step or restart does not. A name's first block has
+    no baseline, and non-finite values are never spikes.
+    """
+
+    def __init__(self) -> None:
+        self._block: list[float] = []
+        self._median = self._reach = self._previous = math.nan
+        self._has_noise = False
+
+    def is_spike(self, value: float, following: float) -> bool:
+        distance = abs(value - self._median)
+        if not (distance > self._reach and is_finite(value)):
+            return False
+        is_gradual = distance <= _GROWTH * abs(self._previous - self._median)
+        stays = abs(following - self._median) >= _RETURN * distance
+        return not is_gradual and (self._has_noise or not stays)
+
+    def remember(self, value: float) -> None:
+        self._previous = value
+        self._block.append(value)
+        if len(self._block) == _BLOCK:
+            self._take_baseline(self._block)
+            self._block = []
+
+    def _take_baseline(self, block: list[float]) -> None:
+        ups = downs = 0
+        for index in range(1, _BLOCK):
+            ups += block[index] > block[index - 1]
+            downs += block[index] < block[index - 1]
+        self._has_noise = min(ups, downs) > _TRIMMED
+        numbers = sorted([value for value in block if value == value])
+        numbers += [math.nan] * (_BLOCK - len(numbers))
+        self._median = numbers[_BLOCK // 2]
+        spread = numbers[-1 - _TRIMMED] - numbers[_TRIMMED]
+        least = abs(self._median) * (_LEAST_SHARE if spread > 0 else _LEAST_SHARE_IF_FLAT)
+        self._reach = least if least > _SPREADS * spread else _SPREADS * spread
+
+
+class Curve:
+    """Its newest point is never reduced, as that may yet be revised or prove to be the last."""
+
+    def __init__(self, name: str) -> None:
+        self.is_measured = name.startswith(_MEASURED)
+        self.ready: list[Held] = []  # in order, and waiting only for the budget
+        self.newest: Held | None = None
+        self.is_newest_sent = False
+        # Where the newest point is, for `Intervals`.
+        self.step = self.samples = self.seconds = -math.inf
+        self.interval = 0.0
+        # When it was last heard of and its usual gap, for the wait until it counts as quiet.
+        self.heard_at, self.gap_s = math.nan, 0.0
+        # For the budget's fair shares.
+        self.served_at, self.sent = -math.inf, 0
+        self._open: Held | None = None  # the interval under way, without the newest point
+        self._spikes = Spikes()
+        self._step_before = math.inf
+        self._was_finite = True
+        self._out_of_turn = 0
+
+    def add(self, held: Held, most_out_of_turn: float) -> None:
+        newest = self.newest
+        if newest is not None and newest.point.step == held.point.step:  # a revision
+            held.interval = newest.interval
+            held.is_alone = newest.is_alone or self.is_newest_sent
+        elif newest is not None:
+            self._settle(newest, held.point, most_out_of_turn)
+        self.newest = held
+        self.is_newest_sent = False
+
+    def due(self, is_last: bool, most_out_of_turn: float) -> list[Held]:
+        """What may go now. `is_last` says that no further point is to be expected."""
+        newest = self.newest
+        if newest is None:
+            return self.ready
+        if not self.is_newest_sent:
+            self._judge(newest, newest.point, most_out_of_turn)
+            if is_last:
+                newest.kind = "vital"
+        goes = not self.is_newest_sent and newest.is_apart()
+        if self._open is not None and (goes or self._open.interval != newest.interval):
+            self._end_interval()
+        return [*self.ready, newest] if goes else self.ready
+
+    def sent_first(self, queue: list[Held], count: int) -> None:
+        """`count` of `queue` have gone: what `due` gave, as the budget has reduced it."""
+        self.ready = queue[count:]
+        if queue[-1] is self.newest:
+            self.is_newest_sent = not self.ready
+            self.ready = self.ready[:-1]
+
+    def may_go_out_of_turn(self, most: float) -> bool:
+        return self._out_of_turn < most
+
+    def cut(self, step: int) -> None:
+        """Training goes on from `step`, so what is held from there on is superseded."""
+        held = [*self.ready, self._open, self.newest]
+        if not any(each is not None and _is_superseded(each, step) for each in held):
+            return
+        self._end_interval()
+        self.ready = [each for each in self.ready if not _is_superseded(each, step)]
+        if self.newest is not None and _is_superseded(self.newest, step):
+            self.newest = None
+        self._step_before = math.inf  # so the next point is a first one
+
+    def _judge(self, held: Held, following: Point, most_out_of_turn: float) -> None:
+        point = held.point
+        is_good, is_last = is_finite(point.value), following.step < point.step
+        recovers = not is_good and is_finite(following.value)  # or it would spoil the next mean
+        if point.step < self._step_before:
+            held.kind = "vital"
+        elif is_last or point.is_evaluation() or (self._was_finite and not is_good):
+            held.kind = "vital" if self._out_of_turn < most_out_of_turn else "ordinary"
+        elif recovers or (
+            not self.is_measured and self._spikes.is_spike(point.value, following.value)
+        ):
+            held.kind = "spike" if self._out_of_turn < most_out_of_turn / 2 else "ordinary"
+        else:
+            held.kind = "ordinary"
+
+    def _settle(self, held: Held, following: Point, most_out_of_turn: float) -> None:
+        """The point after the newest has come, so that one is final."""
+        if not self.is_newest_sent:
+            self._judge(held, following, most_out_of_turn)
+        self._out_of_turn += held.kind != "ordinary" and held.point.step >= self._step_before
+        if not self.is_measured:
+            self._spikes.remember(held.point.value)
+        self._step_before = held.point.step
+        self._was_finite = is_finite(held.point.value)
+        if self.is_newest_sent:
+            return
+        if self._open is not None and not held.is_apart() and self._open.interval == held.interval:
+            self._open.absorb(held)
+            return
+        self._end_interval()
+        if held.is_apart():
+            self.ready.append(held)
+        else:
+            self._open = held
+
+    def _end_interval(self) -> None:
+        if self._open is not None:
+            self.ready.append(self._open)
+            self._open = None
+
+
+def _is_superseded(held: Held, step: int) -> bool:
+    return held.point.step >= step and not held.point.is_evaluation()

@@ -1,0 +1,17 @@
+cimport cython
+from evbus._values.points cimport Point, StepRow
+from evbus.sinks._throttle.budget cimport Queue
+from evbus.sinks._throttle.curve cimport Curve, Held
+from evbus.sinks._throttle.intervals cimport Intervals
+
+@cython.final
+cdef class Throttle:
+    cdef public object total_steps
+    cdef Intervals _intervals
+    cdef object _per_name, _budget, _clock
+    cdef dict[str, Curve] _curves
+    cdef double _most_out_of_turn
+    cdef _hold(self, list[StepRow] rows, double now)
+
+@cython.locals(held=Held, row=StepRow, lap=Py_ssize_t, last=cython.longlong)
+cdef list _rows(list[Queue] queues)
