@@ -8,7 +8,12 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 # The C types come from the `.pxd` files. Annotations are for people and for mypy.
-DIRECTIVES = {"annotation_typing": False, "infer_types": True, "auto_pickle": False}
+DIRECTIVES = {
+    "annotation_typing": False,
+    "infer_types": True,
+    "auto_pickle": False,
+    "binding": False,
+}
 FLAGS = [] if os.name == "nt" else ["-O2", "-g0", "-w", "-ffp-contract=off"]
 
 
@@ -21,6 +26,10 @@ class BuildIfPossible(build_ext):
         except Exception as error:
             if os.environ.get("EVBUS_COMPILED") == "1":
                 raise
+            # A file from an earlier build would no longer fit the other modules.
+            built = Path(self.get_ext_fullpath(extension.name))
+            for stale in built, Path(*extension.name.split(".")).with_name(built.name):
+                stale.unlink(missing_ok=True)
             self.warn(f"{extension.name} is not compiled, so evbus will be slower ({error})")
 
 

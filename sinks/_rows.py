@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from evbus._values import rules
-from evbus._values.points import Series, StepRow, new_point
+from evbus._values.points import Series, new_point
+from evbus._values.rows import StepRow, row_of
 from evbus.sinks._base import Row
 
 
@@ -37,7 +38,7 @@ def step_rows(rows: Sequence[Row]) -> list[StepRow]:
         return rows._rows
     series = functools.cache(Series)
     return [
-        StepRow(
+        row_of(
             row.step,
             row.time,
             [
@@ -62,7 +63,8 @@ def media_rows(rows: Sequence[Row]) -> list[Row]:
 
 def _public(row: StepRow) -> Row:
     values, weights, reducers = {}, {}, {}
-    for point in row.points:
-        name = point.series.name
-        values[name], weights[name], reducers[name] = point.value, point.weight, point.rule.reduce
+    for place, column in enumerate(row.columns):
+        name = column.series.name
+        values[name], weights[name] = row.value(place), row.weight(place)
+        reducers[name] = column.rule.reduce
     return Row(row.step, row.time, values, weights, reducers)

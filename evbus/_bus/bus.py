@@ -28,7 +28,7 @@ B = TypeVar("B", bound="Bus")
 
 _CLOSE_TIMEOUT_S: Final = 30.0
 _MAX_HOPS: Final = 16
-_EVENT_LOAD: Final = 4  # a public event takes the memory of about so many values
+_EVENT_LOAD: Final = 32  # a public event takes the memory of about so many values
 
 
 class Bus:
@@ -44,7 +44,7 @@ class Bus:
     def publish(self, event: Event) -> None:
         """Queue an event. A `Metric`'s values are captured now, as floats."""
         if isinstance(event, Metric):
-            values = dict(flatten(event.values, self._reject, False, False))
+            values = flatten(event.values, self._reject, False, False)
             event = dataclasses.replace(event, values=values)
         post_event(self._dispatcher, event)
 

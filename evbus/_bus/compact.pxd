@@ -1,5 +1,6 @@
 cimport cython
-from evbus._values.points cimport Point, Series, Totals
+from evbus._values.points cimport Column, Series
+from evbus._values.totals cimport Totals
 
 @cython.final
 cdef class LoopInfo:
@@ -7,7 +8,7 @@ cdef class LoopInfo:
     cdef readonly object split, total
     cdef readonly double began
     cdef public bint is_pass, drives, has_ended
-    cdef public Series data_time, model_time, step_time, samples
+    cdef public Column data_time, model_time, step_time, samples
     cdef readonly Totals totals
     cdef public object agreed
 
@@ -20,7 +21,9 @@ cdef class Compact:
 
 @cython.final
 cdef class Logged(Compact):
-    cdef public list[Point] points
+    cdef public list[Column] columns
+    cdef public list values
+    cdef public double weight
     cdef public LoopInfo result_of
     cdef public bint awaits_weight
 
@@ -42,7 +45,7 @@ cdef class SpanEnded(Compact):
 
 @cython.final
 cdef class Measured(Compact):
-    cdef readonly list[Point] points
+    cdef readonly dict values
 
 @cython.final
 cdef class MediaLogged(Compact):

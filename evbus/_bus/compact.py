@@ -13,7 +13,8 @@ from typing import Any, Final
 
 from evbus._core import events
 from evbus._core.media import Media
-from evbus._values.points import Point, Series, Totals
+from evbus._values.points import Column, Series
+from evbus._values.totals import Totals
 
 try:
     import cython
@@ -32,11 +33,11 @@ class LoopInfo:
         self.began = began
         self.is_pass = split != "train"
         self.drives = False  # it advances the step
-        # The series of its times and its rate. None if the name was rejected.
-        self.data_time: Series | None = None
-        self.model_time: Series | None = None
-        self.step_time: Series | None = None
-        self.samples: Series | None = None
+        # The columns of its times and its rate. None if the name was rejected.
+        self.data_time: Column | None = None
+        self.model_time: Column | None = None
+        self.step_time: Column | None = None
+        self.samples: Column | None = None
         # What `result()` gives. Only the bus's thread changes the first two.
         self.totals = Totals()
         self.has_ended = False
@@ -44,7 +45,6 @@ class LoopInfo:
 
 
 @cython.no_gc
-@cython.freelist(64)
 @cython.cclass
 class Compact:
     """Something that happens at a step. A bare one only moves the step."""
@@ -86,14 +86,17 @@ def stamp(event: Compact, time: float, in_pass: LoopInfo | None) -> None:
 class Logged(Compact):
     """`Metric`."""
 
-    __slots__ = ("awaits_weight", "points", "result_of")
+    __slots__ = ("awaits_weight", "columns", "result_of", "values", "weight")
 
-    points: list[Point]
+    columns: list[Column]  # shared with other events
+    values: list[float]
+    weight: float
     result_of: LoopInfo | None  # the loop whose `result()` includes it
     awaits_weight: bool  # from the `BatchEnd` that the program has yet to publish
 
     def public(self) -> events.Event:
-        values = {point.series.name: point.value for point in self.points if point.rule.is_logged}
+        pairs = zip(self.columns, self.values, strict=True)
+        values = {column.series.name: value for column, value in pairs if column.rule.is_logged}
         return self._as(events.Metric, values=values)
 
 
@@ -146,9 +149,9 @@ class SpanEnded(Compact):
 class Measured(Compact):
     """Points of evbus's own, such as the ETA and the device's times."""
 
-    def __init__(self, time: float, points: list[Point], step: int = -1) -> None:
+    def __init__(self, time: float, values: dict[Column, float], step: int = -1) -> None:
         stamp(self, time, None)
-        self.points = points
+        self.values = values
         self.step = step
 
 

@@ -5,9 +5,16 @@ from evbus._bus.compact cimport Compact
 cdef class _Call:
     cdef readonly object function, future
 
+cdef class Taker:
+    cdef take(self, event)
+
+cdef class _Handler(Taker):
+    cdef object _function
+    cdef take(self, event)
+
 @cython.final
 cdef class Route:
-    cdef list handlers
+    cdef list[Taker] handlers
     cdef int is_counted
 
 @cython.final

@@ -28,10 +28,10 @@ T = TypeVar("T")
 _TICK_S = 0.45
 _SLICE_S = 0.001
 _REST_S = 0.003
-_POLL_S: Final = 0.002  # for a device, while someone waits
+_POLL_S: Final = 0.002  # while someone waits
 
-# The queue's load counts each event and each value in it. Past the capacity, a call sleeps.
-_CAPACITY = 40_000
+# The queue's load is its memory, in words of eight bytes. Past the capacity, a call sleeps.
+_CAPACITY = 250_000
 _LONGEST_SLEEP_S: Final = 0.02
 # A device may rightly be minutes behind. It is given up only when this many events wait behind it.
 _MAX_BEHIND_DEVICE = 200_000
@@ -50,10 +50,25 @@ class _Call:
         self.future: Future[Any] = Reply()
 
 
+class Taker:
+    """A compiled subscriber of this class is its own handler, and is called with no Python call."""
+
+    def take(self, event: Any) -> None:
+        raise NotImplementedError
+
+
+class _Handler(Taker):
+    def __init__(self, function: Callable[[Any], object]) -> None:
+        self._function = function
+
+    def take(self, event: Any) -> None:
+        self._function(event)
+
+
 class Route:
     """Where the events of one type go."""
 
-    def __init__(self, handlers: list[Callable[[Any], object]], is_counted: bool) -> None:
+    def __init__(self, handlers: list[Taker], is_counted: bool) -> None:
         self.handlers = handlers
         self.is_counted = is_counted
 
@@ -78,7 +93,7 @@ class Dispatcher:
         self._load = 0
         self._limit = _CAPACITY  # of the load. It is -1 to have the next calls go to `_relieve`.
         self._dispatched = 0
-        self._subscriptions: list[tuple[type, Callable[[Any], object]]] = []
+        self._subscriptions: list[tuple[type, Taker]] = []
         self._routes: dict[type, Route] = {}
         self._faults: set[type] = set()
         self._awaited: list[Future[Any]] = []
@@ -97,7 +112,7 @@ class Dispatcher:
         self._thread.start()
         self._started.result()
 
-    def post(self, event: object, load: int = 1) -> bool:
+    def post(self, event: object, load: int = 12) -> bool:
         """Queue an event. True for a few calls after each tick: a cue for rare checks."""
         self._queue.append(event)
         self._load += load
@@ -185,7 +200,7 @@ class Dispatcher:
         while not (deadline.passed or self.is_stopped or self.waits_for_device) and (
             self._load > _CAPACITY or self._is_draining or self._has_laggard()
         ):
-            time.sleep(_REST_S)
+            time.sleep(_POLL_S)
         self._has_sleeper, self._is_behind = False, self._has_laggard()
 
     def _has_laggard(self) -> bool:
@@ -210,8 +225,9 @@ class Dispatcher:
         for kind, handler in subscriber.handlers().items():
             self.subscribe(kind, handler)
 
-    def subscribe(self, kind: type, handler: Callable[[Any], object]) -> None:
-        self._subscriptions.append((kind, handler))
+    def subscribe(self, kind: type, handler: Callable[[Any], object] | Taker) -> None:
+        taker = handler if isinstance(handler, Taker) else _Handler(handler)
+        self._subscriptions.append((kind, taker))
         self._routes = {}
 
     def emit(self, event: object) -> None:
@@ -222,7 +238,7 @@ class Dispatcher:
         self._dispatched += route.is_counted
         for handler in route.handlers:
             try:
-                handler(event)
+                handler.take(event)
             except Exception as error:
                 self.lost += route.is_counted
                 self._fault(error)

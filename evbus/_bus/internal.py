@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from evbus._bus.compact import LoopInfo
 
-Handlers = Mapping[type, Callable[[Any], object]]
+Handlers = Mapping[type, Any]  # each is a function of the event, or a `Taker`
 Emit = Callable[[object], None]  # gives an event to its subscribers at once, on the bus's thread
 Report = Callable[[str, str], None]  # raises an alert of a kind, with a text, from any thread
 

@@ -16,7 +16,7 @@ from evbus._core import text
 from evbus._core.events import Event
 
 _EVENT_BYTES: Final = 128
-_VALUE_BYTES: Final = 64
+_VALUE_BYTES: Final = 32
 
 
 class Subscription:
@@ -52,7 +52,7 @@ class Subscription:
     def _take_compact(self, event: Compact) -> None:
         kind = PUBLIC_TYPES[type(event)] if event.original is None else type(event.original)
         if issubclass(kind, self._types):
-            values = len(event.points) if isinstance(event, Logged) else 0
+            values = len(event.values) if isinstance(event, Logged) else 0
             self._events.append(event)
             self._nbytes += _EVENT_BYTES + _VALUE_BYTES * values
 

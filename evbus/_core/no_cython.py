@@ -11,6 +11,8 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
+compiled = False
+
 
 def cclass(kind: T) -> T:
     return kind

@@ -3,6 +3,8 @@ from evbus._loop.loop cimport Loop, Scope, current, own_scope
 from evbus._loop.state cimport RunState
 from evbus._values.sizes cimport leading_dimension
 
+cdef double _UNKNOWN
+
 @cython.final
 cdef class Iteration:
     cdef readonly Loop loop

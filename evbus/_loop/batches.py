@@ -5,12 +5,14 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Final
 
 from evbus._core import checks
 from evbus._loop.loop import Loop, Scope, current, own_scope
 from evbus._loop.state import RunState
 from evbus._values.sizes import leading_dimension
+
+_UNKNOWN: Final = math.nan  # as a batch's size
 
 
 class Iteration:
@@ -36,7 +38,8 @@ class Iteration:
         self._ahead: list[Any] | None = None  # the next item, or none, once `is_boundary` looked
 
     def over(self, source: Any, on_start: Callable[[Iteration], None]) -> Iterator[Any]:
-        loop = self.loop = self._open()
+        loop = self._open()
+        self.loop = loop
         on_start(self)
         try:
             loop.fetch()
@@ -72,7 +75,7 @@ class Iteration:
             size = leading_dimension(item)
         elif type(size) is not int:
             size = checks.optional_whole("size(item)", size(item), least=0)  # type: ignore[operator]
-        loop.begin(math.nan if size is None else size)
+        loop.begin(_UNKNOWN if size is None else size)
 
     def _open(self) -> Loop:
         total = self._total
@@ -138,5 +141,5 @@ def _begin_at(state: RunState, step: int, split: str, original: object) -> Loop:
     loop = loop_for_batch(state, split)
     if loop.info.drives:
         state.begin_next_at(step)
-    loop.begin(math.nan, original)
+    loop.begin(_UNKNOWN, original)
     return loop

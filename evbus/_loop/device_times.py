@@ -14,7 +14,6 @@ from evbus._device import backends, snapshots
 from evbus._device.stopwatch import Mark, Sample, Stopwatch
 from evbus._loop.state import Timeline
 from evbus._values import rules
-from evbus._values.points import new_point
 from evbus._values.scalars import NotScalar
 
 # Samples are this far apart, and further if they have many marks. That keeps their cost to about
@@ -212,13 +211,13 @@ class LoopTimer:
 
     def _publish(self, step: int, seconds: dict[Any, float]) -> None:
         values = {f"device/{self._info.split}/{name}": each for name, each in seconds.items()}
-        self._post(values, rules.rule("sum", "max", "duration", self._info.is_pass), step)
+        self._post(values, rules.rule("mean", "max", "duration", self._info.is_pass), step)
 
     def _post(self, values: dict[str, Any], rule: rules.Rule, step: int) -> None:
-        state, points = self._timeline.state, []
+        state, points = self._timeline.state, {}
         for name, value in values.items():
             with contextlib.suppress(NotScalar):  # the program did not ask for this name
-                points.append(new_point(state.names.admit(name), rule, float(value), 1.0))
+                points[state.names.admit(name).column(rule)] = float(value)
         if points:
             state.dispatcher.post(Measured(state.clock(), points, step))
 

@@ -14,29 +14,29 @@ from evbus._core.clock import Deadline
 from evbus._device import backends, dtensors, snapshots
 from evbus._loop.state import RunState, Timeline
 from evbus._values import rules, scalars
-from evbus._values.points import Point, new_point
 
 _WAIT_S = 600.0  # for a wait with no limit; as long as NCCL waits by default
 _POLL_S: Final = 0.001
+_LOAD: Final = 100
 
 
 class _Unread(NamedTuple):
     key: object
     tensor: Any
-    points: list[Point] | None  # that wait for its value; None for the weight `n`
+    places: range | None  # of its value among the event's; None for the weight `n`
     scale: float = 1.0
 
 
 class _DeviceLog(Pending):
-    """A call whose points get their values once the copies from the device have arrived."""
+    """A call that gets its values once the copies from the device have arrived."""
 
     def __init__(self, state: RunState, event: Logged, has_late_weight: bool) -> None:
         self._state, self._event = state, event
         self._copies: list[tuple[list[_Unread], snapshots.Snapshot]] = []
-        self._lost: set[Point] = set()
-        self._known: dict[Point, float] = {}
-        self._rules: dict[Point, rules.Rule] = {}
-        self._weight: float | None = math.nan if has_late_weight else None
+        self._lost: set[int] = set()  # places
+        event.columns = list(event.columns)
+        if has_late_weight:
+            event.weight = math.nan
 
     def capture(self, values: list[_Unread]) -> None:
         by_device: dict[backends.Device, list[_Unread]] = {}
@@ -65,21 +65,15 @@ class _DeviceLog(Pending):
             else:
                 said = "a device did not finish its work in time, so values logged from it are lost"
                 self._drop(group, said)
-        points, weight = [p for p in self._event.points if p not in self._lost], self._weight
-        if weight is not None and not 0 <= weight < math.inf:
-            if points:
+        event = self._event
+        kept = [place for place in range(len(event.values)) if place not in self._lost]
+        if not 0 <= event.weight < math.inf:
+            if kept:
                 said = "values are lost as their weight n was lost, negative or not finite"
-                self._state.lose(len(points), said)
-            points = []
-        self._event.points = [
-            new_point(
-                point.series,
-                self._rules.get(point, point.rule),
-                self._known.get(point, point.value),
-                point.weight if weight is None else weight,
-            )
-            for point in points
-        ]
+                self._state.lose(len(kept), said)
+            kept = []
+        event.columns = [event.columns[place] for place in kept]
+        event.values = [event.values[place] for place in kept]
         return self._event
 
     def _copy(self, device: backends.Device, group: list[_Unread]) -> None:
@@ -99,39 +93,38 @@ class _DeviceLog(Pending):
 
     def _local(self, value: _Unread) -> _Unread:
         """This rank's part of a DTensor, which may need a rule of its own between ranks."""
-        points = value.points or []
-        rule, merges_all_ranks = points[0].rule, self._state.merges_all_ranks
+        columns, places = self._event.columns, value.places or range(0)
+        rule, merges_all_ranks = columns[places[0]].rule, self._state.merges_all_ranks
         part = dtensors.local_part(
             value.tensor, rule.reduce, rule.across, merges_all_ranks=merges_all_ranks
         )
-        for point in points if part.across else ():
-            old = point.rule
-            self._rules[point] = rules.rule(
-                old.reduce, part.across or old.across, old.role, old.is_evaluation
-            )
+        for place in places:
+            old = columns[place].rule
+            new = rules.rule(old.reduce, part.across or old.across, old.role, old.is_evaluation)
+            columns[place] = columns[place].series.column(new)
         return value._replace(tensor=part.tensor, scale=part.scale)
 
     def _fill(self, value: _Unread, number: float) -> None:
-        if value.points is None:
-            self._weight = number
-        for point in value.points or ():
-            self._known[point] = number * value.scale
+        if value.places is None:
+            self._event.weight = number
+        for place in value.places or ():
+            self._event.values[place] = number * value.scale
 
     def _drop(self, group: list[_Unread], reason: str | None = None) -> None:
-        self._lost.update(point for value in group for point in value.points or ())
+        self._lost.update(place for value in group for place in value.places or ())
         if reason:
             self._state.lose(len(group), reason)
 
 
 def publish(
-    state: RunState, event: Logged, unread: dict[Any, tuple[Any, list[Point]]], weight: Any
+    state: RunState, event: Logged, unread: dict[Any, tuple[Any, range]], weight: Any
 ) -> None:
-    """`unread` has each key's tensor and points. `weight` is `n`, if that is on a device too."""
+    """`unread` has each key's tensor and places. `weight` is `n`, if that is on a device too."""
     call = _DeviceLog(state, event, weight is not None)
     if not state.dispatcher.is_stopped:  # as in a forked child, where the device cannot be used
         values = [_Unread(key, *each) for key, each in unread.items()]
-        call.capture(values if weight is None else [*values, _Unread("n", weight, None)])
-    state.dispatcher.post(call, 1 + len(event.points))
+        call.capture(values if weight is None else [*values, _Unread("n", weight.tensor, None)])
+    state.dispatcher.post(call, _LOAD + len(event.values))
 
 
 def wait_for_devices(timeline: Timeline, deadline: Deadline, *, needs_times: bool = True) -> bool:

@@ -1,10 +1,10 @@
 cimport cython
+from cpython.contextvars cimport get_value
 from evbus._bus.compact cimport BatchEnded, Compact, LoopInfo, StepBegan, stamp
 from evbus._loop.state cimport RunState, Timeline
 from evbus._values.names cimport Prefix
 
-cdef object _scopes
-cdef dict _NO_SCOPES
+cdef object _last_scope
 
 cdef class Loop
 
@@ -18,6 +18,7 @@ cdef class Scope:
     cdef readonly bint is_entered
     cdef public bint awaits_weight
     cdef readonly object timer
+    cdef public dict other_runs
     cdef readonly list held_spans
     cdef public Loop open_pass, training
     cdef place(self, Compact event, long long step)
@@ -44,4 +45,5 @@ cdef class Loop(Scope):
 @cython.locals(scope=Scope)
 cpdef Scope current(RunState state)
 cpdef Scope own_scope(RunState state)
+cdef Scope _of_run(Scope last, RunState state)
 cdef Scope _entered(Scope scope)

@@ -16,22 +16,38 @@ from evbus._core.warn import warn
 from evbus._loop import backward, compiling
 from evbus._loop.device_times import timer_for
 from evbus._loop.state import RunState, Timeline
+from evbus._values import rules
 from evbus._values.names import Prefix
+from evbus._values.points import Column
+
+try:
+    import cython
+except ModuleNotFoundError:
+    from evbus._core import no_cython as cython  # type: ignore[no-redef]
+
+if not cython.compiled:  # compiled code gets this from the .pxd, with no Python call
+    get_value = ContextVar.get
 
 _MANY_BATCHES: Final = 500
 _MAX_SPLITS: Final = 1_000
 
-# For each run, the scope that this context entered last. The dict is replaced, never changed.
-_scopes: Final[ContextVar[dict[RunState, Scope]]] = ContextVar("evbus_scopes")
-_NO_SCOPES: Final[dict[RunState, Scope]] = {}
+# Between ranks the longest time counts, and samples add up.
+_DURATION: Final = rules.rule("mean", "max", "duration")
+_STEP_TIME: Final = rules.rule("mean", "max", "step_time")
+_RATE: Final = rules.rule("mean", "sum", "rate")
+
+# The scope that this context entered last. It leads to those of any other runs.
+_last_scope: Final[ContextVar[Scope | None]] = ContextVar("evbus_scope", default=None)
 
 
 def current(state: RunState) -> Scope:
     """The innermost loop that the caller is in, or else its scope outside any loop."""
-    scope = _scopes.get(_NO_SCOPES).get(state)
-    if scope is None:
-        scope = _first_scope(state)
-    return _entered(scope)
+    scope = _of_run(get_value(_last_scope, None), state)
+    return _entered(_first_scope(state) if scope is None else scope)
+
+
+def _of_run(last: Scope | None, state: RunState) -> Scope | None:
+    return last if last is None or last.state is state else last.other_runs.get(state)
 
 
 def own_scope(state: RunState) -> Scope:
@@ -52,7 +68,7 @@ def _entered(scope: Scope) -> Scope:
 
 def _first_scope(state: RunState) -> Scope:
     if backward.is_in_backward():
-        scope: Scope | None = backward.callers_context().get(_scopes, _NO_SCOPES).get(state)
+        scope = _of_run(backward.callers_context().get(_last_scope), state)
         if scope is None and state.driver is not None:
             scope = state.driver.scope
         if scope is not None:
@@ -67,11 +83,14 @@ def _new_root(state: RunState) -> Scope:
 
 
 def _keep(scope: Scope) -> None:
-    scopes = {scope.state: scope}
-    for state, other in _scopes.get(_NO_SCOPES).items():
-        if state is not scope.state and not state.dispatcher.is_stopped:
-            scopes[state] = other
-    _scopes.set(scopes)
+    last = _last_scope.get()
+    others = {} if last is None else {**last.other_runs, last.state: last}
+    scope.other_runs = {
+        state: other
+        for state, other in others.items()
+        if state is not scope.state and not state.dispatcher.is_stopped
+    }
+    _last_scope.set(scope)
 
 
 class Scope:
@@ -82,6 +101,7 @@ class Scope:
         self.timeline = timeline
         self.parent: Scope = parent  # type: ignore[assignment]  # None only outside any loop
         self.is_entered = parent is None
+        self.other_runs: dict[RunState, Scope] = {}
         # What a call here takes on.
         self.prefix: Prefix = self.state.names.prefix(split)
         self.in_pass: LoopInfo | None = None if parent is None else parent.in_pass
@@ -151,10 +171,10 @@ class Loop(Scope):
         self.result_of = info if has_result else None if info.is_pass else parent.result_of
         self.is_timed = drives or info.is_pass
         if self.is_timed:
-            info.data_time = self.prefix.measured("time", "data")
-            info.model_time = self.prefix.measured("time", "model")
-            info.step_time = self.prefix.measured("time", "step")
-            info.samples = self.prefix.measured("rate", "samples")
+            info.data_time = self._column("time", "data", _DURATION)
+            info.model_time = self._column("time", "model", _DURATION)
+            info.step_time = self._column("time", "step", _STEP_TIME)
+            info.samples = self._column("rate", "samples", _RATE)
         self.size = math.nan
         self.is_closed = self.in_batch = self.in_step = False
         self._began = self._mark = info.began - self.timeline.breaks_s  # in training time
@@ -186,7 +206,7 @@ class Loop(Scope):
     def enter(self) -> None:
         self.is_entered = True
         self.timeline.scope = self
-        if _scopes.get(_NO_SCOPES).get(self.state) is not self:
+        if _of_run(get_value(_last_scope, None), self.state) is not self:
             _keep(self)
 
     def leave(self) -> None:
@@ -210,8 +230,9 @@ class Loop(Scope):
         self.enter()
         if self.open_pass is not None:
             self._move_on_from(self.open_pass)
-        state, timeline = self.state, self.timeline
-        now: float = state.clock()
+        state = self.state
+        timeline = self.timeline
+        now = state.clock()
         timeline.progress_at = now
         self._data_s = now - timeline.breaks_s - self._mark
         self._mark = now - timeline.breaks_s
@@ -244,8 +265,9 @@ class Loop(Scope):
         self.in_batch = False
         if not (self.is_timed or self.awaits_weight):
             return
-        state, timeline = self.state, self.timeline
-        now: float = state.clock()
+        state = self.state
+        timeline = self.timeline
+        now = state.clock()
         event = BatchEnded.__new__(BatchEnded)
         stamp(event, now, self.in_pass)
         event.loop = self.info
@@ -293,6 +315,10 @@ class Loop(Scope):
             timeline.leave_out(info.split, max(ended - self._began, 0.0), info.step, False)
             if self._batches:
                 self._warn_of_second_pass()
+
+    def _column(self, family: str, name: str, rule: rules.Rule) -> Column | None:
+        series = self.prefix.measured(family, name)
+        return series and series.column(rule.as_evaluation if self.info.is_pass else rule)
 
     def _move_on_from(self, inner: Loop) -> None:
         """A batch's edge ends a pass that began within it, except that zipped passes both go on."""

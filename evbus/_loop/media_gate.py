@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from evbus._bus import worker
 from evbus._bus.compact import Logged, MediaLogged, stamp
 from evbus._bus.internal import Handlers
 from evbus._core.events import Alert
 from evbus._core.media import Media, weigh
 from evbus._loop.state import RunState
-from evbus._values.names import Prefix
 
 
 class MediaGate:
@@ -24,22 +21,18 @@ class MediaGate:
     def handlers(self) -> Handlers:
         return {MediaLogged: self._remove}
 
-    def publish(self, call: Logged, prefix: Prefix, items: dict[Any, Media]) -> bool:
-        """The media gets the step of `call`. False if all its names are rejected."""
-        named = {name: item for key, item in items.items() if (name := prefix.media(key))}
-        if not named:
-            return False
+    def publish(self, call: Logged, named: dict[str, Media]) -> None:
+        """The media gets the step of `call`."""
         kept = {name: item for name, item in named.items() if self._admit(item)}
         event = MediaLogged(kept, len(named) - len(kept))
         stamp(event, call.time, call.in_pass)
         event.step, event.moves_step = call.step, call.moves_step
-        event.is_bare = call.is_bare and not call.points  # else the scalars end the step
+        event.is_bare = call.is_bare and not call.values  # else the scalars end the step
         self._state.dispatcher.post(event)
         if event.refused and not self._has_refused:
             self._has_refused = True
             said = "media is logged faster than it can be taken, so some is lost; log less of it"
             self._state.dispatcher.post(Alert(kind="dropped", text=said, step=self._state.step))
-        return True
 
     def _admit(self, item: Media) -> bool:
         """Anything fits while there is room at all, so no item is too large to be logged."""

@@ -4,12 +4,12 @@ from evbus._loop.batches cimport end_by_hand, start_by_hand
 from evbus._loop.loop cimport Scope, current
 from evbus._loop.spans cimport Span, span_event
 from evbus._loop.state cimport RunState
-from evbus._values.names cimport Prefix
-from evbus._values.points cimport Point, new_point
+from evbus._values.names cimport KeySet, Prefix
 from evbus._values.rules cimport Rule, parse
 from evbus._values.scalars cimport flatten
 
 cdef object _MAX_STEP
+cdef Py_ssize_t _EVENT_LOAD
 
 @cython.final
 cdef class Recorder:
@@ -17,17 +17,15 @@ cdef class Recorder:
     cdef RunState _state
     cdef object _reject
     cdef dict[object, Span] _spans
-    cdef dict[Rule, Rule] _rates
-    @cython.locals(weight=object)
+    cdef Prefix _last_prefix
+    @cython.locals(weight=object, named_step=cython.longlong)
     cpdef log(self, values, step, n, reduce, across, split, original=*)
     cpdef Span span(self, name)
     @cython.locals(event=Logged)
     cdef Logged _new_event(self, Scope scope)
-    @cython.locals(known_weight=double, number=double, points=list)
-    cdef _publish(
-        self, Scope scope, Logged event, dict flat, Prefix prefix, Rule rule, weight, bint gives_rates
-    )
-    cdef Rule _rate_rule(self, Rule counter)
+    cdef Prefix _prefix(self, split)
+    cdef _capture(self, Logged event, values, Prefix prefix, Rule rule, bint is_count)
+    cdef _publish(self, Scope scope, Logged event, rest, late_weight)
 
 cdef long long _whole(argument, value) except -1
 cdef _split(split)

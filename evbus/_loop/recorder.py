@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import copy
 import math
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 from evbus._bus.bus import post_event
 from evbus._bus.compact import Logged, stamp
 from evbus._core import checks, events
+from evbus._core.events import BatchEnd, Metric, StepStart
 from evbus._core.media import Media
 from evbus._loop import device_values
 from evbus._loop.batches import end_by_hand, start_by_hand
@@ -17,13 +18,18 @@ from evbus._loop.media_gate import MediaGate
 from evbus._loop.spans import Span, span_event
 from evbus._loop.state import RunState
 from evbus._values import rules, scalars
-from evbus._values.names import Prefix
-from evbus._values.points import Point, new_point
+from evbus._values.names import KeySet, Prefix
 from evbus._values.rules import Rule, parse
 from evbus._values.scalars import flatten
 
 _MAX_STEP: Final = checks.MAX_STEP
 _MAX_SPANS: Final = 1_000
+_EVENT_LOAD: Final = 24
+
+
+class _Rest(NamedTuple):
+    media: dict[str, Media]
+    unread: dict[Any, tuple[Any, range]]  # each key's tensor, and its places among the values
 
 
 class Recorder:
@@ -32,7 +38,7 @@ class Recorder:
         self._state = state
         self._reject = state.names.reject
         self._spans: dict[str, Span] = {}
-        self._rates: dict[Rule, Rule] = {}
+        self._last_prefix: Prefix = state.names.prefix(None)
 
     def log(
         self,
@@ -47,23 +53,21 @@ class Recorder:
         scope = current(self._state)
         event = self._new_event(scope)
         rule = parse(reduce, across)
-        prefix = scope.prefix
-        if split is not None:
-            prefix = self._state.names.prefix(checks.label("split", split, "val"))
-        weight = scope.weight if n is None else scalars.weight(n, True)
+        prefix = scope.prefix if split is None else self._prefix(split)
+        named_step = -1 if step is None else _whole("step", step)
+        weight = None if n is None else scalars.weight(n, True)
+        event.weight = scope.weight if weight is None else weight if type(weight) is float else 1.0
         event.awaits_weight = n is None and scope.awaits_weight
         event.original = original
-        named_step = -1 if step is None else _whole("step", step)
-        flat = flatten(values, self._reject, True, True)
+        rest = self._capture(event, values, prefix, rule, False)
         scope.place(event, named_step)
-        self._publish(scope, event, flat, prefix, rule, weight, False)
+        self._publish(scope, event, rest, None if type(weight) is float else weight)
 
     def count(self, values: Any, across: Any) -> None:
         scope = current(self._state)
         event = self._new_event(scope)
         rule = parse("sum", across)
-        flat = flatten(values, self._reject, False, True)
-        self._publish(scope, event, flat, scope.prefix, rule, 1.0, scope.parent is not None)
+        self._publish(scope, event, self._capture(event, values, scope.prefix, rule, True), None)
 
     def span(self, name: Any) -> Span:
         span = self._spans.get(name) if type(name) is str else None
@@ -75,16 +79,16 @@ class Recorder:
 
     def publish(self, event: Any) -> None:
         """The four events that a loop publishes are recorded as the loop's calls would be."""
-        if isinstance(event, events.Metric):
-            original = _original(event, events.Metric)
+        if isinstance(event, Metric):
+            original = _original(event, Metric)
             self.log(event.values, event.step, None, "mean", None, None, original)
-        elif isinstance(event, events.StepStart):
-            original = _original(event, events.StepStart)
+        elif isinstance(event, StepStart):
+            original = _original(event, StepStart)
             start_by_hand(self._state, _whole("step", event.step), _split(event.split), original)
-        elif isinstance(event, events.BatchEnd):
+        elif isinstance(event, BatchEnd):
             step, split = _whole("step", event.step), _split(event.split)
             size = math.nan if event.size is None else _whole("size", event.size)
-            end_by_hand(self._state, step, split, size, _original(event, events.BatchEnd))
+            end_by_hand(self._state, step, split, size, _original(event, BatchEnd))
         elif isinstance(event, events.Span):
             self._publish_span(event)
         else:
@@ -94,56 +98,46 @@ class Recorder:
         event = Logged.__new__(Logged)
         stamp(event, self._state.clock(), scope.in_pass)
         event.result_of = scope.result_of
+        event.weight = 1.0
         event.awaits_weight = False
         return event
 
-    def _publish(
-        self,
-        scope: Scope,
-        event: Logged,
-        flat: dict[Any, Any],
-        prefix: Prefix,
-        rule: Rule,
-        weight: Any,
-        gives_rates: bool,
-    ) -> None:
-        if scope.in_pass is not None or prefix.is_evaluation:
-            rule = rule.as_evaluation
-        is_weight_late = type(weight) is not float
-        known_weight = 1.0 if is_weight_late else weight
-        points: list[Point] = []
-        unread = media = None
-        for key, value in flat.items():
-            if type(value) is not float and isinstance(value, Media):
-                media = _with(media, key, value)
-                continue
-            series = prefix.value(key)
-            if series is None:
-                continue
-            number = value if type(value) is float else 0.0
-            first = len(points)
-            points.append(new_point(series, rule, number, known_weight))
-            rate = prefix.rate(series) if gives_rates else None
-            if rate is not None:
-                points.append(new_point(rate, self._rate_rule(rule), number, 1.0))
-            if type(value) is not float:  # a tensor that its device may not have computed yet
-                unread = _with(unread, key, (value, points[first:]))
-        event.points = points
-        if media is not None and self.media_gate.publish(event, prefix, media) and not points:
-            return
-        if unread is not None or is_weight_late:
-            late_weight = weight.tensor if is_weight_late else None
-            device_values.publish(self._state, event, unread or {}, late_weight)
-            scope.look_for_device()
-        elif self._state.dispatcher.post(event, 1 + len(points)):
-            self._state.look_for_ranks()
+    def _prefix(self, split: Any) -> Prefix:
+        prefix = self._last_prefix
+        if split is not prefix.split and not (type(split) is str and split == prefix.split):
+            prefix = self._last_prefix = self._state.names.prefix(
+                checks.label("split", split, "val")
+            )
+        return prefix
 
-    def _rate_rule(self, counter: Rule) -> Rule:
-        rule = self._rates.get(counter)
-        if rule is None:
-            rule = rules.rule("sum", counter.across, "rate", counter.is_evaluation)
-            self._rates[counter] = rule
-        return rule
+    def _capture(
+        self, event: Logged, values: Any, prefix: Prefix, rule: Rule, is_count: bool
+    ) -> _Rest | None:
+        """Give the event its columns and numbers. What is no number yet is given back."""
+        if event.in_pass is not None or prefix.is_evaluation:
+            rule = rule.as_evaluation
+        has_rates = is_count and prefix.split is not None
+        if type(values) is dict:
+            for known in prefix.recent:
+                if known.rule is rule and known.has_rates == has_rates:
+                    numbers = known.read(values)
+                    if numbers is not None:
+                        event.columns = known.columns
+                        event.values = numbers
+                        return None
+        flat = flatten(values, self._reject, not is_count, True)
+        return _look_up(event, flat, prefix, rule, has_rates)
+
+    def _publish(self, scope: Scope, event: Logged, rest: _Rest | None, late_weight: Any) -> None:
+        if rest is not None and rest.media:
+            self.media_gate.publish(event, rest.media)
+            if not event.values:
+                return
+        if late_weight is not None or (rest is not None and rest.unread):
+            device_values.publish(self._state, event, rest.unread if rest else {}, late_weight)
+            scope.look_for_device()
+        elif self._state.dispatcher.post(event, _EVENT_LOAD + len(event.values)):
+            self._state.look_for_ranks()
 
     def _publish_span(self, span: events.Span) -> None:
         state, scope = self._state, current(self._state)
@@ -162,6 +156,35 @@ class Recorder:
         state.dispatcher.post(event)
 
 
+def _look_up(
+    event: Logged, flat: dict[Any, Any], prefix: Prefix, rule: Rule, has_rates: bool
+) -> _Rest | None:
+    """Find each key's series, and remember the keys if they all have one."""
+    rate_rule = rules.rule("mean", rule.across, "rate", rule.is_evaluation) if has_rates else rule
+    columns, numbers, keys = [], [], []
+    rest = _Rest({}, {})
+    for key, value in flat.items():
+        if isinstance(value, Media):
+            if name := prefix.media(key):
+                rest.media[name] = value
+        elif (series := prefix.value(key)) is not None:
+            first = len(columns)
+            keys.append(key)
+            columns.append(series.column(rule))
+            if has_rates and (rate := prefix.rate(series)) is not None:
+                columns.append(rate.column(rate_rule))
+            if type(value) is not float:  # a tensor that its device may not have computed yet
+                rest.unread[key], value = (value, range(first, len(columns))), 0.0
+            numbers += [value] * (len(columns) - first)
+    event.columns, event.values = columns, numbers
+    if rest.media or rest.unread:
+        return rest
+    is_known = any(known.columns == columns and known.keys == keys for known in prefix.recent)
+    if len(columns) == len(keys) * (1 + has_rates) and not is_known:
+        prefix.remember(KeySet(keys, columns, rule, has_rates))
+    return None
+
+
 def _whole(argument: str, value: Any) -> int:
     if type(value) is int and 0 <= value <= _MAX_STEP:
         return value
@@ -172,17 +195,11 @@ def _split(split: Any) -> str:
     return "train" if split == "train" else checks.label("split", split, "val")
 
 
-def _with(items: dict[Any, Any] | None, key: object, value: object) -> dict[Any, Any]:
-    items = {} if items is None else items
-    items[key] = value
-    return items
-
-
 def _original(event: Any, kind: type) -> object:
     """An instance of a subclass is kept for its own fields, but not the tensors that it holds."""
     if type(event) is kind:
         return None
-    if kind is events.Metric:
+    if kind is Metric:
         event = copy.copy(event)
         object.__setattr__(event, "values", {})
     return event

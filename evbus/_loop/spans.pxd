@@ -1,9 +1,10 @@
 cimport cython
+from cpython.contextvars cimport get_value
 from evbus._bus.compact cimport SpanEnded, stamp
 from evbus._loop.loop cimport Loop, Scope, current, own_scope
 from evbus._loop.state cimport RunState, Timeline
 
-cdef object _newest
+cdef object _newest, _set_newest
 
 @cython.final
 cdef class OpenSpan:
@@ -17,7 +18,7 @@ cdef class Span:
     cdef RunState _state
     cdef str _name
     cdef size_t _run
-    cdef bint _is_pause
+    cdef bint _is_pause, _is_data
     cdef OpenSpan _last
     @cython.locals(entry=OpenSpan)
     cdef OpenSpan _open(self, Timeline timeline)

@@ -18,8 +18,12 @@ try:
 except ModuleNotFoundError:
     from evbus._core import no_cython as cython  # type: ignore[no-redef]
 
+if not cython.compiled:  # compiled code gets this from the .pxd, with no Python call
+    get_value = ContextVar.get
+
 # The span that began last in this context. One that ends is only marked, which saves a `set`.
 _newest: Final[ContextVar[OpenSpan | None]] = ContextVar("evbus_spans", default=None)
+_set_newest: Final = _newest.set
 
 
 @cython.no_gc
@@ -55,6 +59,7 @@ class Span:
         self._name = name
         self._run = id(state)
         self._is_pause = False
+        self._is_data = name == "data"
         self._last: OpenSpan | None = None
 
     def __enter__(self) -> None:
@@ -64,14 +69,14 @@ class Span:
             scope.timer.enter(entry)
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        now: float = self._state.clock()
+        now = self._state.clock()
         entry = self._close()
         if entry is None:
             return
         scope = current(self._state)
         if scope.timer is not None:
             scope.timer.leave(entry)
-        if self._name == "data":  # which is not the model's time
+        if self._is_data:  # which is not the model's time
             breaks_s = scope.timeline.breaks_s - entry.breaks_s
             scope.count_as_data(now - entry.began - breaks_s)
         event = span_event(scope, self._name, now, now - entry.began)
@@ -84,19 +89,19 @@ class Span:
         entry = OpenSpan.__new__(OpenSpan)
         entry.name = self._name
         entry.run = self._run
-        entry.outer = still_open(_newest.get())
+        entry.outer = still_open(get_value(_newest, None))
         entry.is_open = True
         entry.is_pause = self._is_pause
         entry.is_repeat = self._find(entry.outer) is not None
         entry.breaks_s = timeline.breaks_s
-        _newest.set(entry)
+        _set_newest(entry)
         timeline.span = self._last = entry
         entry.began = timeline.progress_at = self._state.clock()
         return entry
 
     def _close(self) -> OpenSpan | None:
         """The entry that ends here, unless it is not to count."""
-        entry = self._find(still_open(_newest.get()))
+        entry = self._find(still_open(get_value(_newest, None)))
         if entry is None:  # it ends in another context than it began in, as a generator's can
             entry = self._last
         if entry is None or not entry.is_open:

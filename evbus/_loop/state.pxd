@@ -1,4 +1,5 @@
 cimport cython
+from cpython.time cimport perf_counter
 from evbus._bus.compact cimport Compact, stamp
 from evbus._bus.dispatcher cimport Dispatcher
 
@@ -7,7 +8,9 @@ cdef class Timeline
 @cython.final
 cdef class RunState:
     cdef readonly Dispatcher dispatcher
-    cdef readonly object names, clock, loop_numbers
+    cdef readonly object names, loop_numbers
+    cdef object _clock
+    cdef bint _is_real_clock
     cdef readonly dict last_pass
     cdef public long long step, bare_logs, lost_values
     cdef public object bare_steps, look_for_ranks
@@ -15,6 +18,7 @@ cdef class RunState:
     cdef public bint merges_all_ranks
     cdef set _reasons
     cdef long long _sets, _done
+    cpdef double clock(self)
     cpdef drive(self)
     cpdef begin_next_at(self, long long step)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, Final
 
@@ -14,6 +15,14 @@ from evbus._core.clock import Clock
 from evbus._core.events import Alert
 from evbus._values.names import Names
 
+try:
+    import cython
+except ModuleNotFoundError:
+    from evbus._core import no_cython as cython  # type: ignore[no-redef]
+
+if not cython.compiled:  # compiled code gets the same clock from the .pxd, with no Python call
+    from time import perf_counter
+
 _TELLING_SETS: Final = 4  # the first few times that the step is set may say where a resume begins
 
 
@@ -23,7 +32,8 @@ class RunState:
     def __init__(self, dispatcher: Dispatcher, names: Names, clock: Clock) -> None:
         self.dispatcher = dispatcher
         self.names = names
-        self.clock = clock
+        self._clock = clock
+        self._is_real_clock = clock is time.perf_counter
         self.step = 0
         self.bare_steps: Iterator[int] | None = itertools.count()  # None once the step is driven
         self.bare_logs = 0
@@ -36,6 +46,9 @@ class RunState:
         self._reasons: set[str] = set()
         self._sets = 0
         self._done = 0  # where driving starts from, whatever bare logs have counted to
+
+    def clock(self) -> float:
+        return perf_counter() if self._is_real_clock else self._clock()
 
     def lose(self, values: int, why: str) -> None:
         """Count values as dropped, and give each reason once. From any thread."""
@@ -117,8 +130,7 @@ class Timeline:
 
     def training_time(self) -> float:
         """A clock that leaves out finished passes and pauses."""
-        now: float = self.state.clock()
-        return now - self.breaks_s
+        return self.state.clock() - self.breaks_s
 
     def leave_out(self, name: str, seconds: float, step: int, is_pause: bool) -> None:
         """Take a break off the training time. Measured on that clock, breaks never count twice."""

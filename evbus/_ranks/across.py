@@ -18,7 +18,7 @@ def combine(points: list[Point]) -> Point:
     if len(points) == 1:
         return first
     rule = first.rule
-    is_rate, is_norm = rule.role == "rate", rule.across == "norm"
+    is_rate, is_norm = rule.is_rate, rule.across == "norm"
     how = "sum" if is_norm else rule.across
     total = weights = longest = 0.0
     for index, point in enumerate(points):

@@ -12,7 +12,7 @@ from evbus._ranks.link import Link
 from evbus._ranks.wire import Totals
 from evbus._subscribers.events import Line, MergedRows, RankRows, RowsGoOn
 from evbus._subscribers.lines import alert_line
-from evbus._values.points import StepRow
+from evbus._values.rows import StepRow
 from evbus.sinks._base import Note
 
 

@@ -18,7 +18,8 @@ from evbus._ranks.sender import Sender
 from evbus._ranks.wire import Letter, Place, Totals
 from evbus._subscribers.events import MergedRows
 from evbus._subscribers.position import Position
-from evbus._values.points import Series, StepRow, count_points
+from evbus._values.points import Series
+from evbus._values.rows import StepRow, count_points
 
 _LETTER_BYTES: Final = 20_000 * wire.POINT.size
 _OUTBOX_BYTES: Final = 64 * 1024 * 1024

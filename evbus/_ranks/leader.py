@@ -27,7 +27,8 @@ from evbus._subscribers.alerts.limit import KINDS, Limit
 from evbus._subscribers.events import MergedRows, RankRows, RowsGoOn
 from evbus._subscribers.position import Position
 from evbus._values.names import ETA, Names
-from evbus._values.points import Series, StepRow, count_points
+from evbus._values.points import Series
+from evbus._values.rows import StepRow, count_points
 from evbus._values.scalars import NotScalar
 
 _ABOUT_OTHERS: Final = ("rank_lost", "straggler")

@@ -1,6 +1,7 @@
 cimport cython
 from evbus._ranks.across cimport combine
-from evbus._values.points cimport Point, Series, StepRow
+from evbus._values.points cimport Point, Series
+from evbus._values.rows cimport StepRow
 
 @cython.final
 cdef class Waiting:

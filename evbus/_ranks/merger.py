@@ -9,7 +9,8 @@ from typing import Final, NamedTuple
 
 from evbus._ranks.across import combine
 from evbus._ranks.wire import NEVER
-from evbus._values.points import KINDS, Point, Series, StepRow
+from evbus._values.points import Point, Series
+from evbus._values.rows import KINDS, StepRow, row_of
 
 # With the way through the store, a point is on disk within five seconds.
 PATIENCE_S: Final = 3.0
@@ -90,7 +91,7 @@ class Merger:
         too_late = 0
         for row in rows:
             if row.step <= self._forgotten and row.kind != "late":
-                too_late += len(row.points)
+                too_late += row.size
                 continue
             moment = self._waiting.get(row.step)
             if moment is None:
@@ -120,7 +121,7 @@ class Merger:
                 else:
                     names = [] if kind == "current" else _take_whole(moment, kind, standing.awaited)
                 if names:
-                    rows.append(StepRow(step, waiting.time, moment.merged(names), kind))
+                    rows.append(row_of(step, waiting.time, moment.merged(names), kind))
             if not moment.waiting:
                 self._keep(step)
         self._forget(standing)
@@ -135,7 +136,7 @@ class Merger:
             for kind, waiting in moment.waiting.items():
                 if names := [series for series, is_news in waiting.names.items() if is_news]:
                     waiting.names = dict.fromkeys(waiting.names, False)
-                    rows.append(StepRow(step, waiting.time, moment.merged(names), kind))
+                    rows.append(row_of(step, waiting.time, moment.merged(names), kind))
                     rows[-1].is_provisional = True
         return self._label(rows, standing)
 
@@ -145,7 +146,7 @@ class Merger:
         if all(now - each.since <= PATIENCE_S for m in moments for each in m.waiting.values()):
             return []
         rows = [
-            StepRow(step, waiting.time, moment.merged(list(waiting.names)), kind)
+            row_of(step, waiting.time, moment.merged(list(waiting.names)), kind)
             for step, moment in self._waiting.items()
             for kind, waiting in moment.waiting.items()
         ]

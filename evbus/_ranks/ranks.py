@@ -24,7 +24,7 @@ from evbus._ranks.link import RunId
 from evbus._subscribers.events import OwnRows, Rewound, Sampled, Traceback
 from evbus._subscribers.position import Position
 from evbus._values.names import Names
-from evbus._values.points import StepRow
+from evbus._values.rows import StepRow
 
 _EARLY_POINTS: Final = 1_000
 
@@ -121,7 +121,7 @@ class Ranks:
             if self._early_room <= 0:
                 break
             self._early.append(row.with_points(row.points[: self._early_room]))
-            self._early_room -= len(row.points)
+            self._early_room -= row.size
         self.role.take(event.rows)
 
     def _rewind(self, _: Rewound) -> None:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import json
+import operator
 import struct
 from collections.abc import Sequence
 from typing import Any, Final, NamedTuple
 
 from evbus._core.checks import MAX_STEP
 from evbus._values import rules
-from evbus._values.points import KINDS, Series, StepRow, new_point
+from evbus._values.points import Series
+from evbus._values.rows import KINDS, RowWriter, StepRow
 
 # Steps can be set back. So between ranks a step is a *moment*: above its own bits it has the
 # number of times that has happened, and moments only grow.
@@ -21,6 +24,7 @@ Totals = dict[str, tuple[int, float, float]]  # of a loop: each name's rule's co
 
 # A point: its row's kind, moment and time, then its name's number, its rule, value and weight.
 POINT: Final = struct.Struct("<BqdIHdd")
+_ROW_OF_POINT: Final = operator.itemgetter(0, 1, 2)
 _LENGTH: Final = struct.Struct("<I")
 _LATEST_TIME: Final = 2.0**33  # in the year 2242
 
@@ -77,17 +81,18 @@ def pack_rows(rows: list[StepRow], era: int, numbers: dict[Series, int]) -> byte
 
 def unpack_rows(body: bytes, names: Sequence[Series | None]) -> list[StepRow]:
     """Rows whose steps are moments. A point that is damaged, or has no name, is left out."""
-    rows: list[StepRow] = []
-    row = None
-    for kind, moment, time, number, code, value, weight in POINT.iter_unpack(body):
-        is_known = kind < len(KINDS) and code < len(rules.ALL) and number < len(names)
-        is_sound = is_known and moment >= 0 and weight >= 0 and 0 <= time < _LATEST_TIME
-        if not is_sound or (series := names[number]) is None:
+    rows, writer = [], RowWriter()
+    for head, group in itertools.groupby(POINT.iter_unpack(body), _ROW_OF_POINT):
+        (kind, moment, time), points = head, list(group)
+        if not (kind < len(KINDS) and moment >= 0 and 0 <= time < _LATEST_TIME):
             continue
-        if row is None or row.step != moment or row.time != time or row.kind != KINDS[kind]:
-            row = StepRow(moment, time, [], KINDS[kind])
+        writer.begin(len(points))
+        for _, _, _, number, code, value, weight in points:
+            series = names[number] if number < len(names) else None
+            if series is not None and code < len(rules.ALL) and weight >= 0:
+                writer.add(series.column(rules.ALL[code]), value, weight)
+        if (row := writer.end(moment, time, KINDS[kind])) is not None:
             rows.append(row)
-        row.points.append(new_point(series, rules.ALL[code], value, weight, moment & MAX_STEP))
     return rows
 
 

@@ -7,7 +7,7 @@ import os
 import platform
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Final
 
@@ -15,8 +15,8 @@ import orjson
 
 from evbus._core import text
 from evbus._core.version import VERSION
-from evbus._rundir import encoder, lines, lock, manifest, trace, trace_encoder
-from evbus._values.points import StepRow
+from evbus._rundir import encoder, lines, lock, manifest, trace
+from evbus._values.rows import StepRow
 from evbus.sinks._base import Note, Row, Sink
 from evbus.sinks._files import AppendFile
 from evbus.sinks._rows import step_rows
@@ -42,6 +42,7 @@ class Record(Sink):
         self._manifest.pop("diagnosis", None)  # the last attempt's
         lines.make_utf8(directory / lines.NAME)
         lines.make_utf8(directory / lines.ALERTS)
+        self._encoder = encoder.LineEncoder(self.attempt)
         self._metrics = AppendFile(directory / lines.NAME, of_lines=True, before_open=self.save)
         self._alerts = AppendFile(directory / lines.ALERTS, of_lines=True, before_open=self.save)
         self._set(status="running", config=config, environment=_environment(argv, world))
@@ -55,7 +56,7 @@ class Record(Sink):
 
     def write(self, rows: Sequence[Row]) -> None:
         self._alerts.restore()
-        self._metrics.append(encoder.encode(step_rows(rows), self.attempt))
+        self._metrics.append(self._encoder.encode(step_rows(rows)))
 
     def note(self, note: Note) -> None:
         if note.kind == "alert":
@@ -70,12 +71,12 @@ class Record(Sink):
         path = self._directory / lines.draft_name(self.attempt)
         if rows:
             self._metrics.append(b"")  # which puts back a directory that was removed
-            manifest.replace(path, encoder.encode(rows, self.attempt), durable=False)
+            manifest.replace(path, self._encoder.encode(rows), durable=False)
         else:
             path.unlink(missing_ok=True)
 
-    def trace(self, events_and_now: tuple[list[Any], float]) -> None:
-        trace.save(self._directory, self.attempt, trace_encoder.encode(*events_and_now))
+    def trace(self, encode: Callable[[], bytes]) -> None:
+        trace.save(self._directory, self.attempt, encode())
 
     def describe_training(self, training: Mapping[str, Any]) -> None:
         self._manifest["training"] = training

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from evbus._bus.internal import Emit, Handlers, Tick
 from evbus._subscribers.events import Draft, Ended, Ending
-from evbus._values.points import StepRow
+from evbus._values.rows import StepRow
 
 _Source = Callable[[], list[StepRow]]
 

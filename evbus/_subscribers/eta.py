@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections import deque
 from dataclasses import dataclass
-from typing import Final
+from typing import Any, Final
 
 from evbus._bus.compact import Measured
+from evbus._bus.dispatcher import Taker
 from evbus._bus.internal import Break, Emit, Handlers, StepSet
 from evbus._subscribers.steps import StepReached
 from evbus._values import rules
 from evbus._values.names import ETA, Names
-from evbus._values.points import new_point
 
 _RULE: Final = rules.rule("last", "first")
 _MAX_MARKS: Final = 512
@@ -39,19 +39,19 @@ class _Recurring:
         return max(to_come, 0) * self.seconds / self.times
 
 
-class Eta:
+class Eta(Taker):
     """The pace is that of the latest half of this attempt, which leaves any warm-up behind."""
 
     def __init__(self, emit: Emit, names: Names, total_steps: int | None, window: int) -> None:
         self.total_steps = total_steps
         self.pace_s: float | None = None  # per step, without breaks
         self._emit = emit
-        self._series = names.add(ETA)
+        self._column = names.add(ETA).column(_RULE)
         self._window = window
         self._restart(StepSet(0, False))
 
     def handlers(self) -> Handlers:
-        return {StepReached: self._reach, Break: self._add, StepSet: self._restart}
+        return {StepReached: self, Break: self._add, StepSet: self._restart}
 
     def left_s(self, step: int) -> float | None:
         """From the end of `step`."""
@@ -68,6 +68,9 @@ class Eta:
         self._seen = self._first = 0
         self._step, self._second = event.step, -1.0
 
+    def take(self, event: Any) -> None:
+        self._reach(event)
+
     def _reach(self, event: StepReached) -> None:
         """A point for the second and third steps, each window, each second, and the last step."""
         step, second = event.step, event.time // 1.0
@@ -82,7 +85,7 @@ class Eta:
         if is_due or is_last or self._seen <= 3:
             self._mark(step, event.time - self._breaks_s)
             if (left_s := self.left_s(step)) is not None:
-                self._emit(Measured(event.time, [new_point(self._series, _RULE, left_s, 1.0)]))
+                self._emit(Measured(event.time, {self._column: left_s}))
 
     def _mark(self, step: int, time: float) -> None:
         marks = self._marks

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from evbus._values.points import StepRow
+from evbus._values.rows import StepRow
 from evbus.sinks._base import Note, Row
 
 # Rows. Each event has at least one.
@@ -113,10 +113,10 @@ class Draft:
 
 @dataclass(slots=True)
 class Traced:
-    """The newest steps and spans, as of `now` on the run's clock."""
+    """The newest steps and spans. `encode` makes the file's content, on any thread."""
 
-    events: list[Any]
-    now: float
+    encode: Callable[[], bytes]
+    events: int
 
 
 @dataclass(slots=True)

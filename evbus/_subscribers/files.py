@@ -11,7 +11,7 @@ from evbus._bus.worker import Job
 from evbus._rundir.record import Record
 from evbus._subscribers.events import Curves, Diagnosed, Draft, Ended, SinkRows, Traced
 from evbus._subscribers.outlet import Outlet
-from evbus._values.points import count_points
+from evbus._values.rows import count_points
 from evbus.sinks._base import Note
 
 _ITEM_BYTES: Final = 64
@@ -51,7 +51,7 @@ class Files:
 
     def _keep_trace(self, event: Traced) -> None:
         if not self._worker.is_failing:
-            self._offer(self._record.trace, (event.events, event.now), len(event.events))
+            self._offer(self._record.trace, event.encode, event.events)
 
     def _keep_status(self, event: Ended) -> None:
         self._record.finish(event.status)

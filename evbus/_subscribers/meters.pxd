@@ -1,14 +1,16 @@
 cimport cython
-from evbus._values.points cimport Point, StepRow, is_finite
+from evbus._values.points cimport Column, Point, is_finite, new_point
+from evbus._values.rows cimport StepRow
 
 @cython.final
 cdef class Window:
-    cdef readonly Point newest
+    cdef readonly Column column
     cdef readonly long long first_step, count
-    cdef list _ring
+    cdef double[::1] _ring
     cdef Py_ssize_t _size, _at
     cdef double _weight, _total
-    cdef add(self, Point point)
+    @cython.locals(counted=double, at=Py_ssize_t)
+    cdef void add(self, Column column, long long step, double value, double weight)
 
 @cython.final
 cdef class Meters:
@@ -16,5 +18,3 @@ cdef class Meters:
     cdef object _names
     cdef list[Window] _windows
     cdef _take_rows(self, list[StepRow] rows)
-
-cpdef double weight_of(Point point) noexcept

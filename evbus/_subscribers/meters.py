@@ -1,55 +1,79 @@
+# cython: boundscheck=False, wraparound=False, initializedcheck=False
 """Each name's last `window` points, and its totals over the run."""
 
 from __future__ import annotations
 
+from array import array
+from typing import Final
+
 from evbus._bus.internal import Handlers
 from evbus._subscribers.events import MergedRows
 from evbus._values.names import Names
-from evbus._values.points import Point, StepRow, is_finite
+from evbus._values.points import Column, Point, is_finite, new_point
+from evbus._values.rows import StepRow
 
-
-def weight_of(point: Point) -> float:
-    """A total or an extreme is not a mean of anything, so each such point counts alike."""
-    return point.weight if point.rule.is_mean else 1.0
+_FIRST_SIZE: Final = 64  # a ring grows to `window` points only as they come
 
 
 class Window:
     """One name's newest points, in a ring. The bus's thread writes, and any thread may read."""
 
-    def __init__(self, first: Point, size: int) -> None:
-        self.newest = first
-        self.first_step = first.step
-        self.count = 1
-        self._ring = [first]
+    def __init__(self, column: Column, first_step: int, size: int) -> None:
+        self.column = column
+        self.first_step = first_step
+        self.count = 0
         self._size = size
-        self._at = 0  # where the newest is
+        self._ring = array("d", bytes(24 * min(size, _FIRST_SIZE)))  # value, weight and step
+        self._at = 0  # where the newest begins
         # Over the finite points before the newest, which may yet be replaced.
         self._weight = self._total = 0.0
 
-    def add(self, point: Point) -> None:
-        earlier = self.newest
-        if point.step != earlier.step:
-            if is_finite(earlier.value):
-                weight = weight_of(earlier)
-                self._weight += weight
-                self._total += earlier.value * weight
+    def add(self, column: Column, step: int, value: float, weight: float) -> None:
+        at = self._at
+        if not self.count:
+            self.count = 1
+        elif step != self._ring[at + 2]:
+            if is_finite(self._ring[at]):
+                counted = self._ring[at + 1] if self.column.rule.is_mean else 1.0
+                self._weight += counted
+                self._total += self._ring[at] * counted
+            at = 0 if at + 3 == 3 * self._size else at + 3
+            if at == len(self._ring):
+                self._grow()
             self.count += 1
-            if len(self._ring) < self._size:
-                self._ring.append(point)
-            self._at = self._at + 1 if self._at + 1 < self._size else 0
-        self._ring[self._at] = self.newest = point
+        if column is not self.column:
+            self.column = column
+        self._ring[at] = value
+        self._ring[at + 1] = weight
+        self._ring[at + 2] = step
+        self._at = at
 
     def points(self) -> list[Point]:
         """Oldest first."""
-        ring, after = self._ring[:], self._at + 1
-        return ring[after:] + ring[:after]
+        ring, after = list(self._ring), self._at + 3
+        cells = (ring[after:] if self.count >= self._size else []) + ring[:after]
+        series, rule = self.column.series, self.column.rule
+        return [
+            new_point(series, rule, cells[at], cells[at + 1], int(cells[at + 2]))
+            for at in range(0, len(cells), 3)
+        ]
 
     def totals(self) -> tuple[float, float]:
         """Over the run's finite points: the sum of value times weight, and of the weights."""
-        newest = self.newest
-        if not is_finite(newest.value):
+        value, weight = self._ring[self._at], self._ring[self._at + 1]
+        if not is_finite(value):
             return self._total, self._weight
-        return self._total + newest.value * weight_of(newest), self._weight + weight_of(newest)
+        counted = weight if self.column.rule.is_mean else 1.0
+        return self._total + value * counted, self._weight + counted
+
+    def _grow(self) -> None:
+        more = min(len(self._ring), 3 * self._size - len(self._ring))
+        self._ring = array("d", list(self._ring) + [0.0] * more)
+
+
+def weight_of(point: Point) -> float:
+    """A total or an extreme is not a mean of anything, so each such point counts alike."""
+    return point.weight if point.rule.is_mean else 1.0
 
 
 class Meters:
@@ -70,7 +94,7 @@ class Meters:
         return [window for window in self._windows if window is not None]
 
     def names(self) -> list[str]:
-        return [window.newest.series.name for window in self.windows()]
+        return [window.column.series.name for window in self.windows()]
 
     def count(self, name: str) -> int:
         return window.count if (window := self.find(name)) else 0
@@ -88,12 +112,14 @@ class Meters:
 
     def _take_rows(self, rows: list[StepRow]) -> None:
         for row in rows:
-            for point in row.points:
-                index = point.series.index
-                while index >= len(self._windows):
+            for place in range(row.size):
+                column = row.columns[place]
+                while column.index >= len(self._windows):
                     self._windows.append(None)  # type: ignore[arg-type]
-                window = self._windows[index]
+                window = self._windows[column.index]
                 if window is None:
-                    self._windows[index] = Window(point, self.size)
+                    window = Window(column, row.step, self.size)
+                    window.add(column, row.step, row.value(place), row.weight(place))
+                    self._windows[column.index] = window
                 else:
-                    window.add(point)
+                    window.add(column, row.step, row.value(place), row.weight(place))

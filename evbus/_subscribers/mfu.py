@@ -10,7 +10,8 @@ from evbus._bus.internal import Handlers
 from evbus._core.warn import warn
 from evbus._subscribers.events import MergedRows
 from evbus._values.names import Names
-from evbus._values.points import Point, StepRow, new_point
+from evbus._values.points import Point, new_point
+from evbus._values.rows import StepRow
 
 
 class Mfu:
@@ -40,7 +41,7 @@ class Mfu:
             event.rows = [self._with_mfu(row, peak, row.ranks or event.world) for row in event.rows]
 
     def _with_mfu(self, row: StepRow, peak: float, devices: int) -> StepRow:
-        rates = {point.series.name: point for point in row.points if point.rule.role == "rate"}
+        rates = {point.series.name: point for point in row.points if point.rule.is_rate}
         added: list[Point] = []
         for name, flops in rates.items():
             own = f"{name.removesuffix('flops')}mfu"

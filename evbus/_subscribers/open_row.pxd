@@ -1,9 +1,8 @@
 cimport cython
 from evbus._bus.compact cimport BatchEnded, LoopInfo
-from evbus._values.points cimport Point, Series, StepRow, Totals, is_finite, new_point
-from evbus._values.rules cimport Rule
-
-cdef Rule _DURATION, _STEP_TIME, _RATE
+from evbus._values.points cimport Column, is_finite
+from evbus._values.rows cimport RowWriter, StepRow
+from evbus._values.totals cimport Total, Totals
 
 @cython.final
 cdef class OpenRow:
@@ -12,13 +11,14 @@ cdef class OpenRow:
     cdef readonly long long step
     cdef readonly double time
     cdef public bint has_news, has_waited
-    cdef dict _sent
+    cdef bint _is_pass
     cdef LoopInfo _loop
     cdef long long _batches, _batches_sent
     cdef double _data_s, _model_s, _samples
     cpdef restart(self, long long step)
     cpdef void touch(self, double time)
     cpdef add_batch(self, BatchEnded event)
-    @cython.locals(point=Point, batches=double, divisor=double)
-    cpdef StepRow news(self)
-    cdef _divide(self, list points, Series series, Rule rule, double total, double divisor)
+    @cython.locals(batches=double)
+    cpdef StepRow news(self, RowWriter writer)
+
+cdef void _divide(RowWriter writer, Column column, double total, double divisor)

@@ -1,18 +1,12 @@
+# cython: boundscheck=False, wraparound=False, initializedcheck=False
 """A row that can still grow, and the times and rates that it ends up with."""
 
 from __future__ import annotations
 
-from typing import Final
-
 from evbus._bus.compact import BatchEnded, LoopInfo
-from evbus._values import rules
-from evbus._values.points import Point, Series, StepRow, Totals, is_finite, new_point
-from evbus._values.rules import Rule
-
-# Between ranks the longest time counts, and samples add up.
-_DURATION: Final = rules.rule("mean", "max", "duration")
-_STEP_TIME: Final = rules.rule("mean", "max", "step_time")
-_RATE: Final = rules.rule("mean", "sum", "rate")
+from evbus._values.points import Column, is_finite
+from evbus._values.rows import RowWriter, StepRow
+from evbus._values.totals import Totals
 
 
 class OpenRow:
@@ -20,6 +14,7 @@ class OpenRow:
 
     def __init__(self, kind: str, step: int) -> None:
         self.kind = kind
+        self._is_pass = kind == "pass"
         self.totals = Totals()
         self.restart(step)
 
@@ -29,7 +24,6 @@ class OpenRow:
         self.totals.clear()
         self.has_news = False
         self.has_waited = False  # its news was there at the last tick already
-        self._sent: dict[Series, Point] | None = None
         self._loop: LoopInfo | None = None
         self._batches = self._batches_sent = 0
         self._data_s = self._model_s = self._samples = 0.0
@@ -47,44 +41,39 @@ class OpenRow:
         self._samples += event.size
         self.touch(event.unix_time)
 
-    def news(self) -> StepRow | None:
+    def news(self, writer: RowWriter) -> StepRow | None:
         """The points that have not gone out as they are now. The step's time comes last.
 
         A time or a rate is weighted by its divisor, so that any later mean is total over total.
         """
         is_retimed = self._batches != self._batches_sent
         seconds = self._data_s + self._model_s
-        batches = float(self._batches) if self._batches and self.kind == "pass" else 1.0
-        points: list[Point] = []
-        for point in self.totals.points():
-            is_sent = self._sent is not None and self._sent.get(point.series) is point
-            if point.rule.is_logged:
-                if not is_sent:
-                    point.step = self.step
-                    points.append(point)
-            elif is_retimed or not is_sent:
-                divisor = seconds if point.rule.role == "rate" else batches
-                self._divide(points, point.series, point.rule.as_mean, point.value, divisor)
+        batches = float(self._batches) if self._batches and self._is_pass else 1.0
+        totals = self.totals.weighed()
+        writer.begin(totals.size + 4)
+        for index in range(totals.size):
+            total = totals.order[index]
+            rule = total.column.rule
+            if rule.is_logged:
+                if not total.is_sent:
+                    writer.add(total.column, total.value, total.weight)
+            elif is_retimed or not total.is_sent:
+                _divide(writer, total.column, total.value, seconds if rule.is_rate else batches)
         loop = self._loop
         if is_retimed and loop is not None:
-            duration, step_time, rate = _DURATION, _STEP_TIME, _RATE
-            if loop.is_pass:
-                duration, step_time = duration.as_evaluation, step_time.as_evaluation
-                rate = rate.as_evaluation
-            self._divide(points, loop.samples, rate, self._samples, seconds)
-            self._divide(points, loop.data_time, duration, self._data_s, batches)
-            self._divide(points, loop.model_time, duration, self._model_s, batches)
-            self._divide(points, loop.step_time, step_time, seconds, batches)
-        return StepRow(self.step, self.time, points, self.kind) if points else None
+            _divide(writer, loop.samples, self._samples, seconds)
+            _divide(writer, loop.data_time, self._data_s, batches)
+            _divide(writer, loop.model_time, self._model_s, batches)
+            _divide(writer, loop.step_time, seconds, batches)
+        return writer.end(self.step, self.time, self.kind)
 
     def mark_sent(self) -> None:
-        self._sent = {point.series: point for point in self.totals.points()}
+        self.totals.mark_sent()
         self._batches_sent = self._batches
         self.has_news = self.has_waited = False
 
-    def _divide(
-        self, points: list[Point], series: Series | None, rule: Rule, total: float, divisor: float
-    ) -> None:
-        """A rate has no point while its step has no time, or when a batch's size is unknown."""
-        if series is not None and divisor > 0.0 and is_finite(total / divisor):
-            points.append(new_point(series, rule, total / divisor, divisor, self.step))
+
+def _divide(writer: RowWriter, column: Column | None, total: float, divisor: float) -> None:
+    """A rate has no point while its step has no time, or when a batch's size is unknown."""
+    if column is not None and divisor > 0.0 and is_finite(total / divisor):
+        writer.add(column, total / divisor, divisor)

@@ -12,11 +12,11 @@ from evbus._bus.worker import Job, Worker
 from evbus._core import text
 from evbus._subscribers.events import MediaRows, SinkRows
 from evbus._subscribers.position import Position
-from evbus._values.points import count_points
+from evbus._values.rows import count_points
 from evbus.sinks._base import Note, RunInfo, Sink, TextSink
 from evbus.sinks._rows import Rows
 
-_POINT_BYTES: Final = 56
+_POINT_BYTES: Final = 56  # at worst, when a row shares its columns with no other
 _ROW_BYTES: Final = 128
 _JOB_BYTES: Final = 256
 _AFTER_MEDIA: Final = ("resume", "rollback", "end")  # they concern all that was logged before

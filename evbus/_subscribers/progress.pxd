@@ -1,5 +1,6 @@
 cimport cython
-from evbus._values.points cimport Point, StepRow, count_points
+from evbus._values.points cimport Point
+from evbus._values.rows cimport StepRow, count_points
 
 @cython.final
 cdef class TrainingLines:

@@ -15,7 +15,7 @@ from evbus._subscribers.events import Ended, Line, MergedRows, RowsGoOn
 from evbus._subscribers.meters import Meters
 from evbus._subscribers.position import Position
 from evbus._values.names import ETA
-from evbus._values.points import StepRow, count_points
+from evbus._values.rows import StepRow, count_points
 from evbus.sinks._base import Note
 
 # A line per window, or per pass. After the first few, no more often than _CALM_S; and however
@@ -72,10 +72,10 @@ class TrainingLines:
     def _take_rows(self, rows: list[StepRow]) -> None:
         may_speak = True
         for row in rows:
-            if row.kind == "pass":
+            if row.is_pass:
                 continue
             self._unsaid.append(row)
-            self._held += len(row.points)
+            self._held += row.size
             if row.kind == "current" and not row.is_partial:
                 ends_window = row.step // self._window > self._step // self._window
                 self._step = row.step
@@ -91,7 +91,7 @@ class TrainingLines:
         for row in self._unsaid:
             if row.step > self._step - self._window and self._held <= _MAX_HELD:
                 break
-            self._held -= len(row.points)
+            self._held -= row.size
             count += 1
         del self._unsaid[: min(count, len(self._unsaid) - 1)]
         self._held = count_points(self._unsaid) if len(self._unsaid) == 1 else self._held
@@ -119,15 +119,16 @@ class TrainingLines:
         stretches, more = wording.of_rows(rows)
         if stretches:
             head = f"[train] step {wording.fraction(step, self._eta.total_steps)}"
-            line = wording.line(head, stretches, "train", _last_eta(rows), more=more)
+            eta_s = None if self._eta.total_steps is None else _last_eta(rows)
+            line = wording.line(head, stretches, "train", eta_s, more=more)
             self._emit(Line(Note("progress", step, line)))
 
 
 def _last_eta(rows: list[StepRow]) -> float | None:
     for row in rows[::-1]:
-        for point in row.points:
-            if point.series.name == ETA:
-                return point.value
+        for place in range(row.size):
+            if row.columns[place].series.name == ETA:
+                return row.value(place)
     return None
 
 
@@ -194,13 +195,13 @@ class PassLines:
 
 
 def _of_passes(rows: list[StepRow]) -> list[StepRow]:
-    return [row for row in rows if row.kind == "pass"]
+    return [row for row in rows if row.is_pass]
 
 
 def _timed_pass(row: StepRow) -> tuple[str, int] | None:
-    for point in row.points:
-        if point.rule.role == "step_time":
-            return point.series.name.removeprefix("time/").removesuffix("/step"), row.step
+    for column in row.columns:
+        if column.rule.role == "step_time":
+            return column.series.name.removeprefix("time/").removesuffix("/step"), row.step
     return None
 
 

@@ -1,9 +1,7 @@
-cimport cython
 from evbus._bus.compact cimport BatchEnded, Logged, LoopInfo
-from evbus._values.points cimport Point
+from evbus._bus.dispatcher cimport Taker
 
-@cython.final
-cdef class Results:
+cdef class Results(Taker):
     cdef LoopInfo _unweighed
-    cpdef add(self, Logged event)
-    cpdef weigh(self, BatchEnded event)
+    cdef take(self, event)
+    cdef _add(self, Logged event)

@@ -16,7 +16,7 @@ from evbus._bus.internal import Drained, Emit, Handlers
 from evbus._subscribers.events import Curves, Ended, MergedRows, Opened, RowsGoOn
 from evbus._subscribers.meters import Meters
 from evbus._values.names import ETA
-from evbus._values.points import StepRow
+from evbus._values.rows import StepRow
 from evbus.sinks._base import Note
 
 _STEP_TIME: Final = "time/train/step"
@@ -122,12 +122,12 @@ class Resume:
 
     def _dense(self) -> list[str]:
         counts = {
-            point.series.name: window.count
+            series.name: window.count
             for window in self._meters.windows()
-            if (point := window.newest).rule.is_logged
-            and not point.is_evaluation()
-            and point.series.name != ETA
+            for series, rule in [(window.column.series, window.column.rule)]
+            if rule.is_logged and not (rule.is_evaluation or series.is_evaluation)
         }
+        counts.pop(ETA, None)
         steps = self._meters.count(_STEP_TIME)
         if steps:  # what is logged around a loop is no curve
             counts = {name: count for name, count in counts.items() if name.startswith("train/")}
@@ -137,8 +137,9 @@ class Resume:
 
 
 def _training_names(row: StepRow) -> Iterator[str]:
-    points = row.points if row.kind == "current" else []
-    return (point.series.name for point in points if not point.is_evaluation())
+    for column in row.columns if row.kind == "current" else []:
+        if not (column.rule.is_evaluation or column.series.is_evaluation):
+            yield column.series.name
 
 
 def _reach(rows: list[StepRow]) -> int:

@@ -2,10 +2,10 @@ cimport cython
 from evbus._bus.compact cimport (
     BatchEnded, Compact, Logged, LoopInfo, Measured, MediaLogged, SpanEnded, StepBegan
 )
-from evbus._bus.dispatcher cimport Dispatcher
+from evbus._bus.dispatcher cimport Dispatcher, Taker
 from evbus._subscribers.open_row cimport OpenRow
 from evbus._subscribers.position cimport Position
-from evbus._values.points cimport Point, StepRow, new_point
+from evbus._values.rows cimport RowWriter, StepRow
 from evbus._values.rules cimport Rule
 
 cdef Rule _SPAN
@@ -16,8 +16,7 @@ cdef class StepReached:
     cdef public long long step
     cdef public double time
 
-@cython.final
-cdef class Steps:
+cdef class Steps(Taker):
     cdef readonly long long lost
     cdef Dispatcher _dispatcher
     cdef Position _position
@@ -25,11 +24,12 @@ cdef class Steps:
     cdef double _to_unix
     cdef OpenRow _current, _late
     cdef dict[LoopInfo, OpenRow] _passes
+    cdef RowWriter _writer
     cdef list _finished
     cdef Py_ssize_t _finished_points
     cdef StepReached _reached
     cdef bint _is_driven, _has_ended
-    cpdef take(self, Compact event)
+    cdef take(self, event)
     @cython.locals(row=OpenRow)
     cdef OpenRow _place(self, Compact event)
     cdef _advance(self, Compact event)

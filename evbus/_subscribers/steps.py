@@ -7,7 +7,7 @@ and a thread that logs while another advances the step can never reopen a finish
 from __future__ import annotations
 
 import time
-from typing import Final
+from typing import Any, Final
 
 from evbus._bus.compact import (
     BatchEnded,
@@ -19,16 +19,16 @@ from evbus._bus.compact import (
     SpanEnded,
     StepBegan,
 )
-from evbus._bus.dispatcher import Dispatcher
+from evbus._bus.dispatcher import Dispatcher, Taker
 from evbus._bus.internal import Drained, Flush, Handlers, LoopEnded, LoopStarted, StepSet, Tick
 from evbus._core.clock import Clock
 from evbus._subscribers.events import Ending, OwnRows, Rewound
 from evbus._subscribers.open_row import OpenRow
 from evbus._subscribers.position import PassProgress, Position
 from evbus._values import rules
-from evbus._values.points import StepRow, new_point
+from evbus._values.rows import RowWriter, StepRow
 
-_SPAN: Final = rules.rule("sum", "max", "duration")
+_SPAN: Final = rules.rule("mean", "max", "duration")
 _BATCH_POINTS: Final = 4096  # go on together, while they are still in the CPU's cache
 
 
@@ -39,7 +39,7 @@ class StepReached:
     time: float
 
 
-class Steps:
+class Steps(Taker):
     def __init__(self, dispatcher: Dispatcher, position: Position, clock: Clock) -> None:
         self.lost = 0  # events that came while the run was closing, and media with no room
         self._dispatcher = dispatcher
@@ -51,6 +51,7 @@ class Steps:
         self._current = OpenRow("current", -1)
         self._late = OpenRow("late", -1)
         self._passes: dict[LoopInfo, OpenRow] = {}
+        self._writer = RowWriter()
         self._finished: list[StepRow] = []
         self._finished_points = 0
         self._reached = StepReached()
@@ -59,7 +60,7 @@ class Steps:
 
     def handlers(self) -> Handlers:
         return {
-            Compact: self.take,
+            Compact: self,
             LoopStarted: self._start_loop,
             LoopEnded: self._end_loop,
             StepSet: self._set_step,
@@ -69,7 +70,7 @@ class Steps:
             Ending: self._end,
         }
 
-    def take(self, event: Compact) -> None:
+    def take(self, event: Any) -> None:
         row = self._place(event)
         if self._has_ended:
             self.lost += isinstance(event, Logged)
@@ -94,7 +95,7 @@ class Steps:
     def unfinished(self) -> list[StepRow]:
         """What has not gone out of the rows that a loop holds open."""
         held = [*self._passes.values(), *[self._current] * self._position.in_step]
-        return [news for row in held if row.has_news and (news := row.news())]
+        return [news for row in held if row.has_news and (news := row.news(self._writer))]
 
     def _place(self, event: Compact) -> OpenRow:
         """Give the event its step and its Unix time, and find its row."""
@@ -133,22 +134,21 @@ class Steps:
         return self._late
 
     def _add_values(self, row: OpenRow, event: Logged) -> None:
-        for point in event.points:
-            if event.awaits_weight and row is not self._late:
-                row.totals.add_unweighed(point)
-            else:
-                row.totals.add(point)
-        if event.points:
+        if event.awaits_weight and row is not self._late:
+            row.totals.add_unweighed(event.columns, event.values)
+        else:
+            row.totals.add_all(event.columns, event.values, event.weight)
+        if event.values:
             row.touch(event.unix_time)
 
     def _add_measured(self, row: OpenRow, event: Measured) -> None:
-        for point in event.points:
-            row.totals.add(point)
+        for column, value in event.values.items():
+            row.totals.add(column, value, 1.0)
         row.touch(event.unix_time)
 
     def _add_span(self, row: OpenRow, event: SpanEnded) -> None:
         rule = _SPAN if event.in_pass is None else _SPAN.as_evaluation
-        row.totals.add(new_point(event.series, rule, event.seconds, 1.0))
+        row.totals.add(event.series.column(rule), event.seconds, 1.0)
         row.touch(event.unix_time)
 
     def _add_batch(self, row: OpenRow, event: BatchEnded) -> None:
@@ -175,9 +175,7 @@ class Steps:
             self._position.in_step = False
         elif (row := self._passes.pop(event.loop, None)) is not None:
             del self._position.passes[event.loop]
-            names = {point.series for point in row.totals.points()}
-            earlier = (point.series for point in self._current.totals.points())
-            if row.step == self._current.step and not names.isdisjoint(earlier):
+            if row.step == self._current.step and row.totals.overlaps(self._current.totals):
                 self._send(self._current)  # so that the pass's points replace those
             self._finish(row, -1)
 
@@ -216,17 +214,17 @@ class Steps:
     def _send(self, row: OpenRow) -> None:
         """As it stands. It stays open, so that a further value revises its point exactly."""
         if row.has_news:
-            if (news := row.news()) is not None:
+            if (news := row.news(self._writer)) is not None:
                 news.is_partial = row is self._current and self._position.in_step
                 self._finished.append(news)
             row.mark_sent()
 
     def _finish(self, row: OpenRow, next_step: int) -> None:
-        news = row.news() if row.has_news else None
+        news = row.news(self._writer) if row.has_news else None
         row.restart(next_step)
         if news is not None:
             self._finished.append(news)
-            self._finished_points += len(news.points)
+            self._finished_points += news.size
             if self._finished_points >= _BATCH_POINTS:
                 self._publish()
 

@@ -8,7 +8,8 @@ from typing import Final
 from evbus._core import text
 from evbus._subscribers.meters import Meters
 from evbus._values.names import ETA
-from evbus._values.points import Point, StepRow, is_finite, reduced
+from evbus._values.points import Column, Point, is_finite, reduced
+from evbus._values.rows import StepRow
 
 _MAX_SHOWN: Final = 24
 
@@ -20,7 +21,7 @@ class Stretch:
         last = points[-1]
         self.name = last.series.name
         self.role = last.rule.role
-        finite = [point for point in points if is_finite(point.value)]
+        finite = _finite(points)
         self.value = reduced(finite).value if finite else last.value
         self._remark = ""
         if len(finite) < len(points) > 1:
@@ -31,33 +32,38 @@ class Stretch:
         return text.number(self.value) + self._remark
 
 
-def _is_shown(point: Point) -> bool:
+def _finite(points: list[Point]) -> list[Point]:
+    return [point for point in points if is_finite(point.value)]
+
+
+def _is_shown(column: Column) -> bool:
     """Users' values, step times and rates. Other times are for the summary."""
-    name = point.series.name
-    return point.rule.role != "duration" and name != ETA and not name.startswith("system/gpu/")
+    name = column.series.name
+    return column.rule.role != "duration" and name != ETA and not name.startswith("system/gpu/")
 
 
 def of_rows(rows: list[StepRow], skip: tuple[str, ...] = ()) -> tuple[list[Stretch], int]:
     """Those that fit on a line, and how many more names there are. `skip` are prefixes."""
-    by_series: list[list[Point] | None] = []
+    columns: dict[int, Column] = {}
+    last_columns = None
     for row in rows:
-        for point in row.points:
-            index = point.series.index
-            while index >= len(by_series):
-                by_series.append(None)
-            points = by_series[index]
-            if points is None:
-                by_series[index] = [point]
-            else:
-                points.append(point)
-    stretches, logged = [], 0
-    for points in by_series:
-        if points is not None:
-            point = points[-1]
-            if _is_shown(point) and not point.series.name.startswith(skip):
-                logged += point.rule.is_logged
-                if logged <= _MAX_SHOWN or not point.rule.is_logged:
-                    stretches.append(Stretch(_one_per_step(points)))
+        if row.columns is not last_columns:
+            last_columns = row.columns
+            columns.update({column.index: column for column in row.columns})
+    by_series: dict[int, list[Point]] = {}
+    logged = 0
+    for index in sorted(columns):
+        column = columns[index]
+        if _is_shown(column) and not column.series.name.startswith(skip):
+            logged += column.rule.is_logged
+            if logged <= _MAX_SHOWN or not column.rule.is_logged:
+                by_series[index] = []
+    for row in rows:
+        for place in range(row.size):
+            points = by_series.get(row.columns[place].index)
+            if points is not None:
+                points.append(row.point(place))
+    stretches = [Stretch(_one_per_step(points)) for points in by_series.values()]
     return stretches, max(logged - _MAX_SHOWN, 0)
 
 
@@ -73,12 +79,12 @@ def latest(meters: Meters) -> list[Stretch]:
     """For each name that is shown, its points within a window of steps from its newest."""
     stretches, logged = [], 0
     for window in meters.windows():
-        last: Point = window.newest
-        if _is_shown(last) and not (last.rule.is_logged and logged >= _MAX_SHOWN):
-            logged += last.rule.is_logged
-            reach = 1 if last.is_evaluation() else meters.size
-            points: list[Point] = window.points()
-            stretches.append(Stretch([p for p in points if abs(p.step - last.step) < reach]))
+        is_logged = window.column.rule.is_logged
+        if _is_shown(window.column) and not (is_logged and logged >= _MAX_SHOWN):
+            logged += is_logged
+            points = window.points()
+            reach = 1 if points[-1].is_evaluation() else meters.size
+            stretches.append(Stretch([p for p in points if abs(p.step - points[-1].step) < reach]))
     return stretches
 
 

@@ -1,10 +1,24 @@
 cimport cython
-from evbus._values.points cimport Series
+from evbus._values.points cimport Column, Series
+from evbus._values.rules cimport Rule
+from evbus._values.scalars cimport number_or_none
+
+@cython.final
+cdef class KeySet:
+    cdef readonly list keys, columns
+    cdef readonly Rule rule
+    cdef readonly bint has_rates
+    @cython.locals(index=Py_ssize_t, numbers=list)
+    cpdef list read(self, dict values)
+
+@cython.locals(first=str, second=str)
+cdef bint _is_same(key, known)
 
 @cython.final
 cdef class Prefix:
     cdef readonly object split
     cdef readonly bint is_evaluation
+    cdef readonly list[KeySet] recent
     cdef object _names
     cdef dict[object, Series] _values, _rates, _spans
     cpdef Series value(self, key)

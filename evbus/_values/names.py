@@ -1,15 +1,18 @@
+# cython: boundscheck=False, wraparound=False, initializedcheck=False
 """A run's names: how a key gets its prefix, which names are refused, and how many there may be."""
 
 from __future__ import annotations
 
 import itertools
 import numbers
-from typing import Final
+from typing import Any, Final
 
 from evbus._core import text
 from evbus._core.warn import warn
 from evbus._values import scalars
-from evbus._values.points import EVALUATION_PREFIXES, RESERVED_KEYS, Series
+from evbus._values.points import EVALUATION_PREFIXES, RESERVED_KEYS, Column, Series
+from evbus._values.rules import Rule
+from evbus._values.scalars import number_or_none
 
 ETA: Final = "time/eta"
 
@@ -17,6 +20,7 @@ MAX_NAMES = 20_000
 _MAX_NAME_LENGTH: Final = 1_000
 _MAX_PREFIXES = 1_000
 _MAX_WARNINGS: Final = 100
+_RECENT_KEY_SETS: Final = 6
 
 
 class _BadName(scalars.NotScalar):
@@ -79,6 +83,41 @@ class Names:
             warn(message)
 
 
+class KeySet:
+    """The keys of one call, and their columns. A loop logs the same ones again and again."""
+
+    def __init__(self, keys: list[Any], columns: list[Column], rule: Rule, has_rates: bool) -> None:
+        self.keys = keys
+        self.columns = columns  # with rates, each key has two
+        self.rule = rule
+        self.has_rates = has_rates
+
+    def read(self, values: dict[Any, Any]) -> list[float] | None:
+        """A number for each column, if these are the keys and each value can be read at once."""
+        numbers: list[Any] = [None] * len(self.columns)
+        index = 0
+        for key, value in values.items():
+            if index == len(self.keys) or not _is_same(key, self.keys[index]):
+                return None
+            number = value if type(value) is float else number_or_none(value)
+            if number is None:
+                return None
+            if self.has_rates:
+                numbers[2 * index] = numbers[2 * index + 1] = number
+            else:
+                numbers[index] = number
+            index += 1
+        return numbers if index == len(self.keys) else None
+
+
+def _is_same(key: Any, known: Any) -> bool:
+    if type(key) is not str or type(known) is not str:
+        return key is known
+    first: str = key
+    second: str = known
+    return first == second
+
+
 class Prefix:
     """The series for keys that are logged under one split, or under none.
 
@@ -88,10 +127,14 @@ class Prefix:
     def __init__(self, names: Names, split: str | None) -> None:
         self.split = split
         self.is_evaluation = split not in (None, "train")
+        self.recent: list[KeySet] = []  # replaced, never changed
         self._names = names
         self._values: dict[object, Series] = {}
         self._rates: dict[Series, Series] = {}
         self._spans: dict[str, Series] = {}
+
+    def remember(self, key_set: KeySet) -> None:
+        self.recent = [key_set, *self.recent[: _RECENT_KEY_SETS - 1]]
 
     def value(self, key: object) -> Series | None:
         series = self._values.get(key)

@@ -1,4 +1,4 @@
-"""Points, rows of points, and the one reduction that every average in evbus goes through."""
+"""Names, points, and the one reduction that every average in evbus goes through."""
 
 from __future__ import annotations
 
@@ -14,30 +14,39 @@ except ModuleNotFoundError:
 EVALUATION_PREFIXES: Final = ("val/", "test/", "eval/")
 RESERVED_KEYS: Final = frozenset({"_step", "_time", "_attempt", "_ranks"})  # by metrics.jsonl
 
-# Why a row is at its step: it was the current one, the program named another, or a pass began there.
-KINDS: Final = ("current", "late", "pass")
 
-_MAX_UNWEIGHED: Final = 100_000
-
-
-@cython.no_gc
-@cython.cclass
 class Series:
     """One full name. A run numbers its series, so a subscriber can keep their state in a list."""
-
-    __slots__ = ("index", "is_evaluation", "name")
 
     def __init__(self, name: str, index: int = -1) -> None:
         self.name = name
         self.index = index
         self.is_evaluation = name.startswith(EVALUATION_PREFIXES)
+        self._columns: list[Column] = []
+
+    def column(self, rule: Rule) -> Column:
+        for column in self._columns:
+            if column.rule is rule:
+                return column
+        column = Column(self, rule)
+        self._columns.append(column)
+        return column
+
+
+class Column:
+    """A series under one rule: what a number in an event or a row stands for."""
+
+    def __init__(self, series: Series, rule: Rule) -> None:
+        self.series = series
+        self.rule = rule
+        self.index = series.index
 
 
 @cython.no_gc
 @cython.freelist(256)
 @cython.cclass
 class Point:
-    """One value. It never changes once it is in a row, as several threads then read it."""
+    """One value of a row as an object, for code that does not run at every step."""
 
     __slots__ = ("rule", "series", "step", "value", "weight")
 
@@ -45,7 +54,7 @@ class Point:
     rule: Rule
     value: float
     weight: float
-    step: int  # set when it goes into a row
+    step: int
 
     def is_evaluation(self) -> bool:
         return self.rule.is_evaluation or self.series.is_evaluation
@@ -60,37 +69,6 @@ def new_point(series: Series, rule: Rule, value: float, weight: float, step: int
     point.weight = weight
     point.step = step
     return point
-
-
-@cython.no_gc
-@cython.cclass
-class StepRow:
-    """One step's finished points, as they travel on the bus. A sink sees it as a `Row`."""
-
-    __slots__ = ("is_partial", "is_provisional", "kind", "points", "ranks", "step", "time")
-
-    def __init__(self, step: int, time: float, points: list[Point], kind: str = "current") -> None:
-        self.step = step
-        self.time = time  # of its last value, in Unix seconds
-        self.points = points
-        self.kind = kind  # one of KINDS
-        self.ranks = 0  # how many ranks are in it, if some are lacking
-        self.is_partial = False  # `flush` sent it in the middle of its step
-        self.is_provisional = False  # `flush` sent it while it was waiting for other ranks
-
-    def with_points(self, points: list[Point]) -> StepRow:
-        row = StepRow(self.step, self.time, points, self.kind)
-        row.ranks = self.ranks
-        row.is_partial = self.is_partial
-        row.is_provisional = self.is_provisional
-        return row
-
-
-def count_points(rows: list[StepRow]) -> int:
-    count = 0
-    for row in rows:
-        count += len(row.points)
-    return count
 
 
 def is_finite(value: float) -> bool:
@@ -125,60 +103,3 @@ def reduced(points: list[Point]) -> Point:
     for index in range(1, len(points)):
         total = merged(total, points[index])
     return total
-
-
-class Totals:
-    """One point for each name, into which further values of that name are merged."""
-
-    def __init__(self) -> None:
-        self._by_series: list[Point] = []  # None for a series that has no point here
-        self._order: list[Series] = []
-        self._unweighed: list[Point] = []
-
-    def add(self, point: Point) -> None:
-        index = point.series.index
-        while index >= len(self._by_series):
-            self._by_series.append(None)  # type: ignore[arg-type]
-        earlier = self._by_series[index]
-        if earlier is None:
-            self._order.append(point.series)
-            self._by_series[index] = point
-        else:
-            self._by_series[index] = merged(earlier, point)
-
-    def add_unweighed(self, point: Point) -> None:
-        """A published `BatchEnd` tells its size after the values that it is the weight of."""
-        self._unweighed.append(point)
-        if len(self._unweighed) > _MAX_UNWEIGHED:
-            self.weigh(1.0)
-
-    def weigh(self, weight: float) -> bool:
-        """Add the points that were waiting for this weight, and say whether there were any."""
-        if not self._unweighed:
-            return False
-        for point in self._unweighed:
-            point.weight = weight
-            self.add(point)
-        self._unweighed = []
-        return True
-
-    def points(self) -> list[Point]:
-        """As they stand, in the order the names came. What awaits its weight counts as 1."""
-        if self._unweighed:
-            return self._with_unweighed()
-        return [self._by_series[series.index] for series in self._order]
-
-    def clear(self) -> None:
-        for series in self._order:
-            self._by_series[series.index] = None  # type: ignore[call-overload]
-        self._order = []
-        if self._unweighed:
-            self._unweighed = []
-
-    def _with_unweighed(self) -> list[Point]:
-        copy = Totals()
-        for series in self._order:
-            copy.add(self._by_series[series.index])
-        for point in self._unweighed:
-            copy.add(new_point(point.series, point.rule, point.value, 1.0))
-        return copy.points()

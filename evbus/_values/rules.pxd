@@ -3,10 +3,11 @@ cimport cython
 @cython.final
 cdef class Rule:
     cdef readonly str reduce, across, role
-    cdef readonly bint is_evaluation, is_logged, is_mean
+    cdef readonly bint is_evaluation, is_logged, is_rate, is_mean
     cdef readonly int code
-    cdef public Rule as_evaluation, as_mean
+    cdef public Rule as_evaluation
 
+cdef Rule _MEAN
 cdef dict[object, dict] _PARSED
 
 cpdef Rule parse(reduce, across)

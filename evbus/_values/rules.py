@@ -17,7 +17,6 @@ class Rule:
     """There is one instance for each combination. Get it from `rule` or `parse`."""
 
     as_evaluation: Rule
-    as_mean: Rule
 
     def __init__(self, reduce: str, across: str, role: str, is_evaluation: bool, code: int) -> None:
         self.reduce = reduce
@@ -26,6 +25,7 @@ class Rule:
         self.is_evaluation = is_evaluation  # the value is from a pass, or for another split
         self.code = code  # its index in ALL, by which ranks name it to each other
         self.is_logged = role == "logged"
+        self.is_rate = role == "rate"
         self.is_mean = reduce == "mean"
 
 
@@ -42,8 +42,8 @@ def rule(reduce: str, across: str, role: str = "logged", is_evaluation: bool = F
 
 for _each in ALL:
     _each.as_evaluation = rule(_each.reduce, _each.across, _each.role, True)
-    _each.as_mean = rule("mean", _each.across, _each.role, _each.is_evaluation)
 
+_MEAN: Final = rule("mean", "mean")
 _PARSED: Final[dict[object, dict[object, Rule]]] = {
     reduce: {across: rule(reduce, across or reduce) for across in (None, *ACROSS)}
     for reduce in REDUCERS
@@ -52,6 +52,8 @@ _PARSED: Final[dict[object, dict[object, Rule]]] = {
 
 def parse(reduce: object, across: object) -> Rule:
     """The rule for the arguments of `log`."""
+    if across is None and reduce is _MEAN.reduce:
+        return _MEAN
     try:
         return _PARSED[reduce][across]
     except (KeyError, TypeError):

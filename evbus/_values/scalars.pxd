@@ -1,5 +1,5 @@
 cdef dict _readers
 
 cpdef dict flatten(values, reject, bint keeps_media, bint keeps_tensors, int depth=*)
-cdef bint _are_floats(dict values)
+cpdef number_or_none(value)
 cdef _reader(kind)

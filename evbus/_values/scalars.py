@@ -53,10 +53,7 @@ def flatten(
     """The scalars in `values` as floats, with nested keys joined by `/`. `None` is skipped.
 
     `keeps_tensors` leaves DTensors, and tensors on a device that runs behind the host, unread.
-    A dict that holds nothing but floats is given back itself.
     """
-    if type(values) is dict and _are_floats(values):
-        return values
     if not isinstance(values, (dict, Mapping)):
         raise TypeError(f"values={brief(values)} is not a dict; pass one, such as {{'loss': loss}}")
     flat: dict[Any, Any] = {}
@@ -84,13 +81,6 @@ def flatten(
     return flat
 
 
-def _are_floats(values: dict[Any, Any]) -> bool:
-    for value in values.values():  # noqa: SIM110  (the compiler makes this a plain C loop)
-        if type(value) is not float:
-            return False
-    return True
-
-
 def _joined(key: object, inner: Any) -> dict[str, Any]:
     outer = spelled(key)
     return {f"{outer}/{k if type(k) is str else spelled(k)}": v for k, v in inner.items()}
@@ -107,6 +97,17 @@ def scalar(value: Any) -> float:
         return float((_reader(type(value)) or _refuse)(value))
     except _NotNow:
         return _read_now(value)
+
+
+def number_or_none(value: Any) -> float | None:
+    """None unless it is one number that can be read at once."""
+    read = _reader(type(value))
+    if read is None or read is _refuse:
+        return None
+    try:
+        return read(value)  # type: ignore[no-any-return]
+    except Exception:
+        return None
 
 
 def weight(n: Any, late: bool = False) -> Any:

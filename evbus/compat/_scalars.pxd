@@ -1,5 +1,6 @@
 cimport cython
-from evbus._values.points cimport Series, StepRow, new_point
+from evbus._values.points cimport Series
+from evbus._values.rows cimport RowWriter
 from evbus._values.rules cimport Rule
 
 cdef Rule _RULE
@@ -13,6 +14,7 @@ cdef class Scalar:
 
 @cython.final
 cdef class Scalars:
+    cdef RowWriter _writer
     cdef object _write, _encoder
     cdef dict[object, list] _rows
     cpdef add(self, Scalar scalar)

@@ -7,7 +7,8 @@ from typing import Any, Final, NamedTuple
 
 from evbus._bus.internal import Drained, Handlers
 from evbus._values import rules
-from evbus._values.points import Series, StepRow, new_point
+from evbus._values.points import Series
+from evbus._values.rows import RowWriter
 from evbus.sinks._tensorboard.scalars import ScalarEncoder
 
 try:
@@ -42,8 +43,9 @@ class Records(NamedTuple):
 class Scalars:
     def __init__(self, write: Callable[[Records], None]) -> None:
         self._write = write
+        self._writer = RowWriter()
         self._encoder = ScalarEncoder()
-        self._rows: dict[Any, list[StepRow]] = {}  # by file
+        self._rows: dict[Any, list[Any]] = {}  # by file
 
     def handlers(self) -> Handlers:
         return {Scalar: self.add, Records: self._pass_on, Drained: self.send}
@@ -52,8 +54,9 @@ class Scalars:
         rows = self._rows.get(scalar.file)
         if rows is None:
             rows = self._rows[scalar.file] = []
-        point = new_point(scalar.series, _RULE, scalar.value, 1.0)
-        rows.append(StepRow(scalar.step, scalar.time, [point]))
+        self._writer.begin(1)
+        self._writer.add(scalar.series.column(_RULE), scalar.value, 1.0)
+        rows.append(self._writer.end(scalar.step, scalar.time, "current"))
 
     def send(self, _: object) -> None:
         by_file, self._rows = self._rows, {}

@@ -21,7 +21,7 @@ from evbus.sinks._files import AppendFile
 
 _WAKE_EVERY_S: Final = 0.05  # entries that come faster wait for the bus's own tick
 _ENTRY_BYTES = 1342  # so that a worker's queue holds 50,000
-_ENTRY_LOAD: Final = 20
+_ENTRY_LOAD: Final = 120
 _PATIENCE_S = 30.0  # closing gives up on a destination that has not moved for this long
 
 

@@ -1,11 +1,10 @@
 cimport cython
-from evbus._values.points cimport Point, StepRow
+from evbus._values.points cimport Column
+from evbus._values.rows cimport StepRow
 
 ctypedef unsigned long long uint64
 
-cdef object _pack_head
-cdef Py_ssize_t _FRAME_BYTES, _HEAD_BYTES
-cdef bytes _NO_CRC
+cdef Py_ssize_t _FRAME_WORDS
 cdef uint64 _CRC_MASK, _WORD
 
 @cython.final
@@ -14,27 +13,39 @@ cdef class Tag:
     cdef readonly bytes blank
     cdef readonly long long first, last
     cdef long long kept
+    cdef Py_ssize_t words
+
+@cython.final
+cdef class Blank:
+    cdef list columns
+    cdef list[Tag] tags
+    cdef bytes record
 
 @cython.final
 cdef class ScalarEncoder:
     cdef readonly dict[str, Tag] tags
     cdef readonly long long highest_step
     cdef object _new_tag
+    cdef dict[tuple, Blank] _blanks
+    cdef Py_ssize_t _blank_words
+    cdef Blank _blank
     cpdef Tag tag(self, str name)
+    @cython.locals(row=StepRow, blank=Blank)
     cpdef bytearray encode(self, list[StepRow] rows, list late)
     @cython.locals(tag=Tag)
     cpdef keep_last(self)
     @cython.locals(tag=Tag)
     cpdef forget_last(self)
-    @cython.locals(head=Py_ssize_t, size=Py_ssize_t, behind=StepRow)
-    cdef _lay_out(self, StepRow row, list pieces, list points, list late)
+    @cython.locals(blank=Blank)
+    cdef Blank _blank_for(self, StepRow row)
+    @cython.locals(tag=Tag)
+    cdef bint _move_on(self, StepRow row)
 
 @cython.locals(varint=uint64, byte=uint64, index=int)
 cpdef uint64 _padded(long long number, int width)
-@cython.locals(low=uint64, more=uint64)
-cdef bytes _head(long long step, double time, Py_ssize_t summary_bytes)
 @cython.locals(
-    floats=cython.float[::1], words=cython.uint[::1], start=Py_ssize_t, end=Py_ssize_t,
-    index=Py_ssize_t, piece=bytes, point=Point, crc=uint64,
+    floats=cython.float[::1], words=cython.uint[::1], time=cython.double[::1],
+    time_words=cython.uint[::1], at=Py_ssize_t, start=Py_ssize_t, row=StepRow, blank=Blank,
+    step=uint64, top=uint64, crc=uint64,
 )
-cdef _fill(bytearray buffer, list pieces, list points)
+cdef _fill(bytearray buffer, list[StepRow] rows, list[Blank] blanks)

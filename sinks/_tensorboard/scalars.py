@@ -1,3 +1,4 @@
+# cython: boundscheck=False, wraparound=False, initializedcheck=False
 """Scalars as the records of an event file, a row to an event.
 
 A record is put together from bytes that are made once for each tag, with a blank where the number
@@ -8,24 +9,26 @@ the whole buffer can be seen as an array of float32, and a number goes in with o
 from __future__ import annotations
 
 import struct
+from array import array
 from collections.abc import Callable
 from typing import Final
 
 from google_crc32c import value as crc32c
 from tensorboard.compat.proto.summary_pb2 import Summary
 
-from evbus._values.points import Point, StepRow
+from evbus._values.points import Column
+from evbus._values.rows import StepRow
 from evbus.sinks._tensorboard.tfevents import length_crc
 
-# All of a record before its values: the length and its checksum, then the step, the time and the
-# summary's length, each after its key. An empty summary, to which the real one adds, is the padding.
-_pack_head: Final = struct.Struct("<QI" "BQH" "Bd" "II").pack  # fmt: skip
-_STEP_KEY, _TIME_KEY, _EMPTY_SUMMARY_AND_KEY = 0x10, 0x09, 0x2A00802A
-_FRAME_BYTES: Final = 12
-_HEAD_BYTES: Final = 40
-_NO_CRC: Final = bytes(4)
+# Before a record's values come ten words: the length (two) and its checksum, the step between its
+# key and the time's (three), the time (two), an empty summary as padding and the real one's key,
+# and that one's length.
+_HEAD: Final = struct.Struct("<QI20x4sI")
+_PADDING_AND_KEY: Final = b"\x2a\x80\x00\x2a"
+_FRAME_WORDS: Final = 3
 _CRC_MASK: Final = 0xA282EAD8
 _WORD: Final = 0xFFFFFFFF
+_MAX_BLANKS: Final = 1_000_000  # words
 
 
 class Tag:
@@ -37,6 +40,7 @@ class Tag:
         length = _padded(len(value), width).to_bytes(width, "little")
         self.name = name
         self.blank = b"\x0a" + length + value
+        self.words = len(self.blank) // 4
         self.first = 2**63 - 1
         self.last = self.kept = last
 
@@ -50,11 +54,26 @@ def _padded(number: int, width: int) -> int:
     return varint
 
 
+class Blank:
+    """The record for rows with these tags, without its numbers."""
+
+    def __init__(self, columns: list[Column], tags: list[Tag]) -> None:
+        summary = b"".join([tag.blank for tag in tags])
+        length = _HEAD.size - 4 * _FRAME_WORDS + len(summary)
+        head = _HEAD.pack(length, length_crc(length), _PADDING_AND_KEY, _padded(len(summary), 4))
+        self.columns = columns
+        self.tags = tags
+        self.record = head + summary + bytes(4)
+
+
 class ScalarEncoder:
     def __init__(self, new_tag: Callable[[str], Tag] = Tag) -> None:
         self.tags: dict[str, Tag] = {}
         self.highest_step = -1  # in the latest `encode`
         self._new_tag = new_tag
+        self._blanks: dict[tuple[Column, ...], Blank] = {}
+        self._blank_words = 0
+        self._blank = Blank([], [])  # the last that was used
 
     def tag(self, name: str) -> Tag:
         tag = self.tags.get(name)
@@ -64,14 +83,19 @@ class ScalarEncoder:
 
     def encode(self, rows: list[StepRow], late: list[StepRow] | None) -> bytearray:
         """Given a list as `late`, the points that are not ahead of their tag's last go there."""
-        pieces: list[bytes] = []
-        points: list[Point | None] = []  # by piece
+        kept: list[StepRow] = []
+        blanks: list[Blank] = []
         self.highest_step = -1
         for row in rows:
-            self._lay_out(row, pieces, points, late)
-        buffer = bytearray().join(pieces)
+            if late is not None and not self._move_on(row):
+                row = self._without_late(row, late)
+            if row.size:
+                kept.append(row)
+                blanks.append(self._blank_for(row))
+                self.highest_step = max(self.highest_step, row.step)
+        buffer = bytearray().join([blank.record for blank in blanks])
         if buffer:
-            _fill(buffer, pieces, points)
+            _fill(buffer, kept, blanks)
         return buffer
 
     def keep_last(self) -> None:
@@ -84,59 +108,62 @@ class ScalarEncoder:
         for tag in self.tags.values():
             tag.last = tag.kept
 
-    def _lay_out(
-        self,
-        row: StepRow,
-        pieces: list[bytes],
-        points: list[Point | None],
-        late: list[StepRow] | None,
-    ) -> None:
-        head, size, behind = len(pieces), 0, None
-        pieces.append(b"")
-        points.append(None)
+    def _blank_for(self, row: StepRow) -> Blank:
+        if row.columns is self._blank.columns:
+            return self._blank
+        blank = self._blanks.get(key := tuple(row.columns))
+        if blank is None:
+            if self._blank_words > _MAX_BLANKS:
+                self._blanks, self._blank_words = {}, 0
+            tags = [self.tag(column.series.name) for column in row.columns]
+            blank = self._blanks[key] = Blank(row.columns, tags)
+            self._blank_words += len(blank.record) // 4 + 4 * len(tags) + 64
+        blank.columns = row.columns
+        self._blank = blank
+        return blank
+
+    def _move_on(self, row: StepRow) -> bool:
+        """Make the row's step the last of its tags, unless it is late for one of them."""
+        tags = self._blank_for(row).tags
+        for tag in tags:
+            if row.step <= tag.last:
+                return False
+        for tag in tags:
+            tag.first = min(tag.first, row.step)
+            tag.last = row.step
+        return True
+
+    def _without_late(self, row: StepRow, late: list[StepRow]) -> StepRow:
+        ahead, behind = [], []
         for point in row.points:
-            tag = self.tag(point.series.name)
-            if late is not None and row.step <= tag.last:
-                if behind is None:
-                    behind = row.with_points([])
-                    late.append(behind)
-                behind.points.append(point)
-                continue
-            if late is not None:
-                tag.first = min(tag.first, row.step)
-                tag.last = row.step
-            pieces.append(tag.blank)
-            points.append(point)
-            size += len(tag.blank)
-        if size:
-            pieces[head] = _head(row.step, row.time, size)
-            pieces.append(_NO_CRC)
-            points.append(None)
-            self.highest_step = max(self.highest_step, row.step)
+            (ahead if row.step > self.tag(point.series.name).last else behind).append(point)
+        late.append(row.with_points(behind))
+        row = row.with_points(ahead)
+        self._move_on(row)
+        return row
 
 
-def _head(step: int, time: float, summary_bytes: int) -> bytes:
-    length = _HEAD_BYTES - _FRAME_BYTES + summary_bytes
-    low = _padded(step, 8)
-    more = 0x80
-    low |= more << 56
-    high = (step >> 56) & 0x7F | 0x80 | ((step >> 63) & 1) << 8
-    summary = _padded(summary_bytes, 4)
-    return _pack_head(
-        length, length_crc(length), _STEP_KEY, low, high, _TIME_KEY, time, _EMPTY_SUMMARY_AND_KEY, summary
-    )  # fmt: skip
-
-
-def _fill(buffer: bytearray, pieces: list[bytes], points: list[Point | None]) -> None:
-    """Each value is the last word of its piece, and each record ends with its checksum."""
-    floats, words = memoryview(buffer).cast("f"), memoryview(buffer).cast("I")
-    start = end = 0
-    for index, piece in enumerate(pieces):
-        end += len(piece)
-        point = points[index]
-        if point is not None:
-            floats[end // 4 - 1] = point.value
-        elif piece is _NO_CRC:
-            crc = crc32c(buffer[start + _FRAME_BYTES : end - 4])
-            words[end // 4 - 1] = ((crc >> 15 | crc << 17) + _CRC_MASK) & _WORD
-            start = end
+def _fill(buffer: bytearray, rows: list[StepRow], blanks: list[Blank]) -> None:
+    """Each value is the last word of its tag's blank, and each record ends with its checksum."""
+    floats = memoryview(buffer).cast("f")
+    words = memoryview(buffer).cast("I")
+    time = memoryview(array("d", [0.0]))
+    time_words = memoryview(time).cast("B").cast("I")
+    at = 0
+    for index in range(len(rows)):
+        row, blank, start = rows[index], blanks[index], at
+        step = _padded(row.step, 8)
+        top = (row.step >> 56) & 0x7F | 0x80 | ((row.step >> 63) & 1) << 8
+        words[at + 3] = (step << 8 | 0x10) & _WORD
+        words[at + 4] = (step >> 24) & _WORD
+        words[at + 5] = step >> 56 | 0x80 | top << 8 | 0x09 << 24
+        time[0] = row.time
+        words[at + 6] = time_words[0]
+        words[at + 7] = time_words[1]
+        at += 10
+        for place in range(row.size):
+            at += blank.tags[place].words
+            floats[at - 1] = row.value(place)
+        crc = crc32c(buffer[4 * (start + _FRAME_WORDS) : 4 * at])
+        words[at] = ((crc >> 15 | crc << 17) + _CRC_MASK) & _WORD
+        at += 1

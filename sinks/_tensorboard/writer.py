@@ -8,7 +8,8 @@ from typing import Any, Final
 
 from evbus._bus.worker import LeftOut
 from evbus._core.media import weigh
-from evbus._values.points import Point, StepRow, count_points
+from evbus._values.points import Point
+from evbus._values.rows import StepRow, count_points, row_of
 from evbus.sinks._base import Row
 from evbus.sinks._rows import media_rows, step_rows
 from evbus.sinks._tensorboard import summaries, tfevents
@@ -96,7 +97,7 @@ class Writer:
             size = self.log.bytes_since(row.step)
             revisions = [p for p in row.points if self._encoder.tag(p.series.name).last == row.step]
             if size > self._allowance:
-                lost += len(revisions) < len(row.points)
+                lost += len(revisions) < row.size
                 row = row.with_points(revisions)
             if row.points and size <= max(self._allowance, _REVISION_BYTES):
                 rewritten.append(row)
@@ -177,4 +178,4 @@ def _by_step(rows: list[StepRow]) -> list[StepRow]:
     for row in rows:
         points.setdefault(row.step, {}).update({point.series.name: point for point in row.points})
         times[row.step] = max(row.time, times.get(row.step, row.time))
-    return [StepRow(step, times[step], [*points[step].values()]) for step in sorted(points)]
+    return [row_of(step, times[step], [*points[step].values()]) for step in sorted(points)]

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from typing import Final
 
-from evbus._values.points import StepRow, is_finite
+from evbus._values.points import is_finite
+from evbus._values.rows import StepRow
 from evbus.sinks._throttle.curve import Curve, Held
 
 _SAMPLES: Final = "rate/train/samples"

@@ -1,5 +1,6 @@
 cimport cython
-from evbus._values.points cimport Point, StepRow
+from evbus._values.points cimport Point
+from evbus._values.rows cimport StepRow
 from evbus.sinks._throttle.budget cimport Queue
 from evbus.sinks._throttle.curve cimport Curve, Held
 from evbus.sinks._throttle.intervals cimport Intervals
@@ -13,5 +14,5 @@ cdef class Throttle:
     cdef double _most_out_of_turn
     cdef _hold(self, list[StepRow] rows, double now)
 
-@cython.locals(held=Held, row=StepRow, lap=Py_ssize_t, last=cython.longlong)
+@cython.locals(held=Held, lap=Py_ssize_t, last=cython.longlong)
 cdef list _rows(list[Queue] queues)

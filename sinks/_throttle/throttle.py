@@ -9,7 +9,7 @@ from typing import Final
 
 from evbus._core import checks
 from evbus._core.clock import Clock
-from evbus._values.points import StepRow
+from evbus._values.rows import StepRow, row_of
 from evbus.sinks._base import Row
 from evbus.sinks._rows import Rows, media_rows, step_rows
 from evbus.sinks._throttle.budget import Budget, Queue
@@ -124,15 +124,14 @@ class Throttle:
 
 def _rows(queues: list[Queue]) -> list[StepRow]:
     """By step, except that a name whose steps went backwards keeps its own order."""
-    rows: dict[tuple[int, int], StepRow] = {}
+    rows: dict[tuple[int, int], list[Held]] = {}
     for queue in queues:
         lap, last = 0, -1
         for held in queue.points[: queue.going]:
             step = held.point.step
             lap, last = lap + (step <= last), step
-            row = rows.get((lap, step))
-            if row is None:
-                row = rows[lap, step] = StepRow(step, held.time, [])
-            row.time = max(row.time, held.time)
-            row.points.append(held.point)
-    return [rows[key] for key in sorted(rows)]
+            rows.setdefault((lap, step), []).append(held)
+    return [
+        row_of(key[1], max([each.time for each in rows[key]]), [each.point for each in rows[key]])
+        for key in sorted(rows)
+    ]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 import sys
 from collections.abc import Iterator
 from typing import Any, Final
@@ -14,7 +16,8 @@ from evbus._cli.export.job import Job
 from evbus._core import text
 from evbus._core.clock import Deadline
 from evbus._values import rules
-from evbus._values.points import Series, StepRow, new_point
+from evbus._values.points import Series, new_point
+from evbus._values.rows import StepRow, row_of
 
 _QUIET_S = 1.0  # shorter work shows no progress
 _TERMINAL_S: Final = 0.2
@@ -60,12 +63,11 @@ class Stored:
         index, rule = self._order[part], rules.rule("mean", "mean")
         times = np.nan_to_num(self._time[index])
         columns = self._step[part], times, self._name[index], self._value[index]
-        rows: list[StepRow] = []
-        for step, time, name, value in zip(*[each.tolist() for each in columns], strict=True):
-            if not rows or rows[-1].step != step:
-                rows.append(row := StepRow(step, time, []))
-            row.time = max(row.time, time)
-            row.points.append(new_point(self.names[name], rule, value, 1.0, step))
+        rows, cells = [], zip(*[each.tolist() for each in columns], strict=True)
+        for step, group in itertools.groupby(cells, operator.itemgetter(0)):
+            found = list(group)
+            points = [new_point(self.names[name], rule, value, 1.0) for _, _, name, value in found]
+            rows.append(row_of(step, max(cell[1] for cell in found), points))
         return rows
 
 

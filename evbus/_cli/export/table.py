@@ -11,7 +11,7 @@ import orjson
 from evbus._cli.export.job import Job
 from evbus._cli.export.stored import Stored
 from evbus._core import text
-from evbus._values.points import StepRow
+from evbus._values.rows import StepRow
 
 _CELLS: Final = 500_000  # at a time
 

@@ -1,5 +1,6 @@
 cimport cython
-from evbus._values.points cimport Point, StepRow, is_finite
+from evbus._values.points cimport Point, is_finite
+from evbus._values.rows cimport StepRow
 
 @cython.final
 cdef class Nonfinite:

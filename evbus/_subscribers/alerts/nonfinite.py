@@ -10,7 +10,8 @@ from evbus._core import text
 from evbus._core.events import Alert
 from evbus._subscribers.alerts.limit import Raise
 from evbus._subscribers.events import OwnRows
-from evbus._values.points import Point, Series, StepRow, is_finite
+from evbus._values.points import Point, Series, is_finite
+from evbus._values.rows import StepRow
 
 _NAMED: Final = 3
 
@@ -35,9 +36,10 @@ class Nonfinite:
     def _newly_bad(self, rows: list[StepRow]) -> dict[int, dict[str, float]]:
         by_step: dict[int, dict[str, float]] = {}
         for row in rows:
-            for point in row.points:
-                if (self._bad or not is_finite(point.value)) and self._turns_bad(point):
-                    by_step.setdefault(row.step, {})[point.series.name] = point.value
+            if self._bad or not row.is_finite:
+                for point in row.points:
+                    if self._turns_bad(point):
+                        by_step.setdefault(row.step, {})[point.series.name] = point.value
         return by_step
 
     def _turns_bad(self, point: Point) -> bool:

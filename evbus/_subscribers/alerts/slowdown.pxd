@@ -1,7 +1,8 @@
 cimport cython
-from evbus._values.points cimport Point, StepRow
+from evbus._values.points cimport Point
+from evbus._values.rows cimport StepRow
 
-cdef str _NAME
+cdef object _STEP_TIME
 cdef int _BLOCK
 
 @cython.final

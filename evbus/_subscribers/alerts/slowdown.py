@@ -13,9 +13,10 @@ from evbus._core import text
 from evbus._core.events import Alert
 from evbus._subscribers.alerts.limit import Raise
 from evbus._subscribers.events import OwnRows
-from evbus._values.points import StepRow
+from evbus._values import rules
+from evbus._values.rows import StepRow
 
-_NAME: Final = "time/train/step"
+_STEP_TIME: Final = rules.rule("mean", "max", "step_time")  # of a training step
 
 # Means of blocks, since a loader's workers or a device may delay only every few steps.
 _BLOCK: Final = 10
@@ -63,12 +64,13 @@ class Slowdown:
 
     def _take_rows(self, rows: list[StepRow]) -> None:
         for row in rows:
-            last = row.points[-1]  # where a row has its step's time
-            if last.series.name != _NAME or row.is_partial:
+            last = row.columns[row.size - 1].rule  # where a row has its step's time
+            if last is not _STEP_TIME or row.is_partial:
                 continue
+            seconds = row.value(row.size - 1)
             self._steps += 1
-            self._seconds += last.value
-            if self._first_slow < 0 and last.value > self._limit_s:
+            self._seconds += seconds
+            if self._first_slow < 0 and seconds > self._limit_s:
                 self._first_slow = row.step
             if self._steps == _BLOCK:
                 self._end_block(self._seconds / _BLOCK)

@@ -1,5 +1,6 @@
 cimport cython
-from evbus._values.points cimport Point, StepRow, is_finite
+from evbus._values.points cimport Point, is_finite
+from evbus._values.rows cimport StepRow
 
 cdef long long _WARM_UP
 cdef double _SUSPECT, _DECAY, _FLOOR
@@ -15,6 +16,6 @@ cdef class Spike:
     cdef object _alert
     cdef list[Curve] _curves
     cdef _take_rows(self, list[StepRow] rows)
-    @cython.locals(value=double)
-    cdef _follow(self, Curve curve, Point point)
+    @cython.locals(value=double, is_far=bint, is_ordinary=bint)
+    cdef void _follow(self, Curve curve, StepRow row, Py_ssize_t place)
     cdef bint _climb(self, Curve curve, Point point)

@@ -1,3 +1,4 @@
+# cython: boundscheck=False, wraparound=False, initializedcheck=False
 """`spike`: a training value has leapt up, far beyond any of its recent rises.
 
 Rises are compared, not levels, so a falling curve's high start hides nothing. The bar is the
@@ -16,7 +17,8 @@ from evbus._core import text
 from evbus._core.events import Alert
 from evbus._subscribers.alerts.limit import Raise
 from evbus._subscribers.events import OwnRows, Rewound
-from evbus._values.points import Point, StepRow, is_finite
+from evbus._values.points import Point, is_finite
+from evbus._values.rows import StepRow
 
 _WARM_UP: Final = 30  # values
 _FACTOR: Final = 5.0  # times the largest recent rise
@@ -78,25 +80,27 @@ class Spike:
 
     def _take_rows(self, rows: list[StepRow]) -> None:
         for row in rows:
-            for point in row.points:
-                if not point.rule.is_logged:
+            for place in range(row.size):
+                column = row.columns[place]
+                if not column.rule.is_logged:
                     continue
-                index = point.series.index
-                while index >= len(self._curves):
+                while column.index >= len(self._curves):
                     self._curves.append(None)  # type: ignore[arg-type]
-                curve = self._curves[index]
+                curve = self._curves[column.index]
                 if curve is None:
-                    curve = self._curves[index] = Curve(point)
+                    curve = self._curves[column.index] = Curve(row.point(place))
                 if curve.is_watched:
-                    self._follow(curve, point)
+                    self._follow(curve, row, place)
 
-    def _follow(self, curve: Curve, point: Point) -> None:
-        value = point.value if is_finite(point.value) else math.nan
+    def _follow(self, curve: Curve, row: StepRow, place: int) -> None:
+        value = row.value(place)
+        if not (row.is_finite or is_finite(value)):
+            value = math.nan
         rise = value - curve.last
         curve.turns += (rise > 0.0) != curve.was_up
         curve.was_up = rise > 0.0
         is_far = rise > _SUSPECT * curve.bar and curve.count >= _WARM_UP
-        is_ordinary = not (is_far and self._climb(curve, point))
+        is_ordinary = not (is_far and self._climb(curve, row.point(place)))
         curve.bar = max(curve.bar * _DECAY, curve.floor)
         if is_ordinary and rise > curve.bar:
             curve.bar = rise
@@ -104,7 +108,7 @@ class Spike:
         curve.count += 1
         curve.before_last = curve.last
         curve.last = value
-        curve.last_weight = point.weight
+        curve.last_weight = row.weight(place)
 
     def _climb(self, curve: Curve, point: Point) -> bool:
         """Judge a rise that is far above the bar. True if it is part of a spike."""

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from evbus._core.checks import MAX_STEP
 from evbus._subscribers.diagnosis.phases import DATA, MODEL, STEP, WARM_UP_STEPS, Phases
-from evbus._values.points import StepRow
+from evbus._values.rows import StepRow
 
 Floats = NDArray[np.float64]
 

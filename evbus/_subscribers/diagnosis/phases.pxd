@@ -1,5 +1,6 @@
 cimport cython
-from evbus._values.points cimport Point, Series, StepRow
+from evbus._values.points cimport Column, Series
+from evbus._values.rows cimport StepRow
 
 @cython.final
 cdef class Phase:
@@ -12,6 +13,10 @@ cdef class Phases:
     cdef readonly list names
     cdef list[Phase] _by_series
     cpdef Phase of(self, Series series)
+
+@cython.final
+cdef class Place:
+    cdef Py_ssize_t index, number
 
 @cython.final
 cdef class Tally:
@@ -28,8 +33,9 @@ cdef class Typical:
     cdef readonly bint has_device
     cdef Phases _phases
     cdef dict _ranks
+    cdef list _columns, _on_host, _on_device
     @cython.locals(host=RankTimes, device=RankTimes)
     cpdef take(self, rank, list[StepRow] rows)
-    @cython.locals(step_s=double, data_s=double, has_other=bint)
-    cdef bint _add(self, RankTimes times, StepRow row, bint on_device)
-    cdef _add_phase(self, RankTimes times, Point point, bint on_device)
+    cdef void _add(self, RankTimes times, StepRow row, list[Place] places)
+    @cython.locals(phase=Phase, places=list)
+    cdef _find_places(self, list[Column] columns)

@@ -1,10 +1,12 @@
+# cython: boundscheck=False, wraparound=False, initializedcheck=False
 """Each rank's typical time in each phase of a training step: data, the model, and each span."""
 
 from __future__ import annotations
 
 from typing import Final
 
-from evbus._values.points import Point, Series, StepRow
+from evbus._values.points import Column, Series
+from evbus._values.rows import StepRow
 
 STEP: Final = "step"
 DATA: Final = "data"
@@ -51,6 +53,14 @@ class Phases:
         return Phase(name, self.names.index(name) if is_phase else -1, source == "device")
 
 
+class Place:
+    """Where in a row one phase's time is."""
+
+    def __init__(self, index: int, number: int) -> None:
+        self.index = index
+        self.number = number
+
+
 class Tally:
     def __init__(self) -> None:
         self.total = self.longest = 0.0
@@ -80,6 +90,9 @@ class Typical:
     def __init__(self) -> None:
         self.has_device = False
         self._phases = Phases()
+        self._columns: list[Column] = []  # of the last row, and where its times are
+        self._on_host: list[Place] = []
+        self._on_device: list[Place] = []
         self._ranks: dict[int, tuple[RankTimes, RankTimes]] = {}
 
     def take(self, rank: int, rows: list[StepRow]) -> None:
@@ -87,8 +100,11 @@ class Typical:
             self._ranks[rank] = RankTimes(), RankTimes()
         host, device = self._ranks[rank]
         for row in rows:
-            if not row.is_partial and self._add(host, row, False):
-                self._add(device, row, True)
+            if row.columns is not self._columns:
+                self._find_places(row.columns)
+            if not row.is_partial:
+                self._add(host, row, self._on_host)
+                self._add(device, row, self._on_device)
 
     def steps(self, on_device: bool) -> int:
         return max([0] + [times[on_device].steps for times in self._ranks.values()])
@@ -100,33 +116,29 @@ class Typical:
             if times[on_device].steps > 1
         }
 
-    def _add(self, times: RankTimes, row: StepRow, on_device: bool) -> bool:
-        """Count the row if it has a step's time on this clock. True if it has the other's times."""
-        step_s, data_s, has_other = -1.0, 0.0, False
-        for point in row.points:
-            if not point.rule.is_logged:
-                phase = self._phases.of(point.series)
-                if phase.on_device != on_device:
-                    has_other = True
-                elif phase.number == 0:
-                    step_s = point.value
-                elif phase.number == 1:
-                    data_s = point.value
-        if step_s < 0.0 or row.step == times.last_step:
-            return has_other
-        self.has_device |= on_device
+    def _add(self, times: RankTimes, row: StepRow, places: list[Place]) -> None:
+        """`places` are the row's times on one clock, and begin with that of the whole step."""
+        if not places or places[0].number != 0 or row.step == times.last_step:
+            return
         times.last_step = row.step
         times.steps += 1
-        if times.steps > 0:
-            times.tallies[0].add(max(step_s - data_s, 0.0))
-            for point in row.points:
-                if not point.rule.is_logged:
-                    self._add_phase(times, point, on_device)
-        return has_other
+        if times.steps <= 0:
+            return
+        model_s = row.value(places[0].index)
+        for place in places:
+            if place.number > 0:
+                while place.number >= len(times.tallies):
+                    times.tallies.append(Tally())
+                times.tallies[place.number].add(row.value(place.index))
+            if place.number == 1:
+                model_s -= row.value(place.index)
+        times.tallies[0].add(max(model_s, 0.0))
 
-    def _add_phase(self, times: RankTimes, point: Point, on_device: bool) -> None:
-        phase = self._phases.of(point.series)
-        if phase.number > 0 and phase.on_device == on_device:
-            while phase.number >= len(times.tallies):
-                times.tallies.append(Tally())
-            times.tallies[phase.number].add(point.value)
+    def _find_places(self, columns: list[Column]) -> None:
+        self._columns, self._on_host, self._on_device = columns, [], []
+        for index, column in enumerate(columns):
+            phase = None if column.rule.is_logged else self._phases.of(column.series)
+            if phase is not None and phase.number >= 0:
+                places = self._on_device if phase.on_device else self._on_host
+                places.insert(len(places) if phase.number else 0, Place(index, phase.number))
+                self.has_device |= phase.on_device and not phase.number

@@ -6,6 +6,7 @@ row, or be taken for progress or for a curve.
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable
 
@@ -14,7 +15,8 @@ from evbus._subscribers.events import Ending, Opened, Sampled, SinkRows
 from evbus._subscribers.position import Position
 from evbus._subscribers.system.sampler import RULES, Sampler, across_ranks
 from evbus._values import rules
-from evbus._values.points import Point, Series, StepRow, merged, new_point
+from evbus._values.points import Point, Series, merged, new_point
+from evbus._values.rows import row_of
 from evbus.sinks._base import Note
 
 
@@ -27,6 +29,7 @@ class SystemRows:
         """`would_stay` is false while a resume may yet hide what is written."""
         self._emit, self._sampler, self._position = emit, sampler, position
         self._would_stay = would_stay
+        self._series = functools.cache(Series)
         self._seen = sampler.latest
         self._held: dict[str, Point] = {}
         self._step = -1  # of the last row
@@ -48,8 +51,8 @@ class SystemRows:
         self._seen, step = sample, self._position.step
         self._emit(sampled := Sampled([sample]))
         for name, value in across_ranks(sampled.samples).items():
-            point = new_point(Series(name), rules.rule(*RULES[name]), value, 1.0, step)
+            point = new_point(self._series(name), rules.rule(*RULES[name]), value, 1.0, step)
             self._held[name] = merged(self._held[name], point) if name in self._held else point
         if self._is_open and self._held and step > self._step and self._would_stay():
-            self._emit(SinkRows([StepRow(step, time.time(), [*self._held.values()], "late")]))
+            self._emit(SinkRows([row_of(step, time.time(), [*self._held.values()], "late")]))
             self._held, self._step = {}, step

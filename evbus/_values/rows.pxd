@@ -1,0 +1,43 @@
+cimport cython
+from evbus._values.points cimport Column, Point, new_point
+
+cdef long long _STEP_BITS
+
+@cython.final
+cdef class Block:
+    cdef double[::1] cells
+    cdef Py_ssize_t capacity, used
+
+@cython.final
+cdef class StepRow:
+    cdef public long long step
+    cdef readonly double time
+    cdef public str kind
+    cdef readonly list[Column] columns
+    cdef readonly Py_ssize_t size
+    cdef Block block
+    cdef Py_ssize_t start
+    cdef public int ranks
+    cdef readonly bint is_finite, is_pass
+    cdef public bint is_partial, is_provisional
+    cpdef double value(self, Py_ssize_t place) noexcept
+    cpdef double weight(self, Py_ssize_t place) noexcept
+    cpdef Point point(self, Py_ssize_t place)
+
+@cython.final
+cdef class RowWriter:
+    cdef Py_ssize_t _block_points, _size
+    cdef Block _block
+    cdef list _columns
+    cdef bint _are_columns_new, _is_finite
+    cpdef void begin(self, Py_ssize_t most)
+    @cython.locals(size=Py_ssize_t, block=Block)
+    cpdef void add(self, Column column, double value, double weight)
+    cpdef StepRow end(self, long long step, double time, str kind)
+    @cython.locals(row=StepRow)
+    cdef StepRow _end(self, long long step, double time, str kind)
+
+@cython.locals(writer=RowWriter)
+cpdef StepRow row_of(long long step, double time, list[Point] points, str kind=*)
+@cython.locals(count=Py_ssize_t)
+cpdef Py_ssize_t count_points(list[StepRow] rows)

@@ -1,0 +1,155 @@
+# cython: boundscheck=False, wraparound=False, initializedcheck=False
+"""Finished rows, as they travel on the bus. A sink sees each as a `Row`.
+
+A row keeps its numbers in an array that it shares with its neighbours, and its list of columns with
+the row before it, if they are the same. An object for each value would cost several times as much.
+"""
+
+from __future__ import annotations
+
+from array import array
+from typing import Any, Final
+
+from evbus._core.checks import MAX_STEP
+from evbus._values.points import Column, Point, new_point
+
+try:
+    import cython
+except ModuleNotFoundError:
+    from evbus._core import no_cython as cython  # type: ignore[no-redef]
+
+# Why a row is at its step: it was the current one, the program named another, or a pass began there.
+KINDS: Final = ("current", "late", "pass")
+
+_BLOCK_POINTS: Final = 1024
+
+
+class Block:
+    """Points, each as its value and then its weight."""
+
+    def __init__(self, points: int) -> None:
+        self.cells = array("d", bytes(16 * points))
+        self.capacity = points
+        self.used = 0
+
+
+@cython.no_gc
+@cython.cclass
+class StepRow:
+    """One step's points. They never change, as several threads read them."""
+
+    __slots__ = (
+        *("block", "columns", "is_finite", "is_partial", "is_pass", "is_provisional"),
+        *("kind", "ranks", "size", "start", "step", "time"),
+    )
+
+    step: int
+    time: float  # of its last value, in Unix seconds
+    kind: str  # one of KINDS
+    is_pass: bool
+    columns: list[Column]
+    size: int
+    block: Block
+    start: int  # among the block's cells
+    is_finite: bool  # all its values are
+    ranks: int  # how many ranks are in it if some are lacking, else 0
+    is_partial: bool  # `flush` sent it in the middle of its step
+    is_provisional: bool  # `flush` sent it while it was waiting for other ranks
+
+    def value(self, place: int) -> float:
+        return self.block.cells[self.start + 2 * place]
+
+    def weight(self, place: int) -> float:
+        return self.block.cells[self.start + 2 * place + 1]
+
+    def point(self, place: int) -> Point:
+        column = self.columns[place]
+        step = self.step & _STEP_BITS
+        return new_point(column.series, column.rule, self.value(place), self.weight(place), step)
+
+    @property
+    def points(self) -> list[Point]:
+        return [self.point(place) for place in range(self.size)]
+
+    def with_points(self, points: list[Point]) -> StepRow:
+        row = row_of(self.step, self.time, points, self.kind)
+        row.ranks = self.ranks
+        row.is_partial = self.is_partial
+        row.is_provisional = self.is_provisional
+        return row
+
+
+_STEP_BITS: Final = MAX_STEP  # between ranks, the higher ones count rollbacks
+
+
+class RowWriter:
+    """Makes one row after another: `begin`, an `add` for each point, and `end`."""
+
+    def __init__(self, block_points: int = _BLOCK_POINTS) -> None:
+        self._block_points = block_points
+        self._block: Any = None
+        self._columns: list[Column] = []  # the last row's, until this one differs
+        self._are_columns_new = False
+        self._size = 0
+        self._is_finite = True
+
+    def begin(self, most: int) -> None:
+        if self._block is None or self._block.used + most > self._block.capacity:
+            self._block = Block(max(most, self._block_points))
+        self._size = 0
+        self._is_finite = True
+
+    def add(self, column: Column, value: float, weight: float) -> None:
+        size, block = self._size, self._block
+        if block.used + size >= block.capacity:
+            raise IndexError("a row has more points than were announced")
+        if not self._are_columns_new and (
+            size == len(self._columns) or self._columns[size] is not column
+        ):
+            self._columns = self._columns[:size]
+            self._are_columns_new = True
+        if self._are_columns_new:
+            self._columns.append(column)
+        block.cells[2 * (block.used + size)] = value
+        block.cells[2 * (block.used + size) + 1] = weight
+        self._size = size + 1
+        if value - value != 0.0:
+            self._is_finite = False
+
+    def end(self, step: int, time: float, kind: str) -> StepRow | None:
+        """None for a row with no points."""
+        return self._end(step, time, kind) if self._size else None
+
+    def _end(self, step: int, time: float, kind: str) -> StepRow:
+        if self._size < len(self._columns):
+            self._columns = self._columns[: self._size]
+        self._are_columns_new = False
+        row = StepRow.__new__(StepRow)
+        row.step = step
+        row.time = time
+        row.kind = kind
+        row.is_pass = kind == "pass"
+        row.columns = self._columns
+        row.size = self._size
+        row.block = self._block
+        row.start = 2 * self._block.used
+        row.is_finite = self._is_finite
+        row.ranks = 0
+        row.is_partial = row.is_provisional = False
+        self._block.used += self._size
+        return row
+
+
+def row_of(step: int, time: float, points: list[Point], kind: str = "current") -> StepRow:
+    writer = RowWriter(1)
+    writer.begin(len(points))
+    for point in points:
+        writer.add(point.series.column(point.rule), point.value, point.weight)
+    return writer._end(step, time, kind)
+
+
+def count_points(rows: list[StepRow]) -> int:
+    count = 0
+    for row in rows:
+        count += row.size
+    return count

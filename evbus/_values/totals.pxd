@@ -1,0 +1,27 @@
+cimport cython
+from evbus._values.points cimport Column, Point, combined, new_point
+
+cdef Py_ssize_t _MAX_UNWEIGHED
+
+@cython.final
+cdef class Total:
+    cdef readonly Column column
+    cdef readonly double value, weight
+    cdef bint is_used, is_sent
+
+@cython.final
+cdef class Totals:
+    cdef list[Total] order, _by_series
+    cdef Py_ssize_t size
+    cdef list _unweighed
+    @cython.locals(total=Total)
+    cpdef void add(self, Column column, double value, double weight)
+    cpdef void add_all(self, list[Column] columns, list values, double weight)
+    cpdef void add_unweighed(self, list columns, list values)
+    cpdef bint weigh(self, double weight)
+    @cython.locals(copy=Totals)
+    cpdef Totals weighed(self)
+    cpdef void mark_sent(self)
+    cpdef void clear(self)
+    cdef Total _new_total(self, Column column)
+    cdef void _use(self, Total total)

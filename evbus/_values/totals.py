@@ -1,0 +1,116 @@
+# cython: boundscheck=False, wraparound=False
+"""Running totals, one for each name: of a step, or of a whole pass."""
+
+from __future__ import annotations
+
+from typing import Final
+
+from evbus._values.points import Column, Point, combined, new_point
+
+_MAX_UNWEIGHED: Final = 10_000  # calls
+
+
+class Total:
+    def __init__(self, column: Column) -> None:
+        self.column = column
+        self.value = self.weight = 0.0
+        self.is_used = False
+        self.is_sent = False  # the sinks have it as it is now
+
+
+class Totals:
+    """`clear` keeps the `Total`s for the next step, so that adding a value allocates nothing."""
+
+    def __init__(self) -> None:
+        self.order: list[Total] = []  # the first `size` are in use, in the order they came
+        self.size = 0
+        self._by_series: list[Total] = []  # None for a series that has never been here
+        self._unweighed: list[tuple[list[Column], list[float]]] = []
+
+    def add(self, column: Column, value: float, weight: float) -> None:
+        """A logged value is reduced by its rule. Times and amounts are summed."""
+        total = self._by_series[column.index] if column.index < len(self._by_series) else None
+        if total is None:
+            total = self._new_total(column)
+        if total.column is not column:
+            total.column = column
+        if not total.is_used:
+            self._use(total)
+            total.value = value
+            total.weight = weight
+        elif column.rule.is_logged:
+            total.value = combined(column.rule.reduce, total.value, total.weight, value, weight)
+            total.weight += weight
+        else:
+            total.value += value
+        total.is_sent = False
+
+    def add_all(self, columns: list[Column], values: list[float], weight: float) -> None:
+        for place in range(min(len(columns), len(values))):
+            self.add(columns[place], values[place], weight)
+
+    def add_unweighed(self, columns: list[Column], values: list[float]) -> None:
+        """A published `BatchEnd` tells its size after the values that it is the weight of."""
+        self._unweighed.append((columns, values))
+        if len(self._unweighed) > _MAX_UNWEIGHED:
+            self.weigh(1.0)
+
+    def weigh(self, weight: float) -> bool:
+        """Add the values that were waiting for this weight, and say whether there were any."""
+        if not self._unweighed:
+            return False
+        for columns, values in self._unweighed:
+            self.add_all(columns, values, weight)
+        del self._unweighed[:]
+        return True
+
+    def weighed(self) -> Totals:
+        """These totals as they stand, with a weight of 1 for the values that still await theirs."""
+        if not self._unweighed:
+            return self
+        copy = Totals()
+        for index in range(self.size):
+            total = self.order[index]
+            copy.add(total.column, total.value, total.weight)
+            copy.order[index].is_sent = total.is_sent
+        copy._unweighed = self._unweighed[:]
+        copy.weigh(1.0)
+        return copy
+
+    def points(self) -> list[Point]:
+        totals = self.weighed()
+        return [
+            new_point(total.column.series, total.column.rule, total.value, total.weight)
+            for total in totals.order[: totals.size]
+        ]
+
+    def overlaps(self, other: Totals) -> bool:
+        names = {point.series for point in self.points()}
+        return not names.isdisjoint([point.series for point in other.points()])
+
+    def mark_sent(self) -> None:
+        for index in range(self.size):
+            self.order[index].is_sent = True
+
+    def clear(self) -> None:
+        for index in range(self.size):
+            self.order[index].is_used = False
+        self.size = 0
+        if self._unweighed:
+            self._unweighed = []
+
+    def _new_total(self, column: Column) -> Total:
+        if column.index < 0:
+            raise ValueError(f"{column.series.name!r} is no series of a run")
+        while column.index >= len(self._by_series):
+            self._by_series.append(None)  # type: ignore[arg-type]
+        total = self._by_series[column.index] = Total(column)
+        return total
+
+    def _use(self, total: Total) -> None:
+        if self.size == len(self.order):
+            self.order.append(total)
+        elif self.order[self.size] is not total:
+            self.order[self.size] = total
+        self.size += 1
+        total.is_used = True
