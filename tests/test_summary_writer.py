@@ -20,8 +20,8 @@ from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 from torch.utils.tensorboard import SummaryWriter as TorchWriter
 from torch.utils.tensorboard.summary import hparams
 
-from evbus._delivery import retry
-from evbus.compat import SummaryWriter, _event_files, _event_stream
+from evbus._bus import retry, worker
+from evbus.compat import SummaryWriter, _event_stream
 from evbus.sinks import _files
 from tests.children import programs, until
 from tests.tensorboard_readers import accumulator, server
@@ -253,7 +253,7 @@ def test_files_sort_in_the_order_they_were_made(writer, tmp_path):
 
 
 def test_a_full_disk_is_reported_once_and_nothing_is_lost(tmp_path, full_disk, monkeypatch, capsys):
-    monkeypatch.setattr(retry, "_LONGEST_LOCAL_WAIT_S", 0.01)
+    monkeypatch.setattr(retry, "_LONGEST_DISK_WAIT_S", 0.01)
     with SummaryWriter(tmp_path) as writer:
         for step in range(3):
             writer.add_scalar("loss", step, step)
@@ -265,7 +265,7 @@ def test_a_full_disk_is_reported_once_and_nothing_is_lost(tmp_path, full_disk, m
 
 
 def test_the_backlog_is_bounded_and_losses_are_counted(tmp_path, full_disk, monkeypatch, capsys):
-    monkeypatch.setattr(_event_files, "_CAPACITY_BYTES", 2000)
+    monkeypatch.setattr(worker, "_CAPACITY_BYTES", 2000)
     with SummaryWriter(tmp_path) as writer:
         for step in range(100):
             writer.add_scalar("loss", step, step)

@@ -1,13 +1,13 @@
 import pickle
 import signal
 import threading
-import time
 
 import numpy as np
 import pytest
 import torch
 from torch.utils.tensorboard import SummaryWriter
 
+from evbus._bus import worker
 from evbus.compat import TrainingTracker, _scribe
 from tests.children import programs, until
 from tests.tensorboard_readers import accumulator
@@ -20,8 +20,8 @@ class Writer:
         self.gate.set()
 
     def add_scalar(self, tag, value, step):
-        self.gate.wait()
         self.threads.add(threading.current_thread())
+        self.gate.wait()
         self.points.append((tag, value, step))
 
 
@@ -79,17 +79,19 @@ def test_a_blocked_writer_holds_up_neither_the_loop_nor_the_file(tmp_path):
 
 
 def test_a_stuck_writer_is_bounded_and_given_up_on(monkeypatch, capsys):
-    for name, value in {"_CAPACITY": 1, "_PATIENCE_S": 0.5, "_STALLED_S": 0.05}.items():
-        monkeypatch.setattr(_scribe, name, value)
+    monkeypatch.setattr(worker, "_CAPACITY_BYTES", 1)
+    monkeypatch.setattr(_scribe, "_PATIENCE_S", 0.5)
     writer = Writer()
     writer.gate.clear()
     tracker = TrainingTracker(writer=writer)
     with tracker.live():
         for _ in range(2):
             tracker.log_metrics({"loss": 1.0}, "train")
-            time.sleep(0.06)
+            until(lambda: writer.threads)
     writer.gate.set()
-    assert "did not write 2 calls to its writer" in capsys.readouterr().err
+    err = capsys.readouterr().err
+    assert "TrainingTracker's writer is too far behind" in err
+    assert "did not write 2 calls to its writer" in err
 
 
 def test_a_failing_file_is_reported_once_and_survived(tmp_path, capsys):
