@@ -9,6 +9,7 @@ import os
 from collections import Counter
 from typing import Any
 
+from evbus._core import checks
 from evbus._exit import outcome
 from evbus._loop.loop import Loop, own_scope
 from evbus._loop.spans import record_pause
@@ -62,6 +63,11 @@ class Driver:
         path = self._target._ending.directory if isinstance(self._target, Run) else self._target
         return None if path is None else os.path.realpath(os.path.expanduser(path))
 
+    @property
+    def is_guarded(self) -> bool:
+        """From `guard` until `close`, or until another driver guards the run."""
+        return self._run is not None and _guarded.get(self._run) is self
+
     def expect(self, total_steps: int | None) -> None:
         """The framework knows where training ends. A run's own `total_steps` stands."""
         if total_steps is not None and total_steps > 0:
@@ -76,16 +82,20 @@ class Driver:
 
         `replaces` says that an earlier pass at this step is no mistake, and needs no warning.
         """
+        name = checks.label("split", split, "val")
+        total = checks.optional_whole("total", total, least=0)
         self.stop(split)
         state = self.run._state
         if replaces:
-            state.last_pass.pop(split, None)
-        self._loops[split] = Loop(own_scope(state), split, total, False)
+            state.last_pass.pop(name, None)
+        self._loops[split] = Loop(own_scope(state), name, total, False)
 
     def begin(
         self, split: str, batch: object = None, *, size: int | None = None, step: int | None = None
     ) -> int | None:
         """A batch has arrived. `step` is the training step that it is part of. Gives its size."""
+        size = checks.optional_whole("size", size, least=0)
+        step = checks.optional_whole("step", step, least=1)
         if split not in self._loops or self._loops[split].is_closed:
             self.start(split)
         loop = self._loops[split]
@@ -102,6 +112,8 @@ class Driver:
 
         `size` is for a batch whose samples are known only at its end.
         """
+        if size is not None and not 0 <= size < math.inf:
+            raise ValueError(f"size={size!r} is out of range; pass the batch's number of samples")
         if (loop := self._loops.get(split)) and loop.in_batch:
             if size is not None:
                 loop.size = float(size)
@@ -120,7 +132,10 @@ class Driver:
 
     def leave_out(self, name: str, seconds: float, *, is_pause: bool = False) -> None:
         """The last `seconds` were a pass over the split `name`, or a pause, and not training."""
-        scope, seconds = own_scope(self.run._state), max(seconds, 0.0)
+        name = checks.label("name", name, "checkpoint")
+        if not math.isfinite(seconds):
+            raise ValueError(f"seconds={seconds!r} is no time; pass a difference of two clock()s")
+        scope, seconds = own_scope(self.run._state), max(float(seconds), 0.0)
         if is_pause:
             record_pause(scope, name, seconds, 0.0)
         else:
@@ -139,9 +154,13 @@ class Driver:
 
     def close(self, error: BaseException | None = None, *, status: str | None = None) -> None:
         """End the loops, and a run that a driver opened, once no other holds it."""
+        if status not in (None, "finished", "failed", "interrupted"):
+            raise ValueError(
+                f"status={status!r} is not a status; use 'finished', 'failed' or 'interrupted'"
+            )
         for split in reversed(list(self._loops)):
             self.stop(split)
-        if self._run is not None and _guarded.get(self._run) is self:
+        if self._run is not None and self.is_guarded:
             del _guarded[self._run]
         self._earlier_error = None
         if isinstance(self._target, Run) or (run := self._run) is None:

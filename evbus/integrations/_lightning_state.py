@@ -37,7 +37,7 @@ def is_from_self_log(trainer: Any, metrics: Mapping[str, Any]) -> bool:
 
 
 def trainer_of(logger: Any, trainer_types: tuple[type, ...]) -> Any:
-    """A slow search, for a trainer whose `enable_autolog_hparams=False` tells its loggers nothing."""
+    """A slow search. With `enable_autolog_hparams=False` a trainer tells its loggers nothing."""
     trainers: Any = (each for each in gc.get_objects() if issubclass(type(each), trainer_types))
     running = (each for each in trainers if getattr(each, "state", None) and each.state.stage)
     return next((each for each in running if logger in each.loggers), None)

@@ -93,7 +93,7 @@ class EvbusCallback(_Adapter, _Callback):
         _unused.add(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
         _unused.add(self)
 
     def state_dict(self) -> dict[str, Any]:

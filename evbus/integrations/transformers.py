@@ -24,7 +24,7 @@ class EvbusCallback(TrainerCallback):
 
     def __init__(self, run: Target, **arguments: Any) -> None:
         self._driver = Driver(run, **arguments)
-        self._since: float | None = None  # while training: when the time not yet accounted began
+        self._since = 0.0  # while training: when the time that is not accounted for began
         self._step_size: float | None = None
         self._evaluation: dict[str, Any] | None = None  # the logs of the one under way
         self._size: float | None = None
@@ -47,7 +47,7 @@ class EvbusCallback(TrainerCallback):
             kwargs.get("train_dataloader"), state.train_batch_size, args.world_size
         )
         self._logged_at, self._evaluation = state.global_step, None
-        self._since = self._driver.clock()
+        self._mark()
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._driver.start("train")
@@ -90,7 +90,7 @@ class EvbusCallback(TrainerCallback):
         steps = max(run.step - self._logged_at, 1)  # that the loss is the mean of
         if "loss" in logs:
             self._logged_at = run.step
-        named = training_names(logs, is_training=self._since is not None)
+        named = training_names(logs, is_training=self._is_training)
         if "summary/loss" in named:
             self._log_results("summary", named, n=steps)
         else:
@@ -121,11 +121,11 @@ class EvbusCallback(TrainerCallback):
         self._account_for("checkpoint", is_pause=True)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._since = None
         self._driver.close()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_since": None}
+    @property
+    def _is_training(self) -> bool:
+        return self._driver.is_guarded
 
     def _end_step(self) -> None:
         self._awaits_log = False
@@ -133,12 +133,12 @@ class EvbusCallback(TrainerCallback):
         self._mark()
 
     def _mark(self) -> None:
-        if self._since is not None:
+        if self._is_training:
             self._since = self._driver.clock()
 
     def _account_for(self, name: str, *, is_pause: bool = False) -> None:
         """The trainer reports an evaluation or a checkpoint only once it is over."""
-        if self._since is not None:
+        if self._is_training:
             self._driver.leave_out(name, self._driver.clock() - self._since, is_pause=is_pause)
             self._mark()
 
@@ -154,13 +154,13 @@ class EvbusCallback(TrainerCallback):
     def _run_at(self, state: Any) -> Run:
         """Loading a state hides nothing, so results after training join its record."""
         run = self.run
-        if self._since is None and run.step < state.global_step:
+        if not self._is_training and run.step < state.global_step:
             run.load_state_dict({"step": state.global_step})
         return run
 
     def _after_logging(self) -> None:
         """Outside training, no later hook is sure to come."""
-        if self._since is None:
+        if not self._is_training:
             self._driver.close()
         self._mark()
 
