@@ -140,6 +140,19 @@ def test_numbers_are_lightnings_own_and_evaluating_hides_none(tmp_path, kind):
     assert after[f"test/{name}"] == pytest.approx({8: scores[1][name]})
 
 
+@pytest.mark.parametrize("kind", ["logger", "both"])
+def test_a_logger_that_is_not_told_its_trainer_keeps_the_steps_and_names(tmp_path, kind):
+    trainer = trainer_for(tmp_path, kind, enable_autolog_hparams=False)
+    model = Model()
+    trainer.fit(model, loader(), loader(8))
+    [score] = trainer.test(model, loader(8), verbose=False)
+    ours, theirs = read(tmp_path), trainer.loggers[-1].points
+    assert ours["train/mse_step"] == pytest.approx(theirs["mse_step"])
+    assert ours["val/error"] == pytest.approx(theirs["error"])
+    assert ours["test/score"] == pytest.approx({8: score["score"]})
+    assert not (tmp_path / "tensorboard").exists()
+
+
 def test_accumulation_gives_the_undivided_loss_of_each_step(tmp_path):
     model = Model()
     trainer_for(tmp_path, max_epochs=1, accumulate_grad_batches=2).fit(model, loader(18))
