@@ -4,25 +4,38 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 FRAMEWORKS := .venv/.frameworks
 PEERS := .venv/.peers
+BUILT := .venv/.built
+
+# A module with a .pxd file is compiled in place, where a stale build would hide an edit. The folders
+# count too, as their times change when a file is removed.
+DECLARATIONS := $(shell find evbus sinks -name '*.pxd')
+FOLDERS := $(shell find evbus sinks -type d ! -name __pycache__)
 
 # Python compiles the few modules that are used as they load, which is quicker than pip doing all.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check
 unexport PYTHONDONTWRITEBYTECODE
 # A file's tests share jobs and servers. Many wait for child processes, hence a third worker.
 PYTEST := $(BIN)/pytest -n 3 --dist loadfile
+# The tests that also run on the source as it is.
+CORE := steps events values meters timing passes late_points names random_programs contexts
 
-.PHONY: demo test test-frameworks test-gpu test-pythons lint bench bench-gpu
+.PHONY: demo compile test test-pure test-frameworks test-gpu test-pythons lint bench bench-gpu
 
-demo: $(INSTALLED)
+demo: $(BUILT)
 	$(BIN)/evbus demo
 
-test: lint
+compile: $(BUILT)
+
+test: lint $(BUILT)
 	$(PYTEST)
 
-test-frameworks: $(FRAMEWORKS)
+test-pure: $(INSTALLED)
+	EVBUS_COMPILED=0 $(PYTEST) $(CORE:%=tests/test_%.py)
+
+test-frameworks: $(FRAMEWORKS) $(BUILT)
 	$(PYTEST) tests/frameworks
 
-test-gpu: $(INSTALLED)
+test-gpu: $(BUILT)
 	$(BIN)/pytest -m gpu -rs tests/test_gpu.py
 
 test-pythons: $(INSTALLED)
@@ -34,16 +47,23 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(PEERS)
+bench: $(PEERS) $(BUILT)
 	mkdir -p build
 	$(BIN)/python -m benchmarks --json build/benchmarks.json --chart docs/benchmarks.svg
 
-bench-gpu: $(INSTALLED)
+bench-gpu: $(BUILT)
 	$(BIN)/python -m benchmarks.gpu
 
 $(INSTALLED): pyproject.toml requirements-dev.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(INSTALL) -r requirements-dev.txt -e .
+	EVBUS_COMPILED=0 $(INSTALL) -r requirements-dev.txt -e .
+	touch $@
+
+# Only what has changed is compiled again. With no compiler this warns, unless EVBUS_COMPILED=1.
+$(BUILT): $(INSTALLED) setup.py $(DECLARATIONS) $(DECLARATIONS:.pxd=.py) $(FOLDERS)
+	$(if $(filter setup.py,$?),rm -rf build/c)
+	find evbus sinks -name '*.so' -delete
+	EVBUS_COMPILED=$(filter 1,$(EVBUS_COMPILED)) $(BIN)/python setup.py --quiet build_ext --inplace
 	touch $@
 
 $(FRAMEWORKS): $(INSTALLED) requirements-frameworks.txt
