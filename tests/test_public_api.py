@@ -20,7 +20,7 @@ COUNT = "(values, *, across='sum')"
 EVERY = "every_steps=None, every_samples=None, every_s=None"
 SINK = {"open(info)", "write(rows)", "note(note)", "close()"}
 SHARED = {
-    "Note": "(kind, step, text)",
+    "Note": "(kind, step, text, data=<factory>)",
     "Row": "(step, time, values, weights=<factory>, reducers=<factory>, media=<factory>)",
     "Sink": "()",
 }
@@ -43,6 +43,7 @@ MODULES = {
         "Span": "(*, time=<factory>, name, duration_s, step)",
         "Message": "(*, time=<factory>, text)",
         "Alert": "(*, time=<factory>, kind, text, step)",
+        "RunEnded": "(*, time=<factory>, status, error, step)",
         "Image": "(data, *, caption=None, layout=None, value_range=None)",
         "Audio": "(data, sample_rate, *, caption=None)",
         "Histogram": "(data, *, bins=64)",
@@ -52,7 +53,8 @@ MODULES = {
     },
     evbus.sinks: {
         **SHARED,
-        "RunInfo": "(directory, config, attempt=1, world_size=1, total_steps=None)",
+        "RunInfo": "(directory, config, attempt=1, world_size=1, total_steps=None, "
+        "extra_notes=<factory>)",
         "defaults": "()",
         "Console": "()",
         "LogFile": "()",
@@ -75,7 +77,7 @@ MODULES = {
         "fix_random_seed": "(random_seed, rank=0)",
     },
     evbus.testing: {"CaptureSink": "()"},
-    evbus.integrations: {},
+    evbus.integrations: {"Driver": "(run, **arguments)"},
 }
 BUS = {"publish(event)", "on(event_type)", "flush(timeout_s=None)"}
 STATE = {"state_dict()", "load_state_dict(state)"}
@@ -105,8 +107,8 @@ MEMBERS = {
     "rows": set(),
     "throttled rows": set(),
     "Row": {"step", "time", "values", "weights", "reducers", "media"},
-    "Note": {"kind", "step", "text"},
-    "RunInfo": {"directory", "config", "attempt", "world_size", "total_steps"},
+    "Note": {"kind", "step", "text", "data"},
+    "RunInfo": {"directory", "config", "attempt", "world_size", "total_steps", "extra_notes"},
     "history": {"config", "status", "alerts", "to_pandas()"},
     "series": {"steps", "times", "values"},
     "Bus": {*BUS, "close()"},
@@ -122,6 +124,14 @@ MEMBERS = {
     "TensorBoard": SINK,
     "Throttled": SINK,
     "CaptureSink": {*SINK, "points(name)", "media(name)", "rows", "notes", "info", "closed"},
+    "Driver": {
+        *("run", "directory", "expect(total_steps)", "guard()", "is_guarded", "clock()"),
+        *("start(split, total=None, *, replaces=False)", "enter(split)", "stop(split)"),
+        "begin(split, batch=None, *, size=None, step=None)",
+        "end(split, *, ends_step=True, size=None)",
+        "leave_out(name, seconds, *, is_pause=False)",
+        "close(error=None, *, status=None)",
+    },
     "TrainingTracker": {
         *STATE,
         *("print(message)", "log_metrics(metrics, split)", "done(split, message)", "live()"),
@@ -160,7 +170,7 @@ def objects(tmp_path_factory):
         *(run, bus, sink.given[0], sink.notes[0], sink.info, evbus.AverageMeter()),
         *(evbus.Image(np.zeros((2, 2))), evbus.Audio(np.zeros(4), 8), histogram, evbus.Text("a")),
         *(evbus.Sink(), Console(), LogFile(), TensorBoard(), Throttled(Keeper(), every_s=1)),
-        *(CaptureSink(), evbus.compat.TrainingTracker()),
+        *(CaptureSink(), evbus.compat.TrainingTracker(), evbus.integrations.Driver(run)),
     ]
     return {
         **found,
