@@ -10,7 +10,7 @@ method:
     workloads    who runs what, and how often
     timing       what is timed, and with which clock
     stalls       a disk or a sink that stops for a while
-    torch_step   the slowdown of a real training step
+    torch_step   what logging adds to a real training step
     readback     the proof that every point arrived
     runner       fresh processes, interleaving and repeats
     results      medians, spread and confidence intervals

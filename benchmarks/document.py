@@ -3,6 +3,8 @@
 import json
 import os
 import platform
+import subprocess
+import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields
 from datetime import datetime, timezone
@@ -53,6 +55,7 @@ class Document:
                 "directory": str(directory),
             },
             versions={"python": platform.python_version()}
+            | {"evbus": _evbus_version()}
             | {name: installed[name].version for name in sorted(_PACKAGES & installed.keys())},
             plan=plan,
             titles={contender.name: contender.title for contender in present},
@@ -85,7 +88,8 @@ class Document:
     def setting(self) -> str:
         return (
             f"{self.machine['processor']}, {self.machine['cores']} cores, "
-            f"Python {self.versions['python']}, torch {self.versions['torch']}"
+            f"Python {self.versions['python']}, torch {self.versions['torch']}, "
+            f"evbus {self.versions['evbus']}"
         )
 
     @property
@@ -95,3 +99,9 @@ class Document:
     @property
     def is_evbus_failed(self) -> bool:
         return any(sample.error and sample.contender in OWN for sample in self.samples)
+
+
+def _evbus_version() -> str:
+    """With whether it is compiled, on which every figure depends."""
+    said = subprocess.check_output([sys.executable, "-m", "evbus", "--version"], text=True)
+    return said.strip().removeprefix("evbus ")

@@ -44,6 +44,8 @@ _COMPARISONS: dict[str, Columns] = {
 }
 _BATCHES = {
     "log": "log only",
+    "loop": "steps and log",
+    "events": "three published events",
     "full": "full step",
     "accumulate": "accumulate=4",
     "count": "with count()",
@@ -108,6 +110,15 @@ def _evbus_tables(results: Results, plan: Plan) -> Iterator[Table]:
         title: {"measured": (name, "cpu_us"), 'stats()["overhead_s"]': (name, "own_estimate_us")}
         for name, title in _BATCHES.items()
     }
+    shares = {
+        f"{ms} ms": {
+            "%": (f"share-{ms}", "percent"),
+            "calls, µs": (f"share-{ms}", "calls_us"),
+            "background, µs": (f"share-{ms}", "background_us"),
+            "plain step, ms": (f"share-{ms}", "plain_step_ms"),
+        }
+        for ms in (1, 20)
+    }
     others = {
         **{
             f"torch step ({t}), plain, ms": (w, "plain_step_ms")
@@ -124,6 +135,7 @@ def _evbus_tables(results: Results, plan: Plan) -> Iterator[Table]:
     }
     for title, rows in {
         "evbus: CPU per batch, µs": batches,
+        "evbus: its own share of a torch step, full step": shares,
         "evbus: other figures": {label: {"measured": source} for label, source in others.items()},
     }.items():
         yield from _table(

@@ -48,7 +48,8 @@ def targets(results: Results, plan: Plan) -> list[Target]:
     def over(workload: str, above: str, below: str) -> Estimate | None:
         return results.ratio(Key("evbus", workload, above), Key("evbus", workload, below))
 
-    call = results.ratio(Key("evbus", "call", "p50_us"), Key("floor", "call", "p50_us"))
+    call = results.figure(Key("evbus", "call-ratio", "ratio"))
+    share_1, share_20 = (results.figure(Key("evbus", f"share-{ms}", "percent")) for ms in (1, 20))
     log, full = (results.slowdown_percent("evbus", name) for name in ("torch-log", "torch-full"))
     disk, sink = (over(f"stalled-{part}", "stalled_p99_ms", "p99_ms") for part in ("disk", "sink"))
     span = over("no-run", "span_ns", "empty_context_ns")
@@ -56,17 +57,22 @@ def targets(results: Results, plan: Plan) -> list[Target]:
     own_log, own_full = (over(name, "own_estimate_us", "cpu_us") for name in ("log", "full"))
     drop_in, comet = cheaper("summarywriter", own="drop-in"), cheaper("comet", own="evbus-comet")
     return [
-        Target("time in run.log (p50), over the floor's", call, "at most", 4),
+        Target("time in run.log, over the floor's", call, "at most", 2.5),
         Target(
-            "SummaryWriter's CPU over evbus's, log only", cheaper("summarywriter"), "at least", 150
+            "SummaryWriter's CPU over evbus's, log only", cheaper("summarywriter"), "at least", 300
         ),
         Target("Trackio's CPU over evbus's, log only", cheaper("trackio"), "at least", 10),
         Target(
             "SummaryWriter's CPU over evbus's full step",
             cheaper("summarywriter", "full"),
             "at least",
-            60,
+            200,
         ),
+        Target(
+            "three published events, over steps and log", dearer("events", "loop"), "at most", 1.5
+        ),
+        Target("evbus's own share of a 1 ms torch step, full step", share_1, "at most", 2, "%"),
+        Target("evbus's own share of a 20 ms torch step, full step", share_20, "at most", 0.6, "%"),
         Target(
             "a batch with accumulation, over the full step",
             dearer("accumulate", "full"),

@@ -6,12 +6,17 @@ every measurement.
 **Time in the call** is wall time between two clock readings around each `log`, in a tight loop.
 The clock's own share is measured in the same process, as the median of two readings with nothing
 between them, and taken off every contender's figures alike. That lowers the floor by the largest
-fraction, so it makes a ratio to the floor harder to meet, not easier.
+fraction, so a ratio to the floor's row reads high.
+
+**The call over the floor** has no clock readings between calls. Blocks of 200 calls take turns, in
+one process, with blocks of a function that copies the dict, reads the clock and appends. A flush
+follows each pair, and the figure is the median of their ratios.
 
 **CPU per step** is the CPU time of all threads and helper processes, from the first step until
 `close` returns, over the number of steps. It has a loop of its own, with no clock readings inside.
 Nothing is subtracted: the "no logging" row shows what the loop itself costs. A full step is
 `steps`, three spans and `log`, over batches of tensors. Its variants are given per batch.
+A step published by hand is `StepStart`, `Metric` and `BatchEnd`, against `steps` and `log` alone.
 
 **The paced loop** sleeps for 1 ms before each call, as a loop that waits for a GPU does. So each
 call finds the caches cold, and no call waits behind the one before it.
@@ -25,15 +30,17 @@ is read back. The short run and the long run each have their own process.
 import time
 import timeit
 from array import array
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import cycle
+from statistics import median
 from typing import Any
 
 import numpy as np
 
 from benchmarks import torch_step, values
-from benchmarks.contenders import Contender, LoopContender
+from benchmarks.contenders import Contender, Evbus, LoopContender
 from benchmarks.memory import peak_mib
 from benchmarks.plan import Measurement, Plan
 from benchmarks.readback import Expected
@@ -42,6 +49,7 @@ from benchmarks.readback import Expected
 _FULL_STEP_COST = 2.5
 _TENSOR_COST = 2.5
 _PACE_S = 1e-3
+_CALL_BLOCKS, _BLOCK_CALLS = 30, 200
 
 
 def time_in_call(contender: Contender, plan: Plan) -> Measurement:
@@ -63,6 +71,29 @@ def time_in_call(contender: Contender, plan: Plan) -> Measurement:
     p50, p99, worst = ((np.percentile(calls, [50, 99, 100]) - clock_ns) / 1e3).tolist()
     figures = {"p50_us": p50, "p99_us": p99, "max_us": worst, "clock_us": clock_ns / 1e3}
     return Measurement(figures, Expected(steps, rows))
+
+
+def call_over_floor(contender: Contender, plan: Plan) -> Measurement:
+    row, calls = values.pool()[0], min(_BLOCK_CALLS, plan.max_steps)
+    blocks = min(_CALL_BLOCKS, plan.max_steps // calls)
+    queue: deque[object] = deque()
+
+    def floor(row: values.Values, step: int) -> None:
+        queue.append((time.perf_counter_ns(), step, row.copy()))
+
+    def seconds(log: Callable[[values.Values, int], None], first: int) -> float:
+        start = time.perf_counter()
+        for step in range(first, first + calls):
+            log(row, step)
+        return time.perf_counter() - start
+
+    ratios = []
+    for first in range(1, blocks * calls + 1, calls):
+        ratios.append(seconds(contender.log, first) / seconds(floor, first))
+        queue.clear()
+        contender.flush()
+    contender.close()
+    return Measurement({"ratio": median(ratios)}, Expected(blocks * calls, [row]))
 
 
 def log_only(contender: Contender, plan: Plan, *, width: int = values.WIDTH) -> Measurement:
@@ -134,6 +165,28 @@ def full_step(
             point["train/tokens"] = amounts["tokens"]
     timings = contender.timings(torch_step.SPANS, ["tokens"] if counting else [])
     return Measurement(figures, Expected(steps, points, timings, ["train/tokens"]))
+
+
+def steps_and_log(contender: LoopContender, plan: Plan) -> Measurement:
+    rows, steps = values.pool(), plan.steps(contender)
+    log = contender.log_in_loop
+    with _cpu_until_closed(contender, steps) as figures:
+        for _, row in contender.steps(values.numbered(rows, steps), size=32):
+            log(row)
+    return Measurement(figures, Expected(steps, rows, contender.timings([])))
+
+
+def published_by_hand(contender: Evbus, plan: Plan) -> Measurement:
+    import evbus
+
+    rows, steps = values.pool(), plan.steps(contender)
+    publish = contender.publish
+    with _cpu_until_closed(contender, steps) as figures:
+        for step, row in values.numbered(rows, steps):
+            publish(evbus.StepStart(step=step))
+            publish(evbus.Metric(values=row))
+            publish(evbus.BatchEnd(step=step, size=32))
+    return Measurement(figures, Expected(steps, rows, contender.timings([])))
 
 
 def no_run(contender: Contender, plan: Plan) -> Measurement:

@@ -14,10 +14,16 @@ as in a real run. It is added to each logging block, and the interval does not c
 
 This overstates work that would run on another core. It leaves out waits that use no CPU, which
 `stalls` measures, and what background work does to the caches of both kinds of block alike.
+
+**The logger's own share** is a second, steadier measure of a full step. In one unbroken loop, the
+thread's CPU clock is read round each part of the model's work, so that only the logger's calls are
+counted. The same loop with no logger gives the cost of the readings, which is subtracted, and the
+length of a step. All other threads' CPU time is added, up to the end of a flush. It leaves out what
+the logger does to the model's caches, so the pairs read higher.
 """
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import count, cycle, islice
 from statistics import median
 from typing import Any
@@ -26,10 +32,12 @@ from benchmarks import values
 from benchmarks.contenders import Contender, LoopContender
 from benchmarks.plan import Measurement, Plan
 from benchmarks.readback import Expected
+from benchmarks.values import Values
 
 SPANS = ("forward", "backward", "optimizer")
 
 _BLOCK_MS = 4
+_WARM_UP_STEPS = 60
 _FEATURES, _HIDDEN, _CLASSES = 64, 128, 10
 
 Batch = tuple[Any, Any]
@@ -109,16 +117,90 @@ def with_full_step(contender: LoopContender, plan: Plan, *, step_ms: int) -> Mea
     return Measurement(figures, Expected(len(batches), rows, contender.timings(SPANS)), pairs)
 
 
-def _batches(trainer: _Trainer, plan: Plan, step_ms: int) -> list[Batch]:
-    """One for each logged step."""
+def own_share(contender: LoopContender, plan: Plan, *, step_ms: int) -> Measurement:
+    trainer, rows = _Trainer(), values.pool()
+    batch, inputs = _batch_for(trainer, plan, step_ms), cycle(rows)
+    steps = max(4, round(plan.torch_s * 1e3 / step_ms))
+    warm_up = min(_WARM_UP_STEPS, steps // 4)
+
+    _in_calls_s(trainer, contender, [batch] * warm_up, inputs)
+    contender.flush()
+    readings_s, step_s = _plain_step_s(trainer, [batch] * (steps // 4))
+    others_s = _other_threads_s(contender)
+    calls_s = _in_calls_s(trainer, contender, [batch] * steps, inputs) / steps - readings_s
+    contender.flush()
+    background_s = (_other_threads_s(contender) - others_s) / steps
+    contender.close()
+
+    figures = {
+        "percent": 100 * (calls_s + background_s) / step_s,
+        "calls_us": calls_s * 1e6,
+        "background_us": background_s * 1e6,
+        "plain_step_ms": step_s * 1e3,
+    }
+    return Measurement(figures, Expected(warm_up + steps, rows, contender.timings(SPANS)))
+
+
+def _in_calls_s(
+    trainer: _Trainer, contender: LoopContender, batches: list[Batch], inputs: Iterator[Values]
+) -> float:
+    """This thread's CPU time outside the model's work."""
+    span, log, clock = contender.span, contender.log_in_loop, time.thread_time
+    spent, mark = 0.0, clock()
+    for batch in contender.steps(batches, size=len(batches[0][0])):
+        with span("forward"):
+            spent += clock() - mark
+            loss = trainer.forward(batch)
+            mark = clock()
+        with span("backward"):
+            spent += clock() - mark
+            loss.backward()
+            mark = clock()
+        with span("optimizer"):
+            spent += clock() - mark
+            trainer.update()
+            mark = clock()
+        log(next(inputs))
+    return spent + clock() - mark
+
+
+def _plain_step_s(trainer: _Trainer, batches: list[Batch]) -> tuple[float, float]:
+    """Per step with no logger: what `_in_calls_s` would count, and the whole step."""
+    clock = time.thread_time
+    spent = 0.0
+    start = mark = clock()
+    for batch in batches:
+        spent += clock() - mark
+        loss = trainer.forward(batch)
+        mark = clock()
+        spent += clock() - mark
+        loss.backward()
+        mark = clock()
+        spent += clock() - mark
+        trainer.update()
+        mark = clock()
+    return spent / len(batches), (clock() - start) / len(batches)
+
+
+def _other_threads_s(contender: Contender) -> float:
+    return contender.helpers_cpu_s() + time.process_time() - time.thread_time()
+
+
+def _batch_for(trainer: _Trainer, plan: Plan, step_ms: int) -> Batch:
+    """One whose step takes about `step_ms` here."""
     size = 64 * step_ms
     for _ in range(6 if plan.settles else 0):
         trial = [make_batch(size)]
         took_ms = 1e3 * median(_cpu_s(trainer.train, trial) for _ in range(2 + 10 // step_ms))
         size = max(1, round(size * step_ms / took_ms))
+    return make_batch(size)
+
+
+def _batches(trainer: _Trainer, plan: Plan, step_ms: int) -> list[Batch]:
+    """One for each logged step."""
     length = _block_steps(step_ms)
     blocks = max(4, round(plan.torch_s * 1e3 / (length * step_ms) * (1 / 2 + 2 / 3)))
-    return [make_batch(size)] * (blocks * length)
+    return [_batch_for(trainer, plan, step_ms)] * (blocks * length)
 
 
 def _block_steps(step_ms: int) -> int:

@@ -75,15 +75,19 @@ def _can_run_long(contender: Kind) -> bool:
 
 _log, _full, _memory = timing.log_only, timing.full_step, timing.peak_memory
 _torch_log, _torch_full = torch_step.with_log, torch_step.with_full_step
+_share = torch_step.own_share
 _GAN = ("train/g_", "train/d_")
 
 _LISTED = [
     Workload("call", timing.time_in_call, _logs, repeated=("evbus", "floor")),
+    Workload("call-ratio", timing.call_over_floor, _is_evbus, _EVBUS, _EVBUS),
     Workload("log", _log, _logs, repeated=(*OWN, "summarywriter", "trackio", "comet")),
     Workload("full", _full, _drives_loop, repeated=_EVBUS),
     Workload("accumulate", partial(_full, accumulate=4), _drives_loop, _EVBUS, _EVBUS),
     Workload("count", partial(_full, counting=True), _drives_loop, _EVBUS, _EVBUS),
     Workload("alternate", partial(_full, prefixes=_GAN), _drives_loop, _EVBUS, _EVBUS),
+    Workload("loop", timing.steps_and_log, _is_evbus, _EVBUS, _EVBUS),
+    Workload("events", timing.published_by_hand, _is_evbus, _EVBUS, _EVBUS),
     Workload("log-1", partial(_log, width=1), _logs),
     Workload("log-100", partial(_log, width=100), _logs, repeated=_EVBUS),
     Workload("log-1000", partial(_log, width=1000), _logs, repeated=_EVBUS),
@@ -93,6 +97,8 @@ _LISTED = [
     Workload("torch-full", partial(_torch_full, step_ms=1), _drives_and_flushes, _EVBUS, _EVBUS),
     Workload("torch-20-log", partial(_torch_log, step_ms=20), _flushes, _WIDE),
     Workload("torch-20-full", partial(_torch_full, step_ms=20), _drives_and_flushes, _EVBUS),
+    Workload("share-1", partial(_share, step_ms=1), _drives_and_flushes, _EVBUS, _EVBUS),
+    Workload("share-20", partial(_share, step_ms=20), _drives_and_flushes, _EVBUS, _EVBUS),
     Workload(
         "stalled-disk",
         stalls.step_times,

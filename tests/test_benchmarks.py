@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import warnings
 from dataclasses import replace
 from types import SimpleNamespace
@@ -95,7 +96,8 @@ def test_the_contenders_are_measured_and_read_back(benchmark, capsys, page):
     assert 2 < copies.pop("evbus-comet") <= 3
     assert copies == {"none": 0, **once, "inline": 2, "evbus": 2}
     assert document["versions"]["torch"]
-    assert [t["limit"] for t in document["targets"] if t["measured"]] == [150, 2, 40, 50]
+    assert document["versions"]["evbus"].endswith(("(compiled)", "(pure Python)"))
+    assert [t["limit"] for t in document["targets"] if t["measured"]] == [300, 2, 40, 50]
     assert "queue + thread + SummaryWriter" in capsys.readouterr().out
     assert "\n| queue + thread + SummaryWriter | " in page.read_text()
     assert page.read_text().endswith(PAGE[PAGE.index("<!-- end benchmarks") :])
@@ -111,6 +113,8 @@ def test_evbus_delivers_every_point_of_every_workload(benchmark):
     for sample in document["samples"]:
         least = 2 * widths.get(sample["workload"], 10) * sample["steps"]
         assert sample["points_verified"] >= least > 0
+    unmeasured = [target["title"] for target in document["targets"] if not target["measured"]]
+    assert all(re.search("SummaryWriter|Trackio|Comet|stalling", title) for title in unmeasured)
 
 
 def test_a_contender_that_drops_a_step_fails_and_gets_no_figure(benchmark, monkeypatch, capsys):
@@ -250,7 +254,7 @@ def test_contenders_take_turns_to_go_first():
 def test_ratios_are_taken_within_a_round_and_judged():
     costs = {
         ("summarywriter", "log"): [1000, 2000, 1500],
-        ("evbus", "log"): [5, 10, 20],
+        ("evbus", "log"): [2.5, 5, 20],
         ("evbus", "full"): [50, 100, 30],
     }
     results = Results(
@@ -262,8 +266,8 @@ def test_ratios_are_taken_within_a_round_and_judged():
     )
     call, log, _, full, *_ = targets(results, FULL)
 
-    assert results.figure(Key("evbus", "log", "cpu_us")) == (10, 5, 20)
-    assert (log.measured, log.verdict) == ((200, 75, 200), "met")
+    assert results.figure(Key("evbus", "log", "cpu_us")) == (5, 2.5, 20)
+    assert (log.measured, log.verdict) == ((400, 75, 400), "met")
     assert (full.measured, full.verdict) == ((20, 20, 50), "missed")
     assert call.verdict == "not measured"
 

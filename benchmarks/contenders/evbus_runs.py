@@ -24,7 +24,7 @@ class Evbus(LoopContender):
         super().__init__(directory)
         self._run = run = evbus.Run(directory, sinks=self._sinks())
         self.steps, self.span, self.count = run.steps, run.span, run.count
-        self.log_in_loop = run.log
+        self.log_in_loop, self.publish = run.log, run.publish
         # The run's own method takes the place of the one below. Every other contender's `log` is
         # timed as one call, and a wrapper would make this one two.
         vars(self)["log"] = run.log
