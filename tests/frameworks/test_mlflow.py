@@ -14,7 +14,7 @@ import pytest
 
 import evbus
 from evbus._cli import main
-from evbus.sinks import MLflow, Row, RunInfo
+from evbus.sinks import MLflow, Note, Row, RunInfo
 from evbus.sinks._trackers.base import TrackerError
 from tests.children import Program
 
@@ -117,7 +117,7 @@ def test_points_outlast_an_outage_whose_report_has_no_password(client, tmp_path,
         patch.setattr(mlflow.MlflowClient, "log_batch", fail)
         sink.write([Row(step, 1e9, {"a": step}) for step in range(1, 6)])
         with pytest.raises(TrackerError, match=r"https://\*\*\*@server"):
-            sink._tick()
+            sink.note(Note("tick", 5, ""))
     sink.close()
     assert series(client, runs(client)[0], "a") == [(step, step) for step in range(1, 6)]
 
