@@ -82,6 +82,26 @@ def test_files_as_editors_save_them(directory, how):
     assert (history["train/loss"].steps, history["é"].values) == ([1, 2, 3, 4, 5, 6, 7], [1])
 
 
+@pytest.mark.parametrize("how", ["utf-16", "utf-16-be"])
+def test_utf_16_that_an_earlier_release_appended_utf_8_to(directory, how):
+    metrics = directory / "metrics.jsonl"
+    lines = metrics.read_text("utf-8").splitlines(keepends=True)
+    metrics.write_bytes(SAVED[how]("".join(lines[:3])) + "".join(["\n", *lines[3:]]).encode())
+    assert content(directory) == content(FORMAT_1)
+
+    with evbus.Run(directory, sinks=[]) as run:
+        run.log({"train/loss": 7}, 7)
+    assert evbus.read(directory)["train/loss"].steps == [1, 2, 3, 4, 5, 6, 7]
+    assert all(json.loads(line) for line in metrics.read_text("utf-8").splitlines() if line)
+
+
+def test_a_damaged_line_in_utf_16_costs_no_other(directory):
+    metrics = directory / "metrics.jsonl"
+    metrics.write_bytes(("\ud800\n" + metrics.read_text("utf-8")).encode("utf-16", "surrogatepass"))
+    with pytest.warns(match="skipped 1 torn or damaged line .* line 1;"):
+        assert content(directory) == content(FORMAT_1)
+
+
 def test_a_torn_line_is_skipped_and_does_not_damage_the_next(make_run, tmp_path):
     with make_run() as run:
         for step in range(1, 7):

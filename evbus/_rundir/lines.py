@@ -23,13 +23,21 @@ def is_ours(path: Path) -> bool:
     return not start or b'"_attempt"' in start
 
 
-def encoding(start: bytes) -> str:
-    """PowerShell saves files as UTF-16, and Notepad may add a byte order mark."""
-    return "utf-16" if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+def is_utf16(start: bytes) -> bool:
+    """As PowerShell saves files."""
+    return start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+
+
+def from_utf16(content: bytes) -> bytes:
+    """A whole file in UTF-8. Any lines that were appended in UTF-8 follow its last zero byte."""
+    end = max(content.rfind(b"\0") // 2 * 2 + 2, 2)
+    return content[:end].decode("utf-16", "replace").encode() + content[end:]
 
 
 def make_utf8(path: Path) -> None:
     """Before more lines are appended to a file that someone has saved again."""
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        if encoding(file.read(2)) == "utf-16":
-            manifest.replace(path, path.read_text("utf-16", "replace").encode(), durable=True)
+    with contextlib.suppress(OSError):
+        with path.open("rb") as file:
+            start = file.read(2)
+        if is_utf16(start):
+            manifest.replace(path, from_utf16(path.read_bytes()), durable=True)

@@ -28,7 +28,8 @@ class Scan:
         self._path = path
         self._offset = 0
         self._inode = 0
-        self._decoder: io.IncrementalNewlineDecoder | None = None
+        utf8 = codecs.getincrementaldecoder("utf-8-sig")("surrogateescape")
+        self._decoder = io.IncrementalNewlineDecoder(utf8, translate=True)
         self._tail = ""  # a last line that may be half written
         self._number = 1
         self._skipped = 0
@@ -63,10 +64,9 @@ class Scan:
             self._inode, start = found.st_ino, file.seek(self._offset)
             # Only up to the size that it has now, so that a live writer cannot keep the pass going.
             while self._offset < found.st_size and (data := file.read(_STRETCH_BYTES)):
-                if self._decoder is None:
-                    decoder = codecs.getincrementaldecoder(lines.encoding(data))("surrogateescape")
-                    self._decoder = io.IncrementalNewlineDecoder(decoder, translate=True)
-                self._offset += len(data)
+                if not self._offset and lines.is_utf16(data):
+                    data = lines.from_utf16(data + file.read())
+                self._offset = file.tell()
                 *whole, self._tail = (self._tail + self._decoder.decode(data)).split("\n")
                 yield whole
                 if progress:
