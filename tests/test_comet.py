@@ -11,15 +11,17 @@ import textwrap
 import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 import evbus
-from evbus.sinks import Comet, Row, RunInfo
+from evbus.sinks import Comet, Note, Row, RunInfo
 from evbus.sinks._trackers import base
 from tests.children import programs, until
 from tests.comet_mock import METRICS, Archive, Backend
+from tests.own_sinks import FORMS
 
 KEY = "s3cretApiKey0123456789abc"
 SCENARIOS = {}
@@ -201,14 +203,17 @@ def an_archive_has_everything_and_the_host_is_left_alone(stage):
 
 
 @scenario
-def a_resume_rejoins_and_a_restart_does_not(stage):
-    stage.start("""
+def a_resume_rejoins_and_a_restart_does_not(stage, sink="online()"):
+    stage.start(f"""
         import shutil
+        sys.path.insert(0, {str(Path(__file__).parents[1])!r})
+        from tests.own_sinks import Wrapper, subclass
+
         for first, lr in ((0, 1), (5, 2), (0, 3)):
-            with start("run", online(), config={"lr": lr}) as run:
+            with start("run", {sink}, config={{"lr": lr}}) as run:
                 run.step = first
                 train(run, 5)
-            shutil.copy("run/comet.json", f"{lr}.json")
+            shutil.copy("run/comet.json", f"{{lr}}.json")
     """).succeeds()
     memories = sorted(stage.program.folder.glob("*.json"))
     first, resumed, restarted = (json.loads(path.read_text())["id"] for path in memories)
@@ -222,6 +227,13 @@ def a_resume_rejoins_and_a_restart_does_not(stage):
         if value["parameterName"] == "lr"
     }
     assert rates == {(first, 1), (first, 2), (restarted, 3)}
+
+
+@scenario
+def a_wrapped_subclass_rejoins_as_comet_does(stage):
+    sink = 'Wrapper(subclass(Comet)("tests", online=True, api_key=os.environ["KEY"]))'
+    a_resume_rejoins_and_a_restart_does_not(stage, sink)
+    assert stage.backend.statuses() == ["finished"] * 3
 
 
 @scenario
@@ -337,10 +349,13 @@ class Listener:
     """Stands in for an experiment, where the SDK would add only time."""
 
     def __init__(self, now):
-        self.now, self.values, self.others = now, [], {}
+        self.now, self.values, self.others, self.parameters = now, [], {}, {}
 
     def log_metrics(self, values, step):
         self.values += [(self.now(), name, step) for name in values]
+
+    def log_parameters(self, parameters):
+        self.parameters.update(parameters)
 
     def log_other(self, key, value):
         self.others[key] = value
@@ -375,7 +390,7 @@ def test_the_rate_limit_holds_whatever_the_arguments(listener, clock, arguments)
     for second in range(100):
         sink.write(rows(range(40 * second + 1, 40 * second + 41), 50, 1 / 40))
         clock.sleep(1)
-        sink._tick()
+        sink.note(Note("tick", 40 * second + 40, ""))
     sink.close()
     assert 6_000 < listener.busiest_minute() <= 12_000
     assert len({name for _, name, step in listener.values if step == 4000}) == 50
@@ -396,12 +411,36 @@ def test_a_replay_waits_for_the_limit_instead_of_thinning(listener, tmp_path):
     sink._replay()
     sink.open(RunInfo(tmp_path, {}))
     sink.write(rows(range(1, 601), 50, 0.1))
-    sink._conclude("interrupted")
+    sink.note(Note("end", 600, "", {"status": "interrupted", "error": None}))
     sink.close()
     assert len(listener.values) == 30_000
     assert listener.busiest_minute() <= 12_000
     assert listener.others == {"evbus/status": "interrupted"}
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_wrapper_or_subclass_hears_of_the_config_a_rollback_and_the_end(make_run, form):
+    def train():
+        run.update_config({"lr": 0.1})
+        for first, count in (0, 25), (21, 2):
+            run.step = first
+            for _ in run.steps(range(count)):
+                run.log({"loss": 1.0})
+        raise KeyError
+
+    listener = Listener(time.time)
+    sink = FORMS[form](Comet, experiment=listener, every_steps=10)
+    with pytest.raises(KeyError), make_run(sinks=[sink]) as run:
+        train()
+    assert [step for _, name, step in listener.values if name == "train/loss"] == [
+        1,
+        10,
+        20,
+        22,
+        23,
+    ]
+    assert (listener.parameters, listener.others) == ({"lr": 0.1}, {"evbus/status": "failed"})
 
 
 @pytest.fixture

@@ -10,33 +10,36 @@ import struct
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pyte
 import pytest
 from jupyter_client import KernelManager
 from rich.cells import cell_len
 
-from evbus.sinks._base import Bar, Note, RunInfo, Status
-from evbus.sinks._console.frame import Painter
-from evbus.sinks._console.sink import Console
 from evbus._core.streams import write_line
+from evbus.sinks import Console, Note, RunInfo
+from evbus.sinks._console.frame import Bar, Painter, Status
 
 fcntl = pytest.importorskip("fcntl")
 termios = pytest.importorskip("termios")
 
 PRELUDE = """
 import os, signal, subprocess, sys
-from evbus.sinks._base import Bar, Note, RunInfo, Status
-from evbus.sinks._console.sink import Console
+from evbus.sinks import Console, Note, RunInfo
 
-def opened():
+def opened(info=None):
     console = Console()
-    console.open(RunInfo(None, {}))
+    console.open(info or RunInfo(None, {}))
     return console
 
-def frame(done, *bars):
-    train = Bar("train", done, 100, 7.0, "12.3 ms/step  2,601 samples/s")
-    return Status((train, *bars), (("loss", "0.25"), ("lr", "1e-07")))
+def loop(split, done, total, eta_s, pace):
+    return {"split": split, "done": done, "total": total, "eta_s": eta_s, "pace": pace}
+
+def status(done, *passes):
+    train = loop("train", done, 100, 7.0, "12.3 ms/step  2,601 samples/s")
+    values = [("loss", "0.25"), ("lr", "1e-07")]
+    return Note("status", done, f"step {done}", {"loops": [train, *passes], "values": values})
 
 def pause(name):
     os.write(1, f"\\x1b]2;{name}\\x07".encode())  # the window title, which the test waits for
@@ -139,8 +142,8 @@ def window():
 
 def test_alerts_go_to_stderr_and_the_rest_to_stdout_as_plain_text(capsys):
     console = Console()
-    console.open(RunInfo(None, {}))
-    assert not console._wants_status()
+    console.open(info := RunInfo(None, {}))
+    assert not info.extra_notes
     for kind in ("progress", "message", "alert", "summary"):
         console.note(Note(kind, 1, f"{kind} [red]:smile:\x1b[2J\r"))
     console.close()
@@ -154,7 +157,7 @@ def test_a_pipe_keeps_the_order_of_prints_and_loads_no_rich():
     done = piped("""
 console = opened()
 print("before")
-console._show(frame(1))
+console.note(status(1))
 console.note(Note("progress", 1, "step 1"))
 print("after", "rich" in sys.modules, "numpy" in sys.modules)
 """)
@@ -230,17 +233,17 @@ def test_names_are_not_markup():
 
 def test_the_display_is_shown_and_then_removed_before_the_summary(window):
     term = window("""
-console = opened()
-assert console._wants_status()
+console = opened(info := RunInfo(None, {}))
+assert info.extra_notes == {"status"}
 descriptors = len(os.listdir("/dev/fd"))
 console.note(Note("progress", 1, "step 1"))
-console._show(frame(50, Bar("val", 1, 4, 3.0, "")))
+console.note(status(50, loop("val", 1, 4, 3.0, "")))
 pause("validating")
-console._show(frame(51))
+console.note(status(51))
 console.note(Note("alert", 51, "loss is NaN"))
 pause("training")
 console.note(Note("summary", 51, "Finished\\n  51 steps"))
-console._show(frame(52))
+console.note(status(52))
 pause("summed up")
 console.close()
 assert len(os.listdir("/dev/fd")) == descriptors - 1
@@ -272,12 +275,12 @@ from tqdm import tqdm
 console = opened()
 for step in range(30):
     print("half", end="", flush=True)
-    console._show(frame(step, *[Bar("val", 1, 4, None, "")] * (step % 2)))
+    console.note(status(step, *[loop("val", 1, 4, None, "")] * (step % 2)))
     console.note(Note("message", step, f"note {step}"))
     print(" a line", step)
 subprocess.run(["echo", "child"])
 for step in tqdm(range(10), mininterval=0, bar_format="tqdm {n}/{total}"):
-    console._show(frame(step))
+    console.note(status(step))
     console.note(Note("message", step, str(step) * 100))
 pause("done")
 console.close()
@@ -294,7 +297,7 @@ def test_the_display_follows_a_resize_and_leaves_a_tiny_terminal(window):
     term = window("""
 console = opened()
 for name in ("first", "larger", "tiny"):
-    console._show(frame(1))
+    console.note(status(1))
     console.note(Note("progress", 1, name))
     pause(name)
 """)
@@ -321,7 +324,7 @@ os.setpgid(0, 0)
 os.tcsetpgrp(0, os.getpid())
 console = opened()
 print("kept")
-console._show(frame(1))
+console.note(status(1))
 if not os.fork():
     import select
     hangup = select.poll()
@@ -349,7 +352,7 @@ if not job:
     console = opened()
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCONT, signal.SIGHUP])
     for step in range(3):
-        console._show(frame(step))
+        console.note(status(step))
         console.note(Note("progress", step, f"step {step}"))
         time.sleep(0.2)  # nothing tells when the guardian has set its trap
         os.write(1, f"\\x1b]2;{step}\\x07".encode())
@@ -379,16 +382,16 @@ os.wait()
 
 
 def test_one_run_draws_at_a_time_in_this_process_or_another(window):
-    other = PRELUDE + "c = opened(); c._show(frame(3)); c.note(Note('progress', 3, 'third'))"
+    other = PRELUDE + "c = opened(); c.note(status(3)); c.note(Note('progress', 3, 'third'))"
     term = window(f"""
 first, second = opened(), opened()
-first._show(frame(1))
-second._show(frame(2))
+first.note(status(1))
+second.note(status(2))
 second.note(Note("progress", 2, "second"))
 subprocess.run([sys.executable, "-c", {other!r}])
 pause("first")
 first.close()
-second._show(frame(2))
+second.note(status(2))
 pause("second")
 """)
     term.paused_at("first")
@@ -401,7 +404,7 @@ pause("second")
 
 SHORT_RUN = """
 console = opened()
-console._show(frame(50))
+console.note(status(50))
 console.note(Note("progress", 1, "step 1"))
 console.note(Note("alert", 1, "careful"))
 console.close()
@@ -427,7 +430,7 @@ def test_notes_follow_a_redirection_and_frames_do_not(window, tmp_path):
 console = opened()
 screen = os.dup(1)
 os.dup2(os.open({str(tmp_path / "out")!r}, os.O_WRONLY | os.O_CREAT), 1)
-console._show(frame(1))
+console.note(status(1))
 console.note(Note("progress", 1, "step 1"))
 os.dup2(screen, 1)
 pause("done")
@@ -496,12 +499,20 @@ print("IPython" in sys.modules)
 # Whole runs
 
 
-def test_a_run_on_a_terminal_shows_its_metrics_live_and_ends_with_a_summary(window):
-    term = window("""
+@pytest.mark.parametrize(
+    "sinks",
+    ["None", "[Wrapper(Console())]", "[subclass(Console)()]", "[Throttled(Console(), every_s=9)]"],
+)
+def test_a_run_on_a_terminal_shows_its_metrics_live_and_ends_with_a_summary(window, sinks):
+    term = window(f"""
 import evbus
-with evbus.Run(None, total_steps=100, window=10) as run:
+from evbus.sinks import Throttled
+sys.path.insert(0, {str(Path(__file__).parents[1])!r})
+from tests.own_sinks import Wrapper, subclass
+
+with evbus.Run(None, total_steps=100, window=10, sinks={sinks}) as run:
     for step in run.steps(range(1, 101)):
-        run.log({"loss": 0.25, "lr": 1e-7})
+        run.log({{"loss": 0.25, "lr": 1e-7}})
         if step % 10 == 0:
             print("at", step)
         if step == 50:

@@ -12,7 +12,8 @@ import pytest
 import evbus
 from evbus._cli import main
 from evbus._cli.export import stored, table
-from evbus._subscribers import recent
+from evbus._subscribers import trace
+from tests.children import until
 from tests.comet_mock import Archive, Backend
 
 
@@ -215,14 +216,14 @@ def test_the_trace_is_bounded_and_each_attempt_keeps_its_own(clock, make_run, ti
     assert len(timeline("--attempt", 1)) == 5_000
 
 
-def test_a_live_run_saves_its_trace_with_the_open_step(clock, make_run, timeline, monkeypatch):
-    monkeypatch.setattr(recent, "_FIRST_SAVE_S", 0)
-    monkeypatch.setattr(recent, "_SAVE_S", 0)
+def test_a_live_run_saves_its_trace_with_the_open_step(
+    clock, make_run, timeline, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(trace, "_FIRST_SAVE_S", 0)
+    monkeypatch.setattr(trace, "_SAVE_S", 0)
     run = make_run()
     for _ in run.steps(range(1)):
-        run.flush()
-        run.flush()  # the tick that follows the first one has queued the save by now
-        run.flush()
+        until((tmp_path / "trace-1.json").exists)
         assert [each[1] for each in timeline()] == ["train step (unfinished)"]
 
 

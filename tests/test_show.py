@@ -19,7 +19,7 @@ from rich.cells import cell_len
 import evbus
 from evbus._cli import loading, main
 from evbus._cli.show import follow
-from evbus._rundir import bulk, scan
+from evbus._rundir import scan
 
 FORMAT_1 = Path(__file__).parent / "formats" / "1"
 HOSTILE = "[bold]\x1b[2J\x1b]0;x\x07\u202e\n漢字"
@@ -181,12 +181,13 @@ def test_follow_reads_each_line_once_and_ends_with_the_run(
 
     acts = iter([lambda: log(1), lambda: None, lambda: log(2), lambda: log(3), run.close])
     monkeypatch.setattr(follow, "_wait", lambda: next(acts)())
-    parsed, parse = [], bulk.parse
-    monkeypatch.setattr(bulk, "parse", lambda data: parsed.append(data) or parse(data))
+    parsed, parse = [], scan._parse
+    monkeypatch.setattr(scan, "_parse", lambda line: parsed.append(line) or parse(line))
     extra = ["--json"] if mode == "json" else []
     status, out, err = command("show", tmp_path, "-f", *extra, terminal=mode == "terminal")
     assert (status, err, next(acts, None)) == (0, "", None)
-    assert b"".join(parsed) == (tmp_path / "metrics.jsonl").read_bytes()
+    metrics = (tmp_path / "metrics.jsonl").read_text().splitlines()
+    assert [line for line in parsed if "_step" in line] == metrics
     if mode == "json":
         lines = list(map(json.loads, out.splitlines()))
         assert [line["last"].get("loss") for line in lines] == [None, 11, 22, 33, 33]
@@ -281,7 +282,7 @@ def test_downsampling_keeps_extremes_and_non_finite_points():
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_reading_in_bulk_equals_reading_line_by_line(tmp_path, monkeypatch, seed):
+def test_a_damaged_file_reads_the_same_in_stretches_of_any_size(tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
     shapes = [("a", "b"), ("a", "c"), ("b", "iou=0.5:0.95", 'q",":'), ("a",)]
     numbers = [0, -1.5e-9, 2**70, 0.1, "NaN", "-Infinity"]
@@ -307,11 +308,8 @@ def test_reading_in_bulk_equals_reading_line_by_line(tmp_path, monkeypatch, seed
             assert repr(point.value) == repr(history[name].values[-1])
         return repr([*history.items(), *(str(warning.message) for warning in warned)])
 
-    blocks, parse = [], bulk.parse
-    monkeypatch.setattr(scan, "_STRETCH_BYTES", 3000)
-    monkeypatch.setattr(bulk, "_FEWEST_LINES", 4)
-    monkeypatch.setattr(bulk, "parse", lambda d: blocks.extend(parse(d)[0]) or parse(d))
-    in_bulk = read()
-    assert sum(len(block.lines) for block in blocks) > 500
-    monkeypatch.setattr(bulk, "parse", lambda data: ([], list(enumerate(data.split(b"\n")))))
-    assert in_bulk == read()
+    whole = read()
+    assert "damaged line" in whole
+    for size in 7, 3000:
+        monkeypatch.setattr(scan, "_STRETCH_BYTES", size)
+        assert read() == whole

@@ -2,18 +2,16 @@ import math
 import random
 import threading
 from collections import Counter, defaultdict
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import evbus
-from evbus._core.points import LANES, Names, Points
-from evbus._core.spikes import Spikes
-from evbus.sinks import Row, RunInfo, Sink, TensorBoard, Throttled
-from evbus.sinks._base import BuiltinSink, Cut
-from evbus.sinks._rows import Rows
+from evbus.sinks import Note, Row, RunInfo, Sink, TensorBoard, Throttled
 from evbus.sinks._throttle.throttle import Throttle
 from evbus.testing import CaptureSink
+from tests.children import until
 
 
 def rows_of(values, start=1, name="loss", reduce="mean"):
@@ -24,19 +22,39 @@ def rows_of(values, start=1, name="loss", reduce="mean"):
 
 
 def block(names, first_step, values):
-    """Rows by column, from an array of steps by names."""
-    count, width = values.shape
-    step = np.repeat(np.arange(first_step, first_step + count), width)
-    name = np.tile(np.arange(width), count)
-    rule, weight = np.zeros_like(step), np.ones(len(step))
-    return Rows(Points(step * LANES, step, step / 100, name, rule, values.ravel(), weight), names)
+    """Rows from an array of steps by names."""
+    return [
+        Row(step, step / 100, dict(zip(names, row, strict=True)))
+        for step, row in enumerate(values.tolist(), first_step)
+    ]
 
 
-def named(*texts):
-    names = Names()
-    for text in texts:
-        names.add(text)
-    return names
+class Thinner:
+    """Calls a `Throttled` as a run does. Each method gives the rows that it let through."""
+
+    def __init__(self, **limits):
+        self._sink = CaptureSink()
+        self._throttled = Throttled(self._sink, **limits)
+        self._throttled.open(RunInfo(None, {}))
+
+    def write(self, rows):
+        self._throttled.write(rows)
+        return self._news()
+
+    def note(self, kind, step=0):
+        self._throttled.note(Note(kind, step, ""))
+        return self._news()
+
+    def _news(self):
+        rows, self._sink.rows = self._sink.rows, []
+        return rows
+
+
+@pytest.fixture
+def timer(clock, monkeypatch):
+    """The real time that a throttle's budget counts in."""
+    monkeypatch.setattr("evbus.sinks._throttle.sink.time", SimpleNamespace(monotonic=clock))
+    return clock
 
 
 def pairs(rows, name="loss"):
@@ -45,7 +63,7 @@ def pairs(rows, name="loss"):
 
 def through(throttle, rows, size=7):
     batches = [rows[index : index + size] for index in range(0, len(rows), size)]
-    return [*(row for batch in batches for row in throttle.take(batch)), *throttle.drain()]
+    return [*(row for batch in batches for row in throttle.write(batch)), *throttle.note("end")]
 
 
 class Meter:
@@ -84,23 +102,23 @@ def test_a_run_of_1037_steps_keeps_its_ends_its_spike_and_its_nan(make_run):
     assert run.stats()["sinks"]["Throttled(CaptureSink)"]["dropped"] == 0
 
 
-def test_300000_values_a_minute_fit_the_budget(clock):
-    throttle, meter = Throttle(per_minute=12_000, clock=clock), Meter(clock)
-    names, rng = named(*(f"m{index}" for index in range(50))), np.random.default_rng(0)
+def test_300000_values_a_minute_fit_the_budget(timer):
+    throttle, meter = Thinner(per_minute=12_000), Meter(timer)
+    names, rng = [f"m{index}" for index in range(50)], np.random.default_rng(0)
     values = rng.normal(5, 0.1, (15_000, 50))
     for start in range(0, len(values), 100):
-        clock.sleep(1)
-        meter.add(throttle.take(block(names, start + 1, values[start : start + 100])))
+        timer.sleep(1)
+        meter.add(throttle.write(block(names, start + 1, values[start : start + 100])))
         if start % 2000 == 0:
-            sent = throttle.take([Row(start + 100, 0.0, {"val/loss": float(start)})])
+            sent = throttle.write([Row(start + 100, 0.0, {"val/loss": float(start)})])
             assert pairs(sent, "val/loss") == [(start + 100, start)]
             meter.add(sent)
-        meter.add(throttle.due())
-    meter.add(throttle.drain())
+        meter.add(throttle.note("tick"))
+    meter.add(throttle.note("end"))
     assert 6_000 < meter.busiest_minute() <= 12_000
     counts = Counter(name for row in meter.rows for name in row.values if name != "val/loss")
     assert max(counts.values()) - min(counts.values()) <= 3
-    for index, name in enumerate(names.texts):
+    for index, name in enumerate(names):
         steps, sent = np.array(pairs(meter.rows, name)).T
         edges = np.append(0, steps).astype(int)
         means = np.add.reduceat(values[:, index], edges[:-1]) / np.diff(edges)
@@ -109,23 +127,23 @@ def test_300000_values_a_minute_fit_the_budget(clock):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_the_budget_holds_in_a_storm_and_loses_nothing(clock, seed):
+def test_the_budget_holds_in_a_storm_and_loses_nothing(timer, seed):
     rng = np.random.default_rng(seed)
     budget = int(rng.choice([24, 60, 500]))
-    throttle = Throttle(per_minute=budget, every_steps=[None, 10][seed % 2], clock=clock)
-    meter, names, step = Meter(clock), named("a", "b", "c", "d", "val/e"), 1
+    throttle = Thinner(per_minute=budget, every_steps=[None, 10][seed % 2])
+    meter, names, step = Meter(timer), ["a", "b", "c", "d", "val/e"], 1
     for _ in range(80):
         values = rng.normal(5, 0.1, (int(rng.integers(1, 60)), 5))
         values[rng.random(values.shape) < 0.03] = 100.0
         values[rng.random(len(values)) < 0.2, 0] = math.nan
-        clock.sleep(rng.exponential(3))
-        meter.add(throttle.take(block(names, step, values)))
-        meter.add(throttle.due())
+        timer.sleep(rng.exponential(3))
+        meter.add(throttle.write(block(names, step, values)))
+        meter.add(throttle.note("tick"))
         step += len(values)
     before_closing = Counter(name for row in meter.rows for name in row.values)
-    meter.add(throttle.drain())
+    meter.add(throttle.note("end"))
     assert meter.busiest_minute() <= budget
-    for index, name in enumerate(names.texts):
+    for index, name in enumerate(names):
         sent = pairs(meter.rows, name)
         np.testing.assert_equal(sent[-1], (step - 1, values[-1, index]))
         assert [at for at, _ in sent] == sorted({at for at, _ in sent})
@@ -164,13 +182,13 @@ def test_it_agrees_with_a_plain_reference_however_rows_are_batched_or_revised(se
             rows.append(Row(step, 0.0, values, weights, {rule: rule for rule in chosen}))
             for rule in chosen:
                 truth[rule][step] = values[rule], weights[rule]
-    sent = through(Throttle(every_steps=every), rows, rng.choice([2, 5, 40, 1000]))
+    sent = through(Thinner(every_steps=every), rows, rng.choice([2, 5, 40, 1000]))
     for rule, points in truth.items():
         assert dict(pairs(sent, rule)) == pytest.approx(reference(points, every, rule))
 
 
 def test_seconds_are_the_rows_own():
-    sent = through(Throttle(every_s=10), rows_of([1.0] * 35, reduce="sum"))
+    sent = through(Thinner(every_s=10), rows_of([1.0] * 35, reduce="sum"))
     assert pairs(sent) == [(1, 1), (10, 9), (20, 10), (30, 10), (34, 4), (35, 1)]
 
 
@@ -193,7 +211,7 @@ def test_samples_are_the_runs_for_all_names(make_run, clock, has_sizes):
 
 def test_a_non_finite_stretch_is_sent_once_and_spoils_no_mean():
     values = [1.0] * 10 + [math.inf] * 5 + [2.0] * 5 + [math.inf, 3.0]
-    sent = pairs(through(Throttle(every_steps=100), rows_of(values)))
+    sent = pairs(through(Thinner(every_steps=100), rows_of(values)))
     inf = math.inf
     assert sent == [(1, 1), (10, 1), (11, inf), (14, inf), (15, inf), (20, 2), (21, inf), (22, 3)]
 
@@ -201,39 +219,39 @@ def test_a_non_finite_stretch_is_sent_once_and_spoils_no_mean():
 def test_steps_that_go_backwards_recover():
     rows = rows_of([1.0] * 25) + rows_of([2.0] * 17, start=6)
     for size in (1, 7, 100):
-        sent = pairs(through(Throttle(every_steps=10), rows, size))
+        sent = pairs(through(Thinner(every_steps=10), rows, size))
         assert sent[:5] == [(1, 1), (10, 1), (20, 1), (24, 1), (25, 1)]
         assert sent[5:] == [(6, 2), (10, 2), (20, 2), (21, 2), (22, 2)]
 
 
-def test_a_cut_discards_what_it_supersedes():
-    throttle = Throttle(every_steps=10)
-    throttle.take(rows_of([9.0] * 25) + rows_of([1.0] * 3, name="early"))
-    throttle.cut(15)
+def test_a_rollback_discards_what_it_supersedes():
+    throttle = Thinner(every_steps=10)
+    throttle.write(rows_of([9.0] * 25) + rows_of([1.0] * 3, name="early"))
+    throttle.note("rollback", 15)
     sent = through(throttle, rows_of([2.0] * 7, start=15))
     assert pairs(sent) == [(15, 2), (20, 2), (21, 2)]
     assert pairs(sent, "early") == [(2, 1), (3, 1)]
 
 
-def test_a_quiet_name_is_released_and_a_slow_one_is_not(clock):
-    throttle = Throttle(every_steps=100, clock=clock)
-    throttle.take(rows_of([1.0, 2.0, 4.0, 8.0]))
-    clock.sleep(29)
-    assert not throttle.due()
-    clock.sleep(2)
-    assert pairs(throttle.due()) == [(3, 3), (4, 8)]
-    assert not throttle.drain()
+def test_a_quiet_name_is_released_and_a_slow_one_is_not(timer):
+    throttle = Thinner(every_steps=100)
+    throttle.write(rows_of([1.0, 2.0, 4.0, 8.0]))
+    timer.sleep(29)
+    assert not throttle.note("tick")
+    timer.sleep(2)
+    assert pairs(throttle.note("tick")) == [(3, 3), (4, 8)]
+    assert not throttle.note("end")
     for row in rows_of([1.0] * 20, start=5):
-        clock.sleep(100)
-        assert not throttle.due()
-        assert not throttle.take([row])
+        timer.sleep(100)
+        assert not throttle.note("tick")
+        assert not throttle.write([row])
 
 
 @pytest.mark.parametrize("limits", [{}, {"every_steps": 3}, {"every_s": 0.05}])
 def test_per_name_caps_even_a_wild_name(limits):
     throttle, rng = Throttle(per_name=200, **limits), np.random.default_rng(0)
     throttle.total_steps = 5000
-    names, values = named("calm", "wild", "val/each_step"), rng.normal(5, 0.1, (5000, 3))
+    names, values = ["calm", "wild", "val/each_step"], rng.normal(5, 0.1, (5000, 3))
     values[::40, 1], values[2500::7, 1], values[4444, 0] = 100.0, math.nan, 100.0
     sent = [
         row
@@ -241,7 +259,7 @@ def test_per_name_caps_even_a_wild_name(limits):
         for row in throttle.take(block(names, start + 1, values[start : start + 125]))
     ]
     sent += throttle.drain()
-    for name in names.texts:
+    for name in names:
         assert 150 < len(pairs(sent, name)) <= 200
         assert pairs(sent, name)[-1][0] == 5000
     assert (4445, 100.0) in pairs(sent, "calm")
@@ -249,7 +267,7 @@ def test_per_name_caps_even_a_wild_name(limits):
 
 def test_media_is_not_thinned():
     rows = [Row(step, 0.0, {"loss": 1.0}, media={"image": step}) for step in range(1, 21)]
-    sent = through(Throttle(every_steps=100, per_minute=10), rows)
+    sent = through(Thinner(every_steps=100, per_minute=10), rows)
     assert [row.media["image"] for row in sent if row.media] == list(range(1, 21))
     assert [step for step, _ in pairs(sent)] == [1, 19, 20]
 
@@ -259,12 +277,10 @@ NOISE = np.random.default_rng(0).normal(0, 1, 3000)
 
 
 def spikes_in(values, size=3000):
-    spikes, found = Spikes(), set()
-    for start in range(0, len(values), size):
-        start_again = max(start - 1, 0)
-        part = values[start_again : start + size]
-        found.update(spikes.find(np.zeros(len(part), np.int64), part).nonzero()[0] + start_again)
-    return sorted(found)
+    """The indexes of the finite values that come through unreduced, between the first and last."""
+    sent = through(Thinner(every_steps=10**6), rows_of(values.tolist()), size)[1:-1]
+    alone = [row for row in sent if row.weights["loss"] == 1 and math.isfinite(row.values["loss"])]
+    return [row.step - 1 for row in alone]
 
 
 @pytest.mark.parametrize(
@@ -341,42 +357,33 @@ def test_a_batch_that_is_given_up_blocks_no_other():
     assert pairs(sink.rows) == [(10, 1), (11, 1)]
 
 
-def test_a_built_in_sink_gets_its_hooks_and_ticks(make_run):
-    class Hooked(BuiltinSink):
-        def __init__(self):
-            self.calls, self.ticked = {}, threading.Event()
+@pytest.mark.parametrize("wanted", [set(), {"tick"}, {"tick", "flush", "status"}])
+def test_the_sink_behind_gets_the_usual_notes_and_the_extra_ones_it_asks_for(make_run, wanted):
+    class Asking(CaptureSink):
+        def open(self, info):
+            info.extra_notes.update(wanted)
 
-        def write(self, rows):
-            pass
+        def note(self, note):
+            super().note(note)
+            threads.add(threading.current_thread().name)
 
-        def _label(self):
-            return "hooked"
+    def kinds():
+        return {note.kind for note in sink.notes[:]}
 
-        def _configure(self, config):
-            self.calls["config"] = config["lr"]
-
-        def _cut(self, cut):
-            self.calls["cut"] = cut.step
-
-        def _conclude(self, status):
-            self.calls["conclude"] = True
-
-        def _tick(self):
-            self.calls["tick"] = threading.current_thread().name
-            self.ticked.set()
-
-    throttled = Throttled(sink := Hooked(), every_s=5)
-    throttled._cut(Cut(3, True, 0.0))
-    run = make_run(sinks=[throttled])
+    sink, threads = Asking(), set()
+    run = make_run(sinks=[Throttled(sink, every_s=5)])
     run.update_config({"lr": 0.1})
-    assert sink.ticked.wait(30)
+    for first in (1, 3):
+        run.step = first - 1
+        for _ in run.steps(range(5)):
+            run.log({"loss": 1.0})
+        run.flush()
+    until(lambda: wanted <= kinds())
     run.close()
-    assert sink.calls == {
-        "cut": 3,
-        "config": 0.1,
-        "tick": "evbus-Throttled(hooked)",
-        "conclude": True,
-    }
+    assert kinds() == {"config", "progress", "rollback", "summary", "end", *wanted}
+    notes = {note.kind: note for note in sink.notes}
+    assert (notes["rollback"].step, notes["config"].data["config"]) == (3, {"lr": 0.1})
+    assert threads == {"evbus-Throttled(Asking)"}
 
 
 def test_tensorboard_shows_the_thinned_curve(make_run, tmp_path):

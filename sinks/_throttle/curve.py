@@ -27,7 +27,7 @@ class Held:
         self.time = time
         self.interval = 0.0
         self.is_alone = False  # a whole interval has passed since the point before it
-        # `vital` for a first, last, evaluation or first non-finite point; or `spike`; or `ordinary`.
+        # `vital` for a first, last, evaluation or first non-finite point; `spike`; or `ordinary`.
         self.kind = "ordinary"
 
     def is_apart(self) -> bool:
