@@ -162,6 +162,17 @@ def test_a_caught_crash_fails_and_a_resume_replaces_its_last_steps(tmp_path):
     assert statuses(tmp_path) == ["failed", "finished"]
 
 
+def test_a_trainer_that_crashed_evaluates_at_its_step_after_another_has_trained(tmp_path):
+    first = make(tmp_path)
+    first.fails_at = 4
+    with pytest.raises(RuntimeError, match="broke"):
+        first.train()
+    make(tmp_path).train()
+    loss = first.evaluate()["eval_loss"]
+    assert statuses(tmp_path) == ["failed", "finished", "finished"]
+    assert curve(tmp_path, "eval/loss") == {3: loss}
+
+
 class Sparse(TrainerCallback):
     def on_step_end(self, args, state, control, **kwargs):
         control.should_log = state.global_step != 3
