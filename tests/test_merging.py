@@ -1,21 +1,25 @@
 """Seeded properties of the merger and the wire format, with no processes."""
 
+import itertools
 import math
 import random
 
-import numpy as np
 import pytest
 
-from evbus._core import rules
-from evbus._core.points import LATE, ON_TIME, PASS, Names, table
 from evbus._ranks import merger as merger_module
 from evbus._ranks import wire
 from evbus._ranks.across import combine_totals
 from evbus._ranks.merger import PATIENCE_S, Merger, Standing
 from evbus._ranks.wire import ERA_SHIFT, NEVER, Letter, Mailbox, Place, Reply
+from evbus._values import rules
+from evbus._values.points import Series, new_point
+from evbus._values.rows import KINDS, count_points, row_of
 from evbus.sinks._rows import Rows
 
-ACROSS = range(rules.NORM + 1)  # a name's number is its rule, too
+# A name is a number, and each has another rule between ranks.
+RULES = [rules.rule("mean", across) for across in (*rules.ACROSS, "norm")]
+ACROSS = range(len(RULES))
+SERIES = [Series(str(name), name) for name in ACROSS]
 
 
 def plainly(across, by_rank):
@@ -28,19 +32,26 @@ def plainly(across, by_rank):
     return [*choices, math.hypot(*values)][across]
 
 
-def point(step, name=rules.MEAN, value=1.0, weight=1.0, lane=ON_TIME):
-    return lane, step, 0.0, name, rules.code(rules.MEAN, name), value, weight
+def point(step, name=0, value=1.0, weight=1.0, kind="current"):
+    return kind, step, name, value, weight
+
+
+def table(entries):
+    """Rows, each of the neighbouring `point`s of one kind and step."""
+    rows = []
+    for (kind, step), group in itertools.groupby(entries, lambda entry: entry[:2]):
+        points = [new_point(SERIES[name], RULES[name], *total) for _, _, name, *total in group]
+        rows.append(row_of(step, 0.0, points, kind))
+    return rows
 
 
 def standing(done, awaited=None, in_step=(), in_pass=()):
-    awaited = np.ones(len(done), bool) if awaited is None else np.array(awaited)
-    return Standing(np.array(done), np.array(done), awaited, [*in_step], [*in_pass], True)
+    awaited = range(len(done)) if awaited is None else awaited
+    return Standing([*done], [*done], [*awaited], [*in_step], [*in_pass], True)
 
 
-def listed(merged):
-    points = merged.points
-    columns = points.step, points.name, points.value, merged.ranks
-    return list(zip(*map(np.ndarray.tolist, columns), strict=True))
+def listed(rows):
+    return [(row.step, p.series.index, p.value, row.ranks) for row in rows for p in row.points]
 
 
 def random_steps(rng, moments):
@@ -60,24 +71,24 @@ def test_the_order_of_arrival_changes_no_point(seed, is_slow):
     moments = [(era << ERA_SHIFT) + step for era in range(2) for step in range(1, 13)]
     unsent = [random_steps(rng, moments) for _ in range(rng.randint(2, 6))]
     done, now = [0] * len(unsent), 0.0
-    logged, written = {}, []
+    logged, written, too_late = {}, [], 0
     while min(done) < NEVER:
         rank = rng.choice([rank for rank, at in enumerate(done) if at < NEVER])
         count = rng.randint(1, 9)
         steps, unsent[rank] = unsent[rank][:count], unsent[rank][count:]
         entries = [entry for _, entries in steps for entry in entries]
         if entries and rng.random() < 0.3:  # as `flush` sends a step that then grows
-            merger.add(rank, table([point(entries[0][1], entries[0][3], 1e6)]), now)
-        merger.add(rank, table(entries), now)
-        for _, moment, _, name, _, value, weight in entries:
+            too_late += merger.add(rank, table([point(*entries[0][1:3], 1e6)]), now)
+        too_late += merger.add(rank, table(entries), now)
+        for _, moment, name, value, weight in entries:
             logged.setdefault((moment, name), {})[rank] = value, weight
         done[rank] = steps[-1][0] if unsent[rank] else NEVER
         if rng.random() < 0.3:
-            merger.peek(standing(done), now)
+            merger.peek(standing(done))
         now += rng.uniform(0, 2 * PATIENCE_S) * is_slow
         written += listed(merger.release(standing(done), now))
 
-    assert (merger.is_idle, merger.too_late) == (True, 0)
+    assert (merger.is_idle, too_late) == (True, 0)
     final = {(moment, name): value for moment, name, value, _ in written}
     assert final == pytest.approx({cell: plainly(cell[1], logged[cell]) for cell in logged})
     if not is_slow:  # each goes out once, whole and in order
@@ -94,7 +105,7 @@ def test_totals_merge_by_name_whatever_the_order_of_ranks(seed):
         by_rank[rank] = {}
         for across in rng.sample(ACROSS, rng.randrange(len(ACROSS) + 1)):
             total = logged.setdefault(across, {})[rank] = rng.gauss(0, 9), rng.randint(1, 8)
-            by_rank[rank][str(across)] = rules.code(rules.MEAN, across), *total
+            by_rank[rank][str(across)] = RULES[across].code, *total
     merged = combine_totals(by_rank)
     assert merged == pytest.approx({str(each): plainly(each, logged[each]) for each in logged})
     assert list(combine_totals(dict(sorted(by_rank.items()))).items()) == list(merged.items())
@@ -113,16 +124,16 @@ def test_a_row_goes_out_without_a_slow_rank_and_again_with_it():
 def test_a_rank_that_is_not_awaited_holds_nothing_up():
     merger = Merger()
     merger.add(0, table([point(1)]), 0.0)
-    assert listed(merger.release(standing([1, 0], [True, False]), 0.0)) == [(1, 0, 1.0, 1)]
+    assert listed(merger.release(standing([1, 0], [0]), 0.0)) == [(1, 0, 1.0, 1)]
 
 
-@pytest.mark.parametrize(("lane", "busy"), [(ON_TIME, "in_step"), (PASS, "in_pass")])
-def test_a_live_rank_is_awaited_through_a_long_step_or_pass(lane, busy):
+@pytest.mark.parametrize(("kind", "busy"), [("current", "in_step"), ("pass", "in_pass")])
+def test_a_live_rank_is_awaited_through_a_long_step_or_pass(kind, busy):
     merger, where = Merger(), standing([5, 4], **{busy: [5]})
-    merger.add(0, table([point(5, lane=lane)]), 0.0)
+    merger.add(0, table([point(5, kind=kind)]), 0.0)
     assert listed(merger.release(where, 600.0)) == []
     assert listed(merger.overdue(lambda: where, 600.0)) == [(5, 0, 1.0, 1)]
-    merger.add(1, table([point(5, value=3.0, lane=lane)]), 600.0)
+    merger.add(1, table([point(5, value=3.0, kind=kind)]), 600.0)
     assert listed(merger.release(standing([5, 5]), 600.0)) == [(5, 0, 2.0, 0)]
 
 
@@ -130,7 +141,7 @@ def test_a_revision_leaves_the_same_step_before_a_rollback_alone():
     merger, again = Merger(), (1 << ERA_SHIFT) + 7
     merger.add(0, table([point(7), point(again)]), 0.0)
     merger.release(standing([again, again]), 0.0)
-    merger.add(1, table([point(again, value=3.0, lane=LATE)]), 0.0)
+    merger.add(1, table([point(again, value=3.0, kind="late")]), 0.0)
     assert listed(merger.release(standing([again, again]), 60.0)) == [(again, 0, 2.0, 0)]
 
 
@@ -140,11 +151,11 @@ def test_points_that_come_after_their_row_is_forgotten_are_counted_and_replace_n
     merger = Merger()
     for step in range(1, 31):
         merger.add(0, table([point(step)]), 0.0)
-        merger.release(standing([step, 0], [True, False]), 0.0)
-    merger.add(1, table([point(step, value=3.0) for step in range(1, 31)]), 0.0)
+        merger.release(standing([step, 0], [0]), 0.0)
+    too_late = merger.add(1, table([point(step, value=3.0) for step in range(1, 31)]), 0.0)
     revised = listed(merger.release(standing([30, 30]), 0.0))
     assert revised == [(step, 0, 2.0, 0) for step in range(21, 31)]
-    assert merger.too_late == 20
+    assert too_late == 20
 
 
 def random_mailbox(rng):
@@ -153,16 +164,20 @@ def random_mailbox(rng):
     letters = []
     for number in range(1, rng.randint(2, 4)):
         entries = [
-            point(rng.getrandbits(62), rng.choice(ACROSS), rng.choice(values), rng.random(), lane)
-            for lane in rng.choices([ON_TIME, LATE, PASS], k=rng.randrange(12))
+            point(rng.getrandbits(62), rng.choice(ACROSS), rng.choice(values), rng.random(), kind)
+            for kind in rng.choices(KINDS, k=rng.randrange(12))
         ]
-        body = wire.pack_points(table(entries))
-        assert [*zip(*wire.unpack_points(body), strict=True)] == entries
+        body = wire.pack_rows(table(entries), 0, numbers := {})
+        arrived = [(row, p) for row in wire.unpack_rows(body, [*numbers]) for p in row.points]
+        assert [(r.kind, r.step, p.series.index, p.value, p.weight) for r, p in arrived] == entries
+        assert all(p.rule is RULES[p.series.index] and row.time == 0 for row, p in arrived)
         place = Place(rng.getrandbits(62), -1, rng.random() < 0.5, [rng.getrandbits(62)])
         notes = [("dropped", rng.getrandbits(50), rng.choice(texts))]
         status = rng.choice([None, "finished"])
         letters.append(Letter(number, place, rng.sample(texts, 2), notes, status, body))
-    asks = {"1 val": {name: (rules.SUM, rng.choice(values), 2.0) for name in texts}}
+    asks = {
+        "1 val": {name: (rules.rule("sum", "sum").code, rng.choice(values), 2.0) for name in texts}
+    }
     return Mailbox(rng.getrandbits(20), letters, asks, rng.random() < 0.5)
 
 
@@ -181,18 +196,17 @@ def test_what_is_sent_is_what_arrives(seed):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_damaged_points_are_left_out_or_make_sound_rows(seed):
-    rng, merger, names = random.Random(seed), Merger(), Names()
-    size = len(wire.pack_points(table([point(1)])))
-    body = bytearray(wire.pack_points(table([point(step // 3) for step in range(600)])))
+    rng, merger = random.Random(seed), Merger()
+    body = bytearray(wire.pack_rows(table([point(step // 3) for step in range(600)]), 0, {}))
     for _ in range(900):
         at = rng.randrange(len(body) - 1)
         body[at : at + 2] = rng.choice([rng.randbytes(2), b"\xff\x7f", b"\xff\xff"])
-    points = wire.unpack_points(bytes(body))
-    assert 0 < points.size < len(body) // size
-    merger.add(1, points._replace(name=points.name * 0 + names.add("loss")), 0.0)
+    rows = wire.unpack_rows(bytes(body), [Series("loss", 0)])
+    assert 0 < count_points(rows) < 600
+    merger.add(1, rows, 0.0)
     merged = merger.release(standing([0, 0]), 0.0, force=True)
-    for row in Rows(merged.points, names):
+    for row in Rows([*map(wire.in_steps, merged)]):
         assert row.step >= 0
         assert 0 <= row.time < 2**33
         assert row.weights["loss"] >= 0
-        assert row.reducers["loss"] in rules.NAMES
+        assert row.reducers["loss"] in rules.REDUCERS

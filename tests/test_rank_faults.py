@@ -12,10 +12,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from signal import SIGCONT, SIGKILL, SIGSTOP, SIGTERM
 
-import numpy as np
 import pytest
 
-from evbus._core.points import Points
 from evbus._ranks.pace import Pace
 from tests.children import until
 from tests.jobs import Jobs, forker  # noqa: F401
@@ -199,6 +197,42 @@ def stopped_rank_revises_the_rows_exactly(jobs):
     job.succeeds()
     assert (loss(job), lacking(job)) == (expected(1, 10, 50), {})
     assert not has_own_record(job)
+
+
+@scenario
+def rows_that_pile_up_for_a_slow_disk_still_say_that_they_lack_a_rank(jobs):
+    job = jobs.start(
+        """
+        from evbus._rundir.record import Record
+        from evbus.testing import CaptureSink
+        write, batches = Record.write, []
+
+        def write_slowly(self, rows):
+            batches.append([row.step for row in rows])
+            mark("stalled")
+            wait_for("piled")
+            write(self, rows)
+
+        Record.write = write_slowly
+        init()
+        with start("run", quick := CaptureSink()) as run:
+            for step in range(1, 9):  # each goes out as a batch of its own
+                if rank and step == 4:
+                    raise KeyError
+                go(run, 1)
+                while rank == 0 and step not in [row.step for row in quick.rows]:
+                    time.sleep(0.01)
+                wait_for("stalled")
+                mark(f"out{step}") if rank == 0 else wait_for(f"out{step}")
+            mark("piled")
+        mark("batches", batches)
+        """,
+        agent=True,
+    )
+    assert [process.wait() for process in job.ranks] == [0, 1], job.err
+    assert any(len(steps) > 1 and steps[-1] > 4 for steps in job.marked("batches"))
+    assert loss(job) == expected(1, 3, 50) | expected(4, 8, 0)
+    assert lacking(job) == dict.fromkeys(range(4, 9), 1)
 
 
 @scenario
@@ -463,7 +497,7 @@ def full_outbox_goes_to_the_own_record_and_rank_0_is_told(jobs):
             run.flush(0.5)
         mark(f"logged{rank}")
         wait_for("thawed")
-        while rank and run._engine._pipeline.role.link.backlog_bytes:
+        while rank and run._parts._ranks.role.link.backlog_bytes:
             time.sleep(0.01)
         dist.barrier()
         """,
@@ -546,17 +580,23 @@ def test_ranks(outcomes, name):
 
 
 def test_only_a_rank_that_floods_holds_back_the_others():
-    def batch(step, size):
-        return Points(*[np.full(size, step)] * len(Points._fields))
-
     pace = Pace()
     for step in range(1, 7):
-        pace.take(0, batch(step, 50_000), now=0)
-    pace.take(1, batch(1, 20), now=0)
+        pace.take(0, step, 50_000, now=0)
+    pace.take(1, 1, 20, now=0)
     pace.review(now=0)
     assert not pace.ahead
-    pace.take(1, batch(1, 50_000), now=0)
+    pace.take(1, 1, 50_000, now=0)
     pace.review(now=1)
     assert pace.ahead == {0}
     pace.review(now=3)  # rank 1 has stopped
     assert not pace.ahead
+
+
+def test_a_flood_in_small_batches_is_a_flood():
+    pace = Pace()
+    for step in range(1, 3001):
+        pace.take(0, step, 100, now=0)
+    pace.take(1, 500, 50_000, now=0)
+    pace.review(now=1)
+    assert pace.ahead == {0}

@@ -4,15 +4,18 @@ import threading
 import time
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
 import evbus
-from evbus._core import rules
-from evbus._core.points import Names, table
-from evbus._diagnostics import nvml, system
-from evbus._subscribers.system.gc_pauses import GcPauses
+from evbus._bus.internal import Tick
+from evbus._subscribers.events import MergedRows
 from evbus._subscribers.mfu import Mfu
+from evbus._subscribers.system import nvml, sampler
+from evbus._subscribers.system.gc_pauses import GcPauses
+from evbus._values import rules
+from evbus._values.names import Names
+from evbus._values.points import new_point
+from evbus._values.rows import row_of
 from tests.jobs import forker, jobs  # noqa: F401
 
 RSS, CPU, GC = "system/memory/process_bytes", "system/cpu/process_percent", "system/gc/pause_s"
@@ -42,15 +45,15 @@ def fake_nvml(monkeypatch):
 @pytest.fixture
 def sampling(monkeypatch):
     for name, value in {"_IS_ON": True, "_FIRST_S": 0.02, "_PERIOD_S": 0.02}.items():
-        monkeypatch.setattr(system, name, value)
+        monkeypatch.setattr(sampler, name, value)
 
 
 def sample(run, values):
     """As if the sampler had just read `values`."""
     assert run.flush(10)
-    engine = run._engine
-    engine._sampler.latest = values
-    engine.dispatcher.ask(engine.tick).result(10)
+    run._parts._sampler.latest = values
+    dispatcher = run._parts._dispatcher
+    dispatcher.ask(lambda: dispatcher.emit(Tick())).result(10)
 
 
 @pytest.mark.usefixtures("sampling", "fake_nvml")
@@ -61,12 +64,13 @@ def test_real_samples_reach_the_files_and_close_leaves_nothing(make_run, tmp_pat
         while RSS not in (history := evbus.read(tmp_path)):
             assert time.monotonic() < deadline
             run.flush()
-    assert set(history) == set(system.RULES)
+        assert run.stats()["published"] == 0
+    assert set(history) == set(sampler.RULES)
     assert history[RSS].values[0] > 10e6
     assert 0 < history["system/memory/machine_percent"].values[0] < 100
-    assert (run.step, run.stats()["published"], history.alerts) == (0, 0, [])
+    assert (run.step, history.alerts) == (0, [])
     assert gc.callbacks == callbacks
-    run._engine._sampler._thread.join(10)
+    run._parts._sampler._thread.join(10)
     assert "evbus-system" not in [thread.name for thread in threading.enumerate()]
 
 
@@ -80,7 +84,7 @@ def test_nvml_that_hangs_holds_up_nothing(fake_nvml, make_run, points):
         run.log({"loss": 1}, 1)
         assert run.flush(10)
         assert points(run) == {"loss": {1: 1}}
-        assert run._engine._sampler._thread.is_alive()
+        assert run._parts._sampler._thread.is_alive()
     finally:
         may_end.set()
 
@@ -191,19 +195,21 @@ def test_a_peak_that_is_no_number_is_named(run):
 
 @pytest.mark.parametrize(
     ("across", "present", "expected"),
-    [(rules.SUM, 0, 0.1), (rules.SUM, 2, 0.2), (rules.MEAN, 0, 0.4)],
+    [("sum", 0, 0.1), ("sum", 2, 0.2), ("mean", 0, 0.4)],
 )
 def test_mfu_divides_by_the_ranks_that_are_in_the_rate(across, present, expected):
-    mfu = Mfu(names := Names())
+    mfu = Mfu(names := Names(strict=True))
     mfu.configure({"peak_flops": 100})
-    mfu.devices = lambda: 4
-    rule = rules.code(rules.MEAN, across, rules.RATE)
-    flops = table([(0, 1, 0.0, names.add("rate/train/flops"), rule, 40.0, 1.0)])
-    points, ranks = mfu.add(flops, np.array([present]))
-    assert (points.value.tolist(), ranks.tolist()) == ([40, expected], [present] * 2)
+    flops = new_point(names.add("rate/train/flops"), rules.rule("mean", across, "rate"), 40.0, 1.0)
+    row = row_of(1, 0.0, [flops])
+    row.ranks = present
+    mfu.handlers()[MergedRows](event := MergedRows([row], world=4))
+    (row,) = event.rows
+    assert ([point.value for point in row.points], row.ranks) == ([40, expected], present)
 
 
 JOB = """
+from evbus._bus.internal import Tick
 from evbus._core import clock
 now = [0.0]
 clock.source = lambda: lambda: now[0]
@@ -212,17 +218,17 @@ run = evbus.Run("run", sinks=[], config={"peak_flops": 100})
 for _ in run.steps(range(2)):
     run.count({"flops": [10, 50][rank]})
     now[0] += [2.0, 1.0][rank]
-engine = run._engine
+parts = run._parts
 own = {"system/gpu/used_bytes": [1, 9][rank], "system/gpu/power_w": [100, 300][rank]}
 if rank:
-    engine._sampler.latest = own
+    parts._sampler.latest = own
     wait_for("seen")
 else:
-    while not engine._pipeline.role.link.samples():
+    while not parts._ranks.role.link.samples():
         time.sleep(0.02)
-    engine._sampler.latest = own
+    parts._sampler.latest = own
     run.flush()
-    engine.dispatcher.ask(engine.tick).result()
+    parts._dispatcher.ask(lambda: parts._dispatcher.emit(Tick())).result()
     mark("seen")
 run.close()
 """

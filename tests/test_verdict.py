@@ -7,9 +7,12 @@ import numpy as np
 import pytest
 
 from evbus._device import arena, snapshots
-from evbus._core import points
-from evbus._subscribers.diagnosis.phases import Phases
+from evbus._subscribers.diagnosis.lineup import LineUp
 from evbus._subscribers.diagnosis.stragglers import Stragglers
+from evbus._values import rules
+from evbus._values.names import Names
+from evbus._values.points import new_point
+from evbus._values.rows import row_of
 from evbus.sinks import LogFile
 from tests.children import until
 from tests.fake_device import Gpu
@@ -159,9 +162,9 @@ def test_device_times_decide(clock, make_run, monkeypatch, tmp_path, load_s, kin
 
 def alerts(world, extra, *, steps=200, waits_in="backward", coupled=True, source="span", seed=0):
     """Of simulated ranks with noisy times. `extra(rank, phase, step)` gives added seconds."""
-    names, random = points.Names(), np.random.default_rng(seed)
-    phases, stragglers, found = Phases(names), Stragglers(), []
-    phases.world = world
+    names, random = Names(strict=True), np.random.default_rng(seed)
+    line_up, stragglers, found = LineUp(), Stragglers(), []
+    rule = rules.rule("mean", "max", "duration")
     base = {"data": 0.002, "forward": 0.02, waits_in: 0.04, "optimizer": 0.005}
     for step in range(1, steps + 1):
         times = [
@@ -174,11 +177,11 @@ def alerts(world, extra, *, steps=200, waits_in="backward", coupled=True, source
             each["step"] = sum(each.values())
             own = "time" if source == "span" else source
             full = [f"{own if p in ('data', 'step') else source}/train/{p}" for p in each]
-            ids = map(names.add, full)
-            entries = [(0, step, 0, i, 0, s, 1) for i, s in zip(ids, each.values(), strict=True)]
-            phases.take(rank, points.table(entries))
+            timed = zip(map(names.add, full), each.values(), strict=True)
+            points = [new_point(series, rule, seconds, 1) for series, seconds in timed]
+            line_up.take(rank, [row_of(step, 0, points)], world)
             if step % 13 == 0 and rank == 0:  # while the others' times are on their way
-                found += [lag for block in phases.line_up() for lag in stragglers.take(block)]
+                found += [lag for block in line_up.blocks() for lag in stragglers.take(block)]
     return [(lag.rank, lag.phase) for lag in found]
 
 

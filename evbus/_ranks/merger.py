@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import operator
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Final, NamedTuple
@@ -16,6 +17,7 @@ from evbus._values.rows import KINDS, StepRow, row_of
 PATIENCE_S: Final = 3.0
 _KEPT_POINTS = 50_000
 _KEPT_POINTS_FOR_LAGGARDS = 1_000_000
+_INDEX: Final = operator.attrgetter("index")
 
 
 class Standing(NamedTuple):
@@ -62,9 +64,10 @@ class Moment:
         return all(series in self.by_rank.get(rank, ()) for rank in ranks)
 
     def merged(self, names: list[Series]) -> list[Point]:
+        """In the order of the run's names, whichever rank's points came first."""
         ranks = [self.by_rank[rank] for rank in sorted(self.by_rank)]
         merged = []
-        for series in names:
+        for series in sorted(names, key=_INDEX):
             merged.append(combine([points[series] for points in ranks if series in points]))
         return merged
 
@@ -93,12 +96,11 @@ class Merger:
             if row.step <= self._forgotten and row.kind != "late":
                 too_late += row.size
                 continue
-            moment = self._waiting.get(row.step)
-            if moment is None:
+            if row.step not in self._waiting:
                 moment, size = self._kept.pop(row.step, None) or (Moment(), 0)
                 self._waiting[row.step] = moment
                 self._kept_points -= size
-            moment.add(rank, row, now)
+            self._waiting[row.step].add(rank, row, now)
         return too_late
 
     def release(self, standing: Standing, now: float, *, force: bool = False) -> list[StepRow]:

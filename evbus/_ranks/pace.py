@@ -7,7 +7,7 @@ from typing import Final, NamedTuple
 
 from evbus._ranks.wire import NEVER
 
-_LEAST_POINTS: Final = 1_000  # a smaller batch is no flood
+_LEAST_POINTS: Final = 1_000  # a smaller batch is joined with the next
 _BATCHES: Final = 256  # per rank
 _RECENT_S: Final = 2.0
 _FLOOD_POINTS: Final = 40_000  # in that time
@@ -28,9 +28,10 @@ class Pace:
         self._batches: dict[int, deque[_Batch]] = {}
 
     def take(self, rank: int, last_moment: int, points: int, now: float) -> None:
-        if points >= _LEAST_POINTS:
-            batches = self._batches.setdefault(rank, deque(maxlen=_BATCHES))
-            batches.append(_Batch(last_moment, points, now))
+        batches = self._batches.setdefault(rank, deque(maxlen=_BATCHES))
+        if batches and batches[-1].size < _LEAST_POINTS:
+            points += batches.pop().size
+        batches.append(_Batch(last_moment, points, now))
 
     def review(self, now: float) -> None:
         flooding = [

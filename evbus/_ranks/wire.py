@@ -71,11 +71,10 @@ def pack_rows(rows: list[StepRow], era: int, numbers: dict[Series, int]) -> byte
     packed = []
     for row in rows:
         kind, moment = KINDS.index(row.kind), era + row.step
-        for point in row.points:
-            number, code = numbers.setdefault(point.series, len(numbers)), point.rule.code
-            packed.append(
-                POINT.pack(kind, moment, row.time, number, code, point.value, point.weight)
-            )
+        for place, column in enumerate(row.columns):
+            number, code = numbers.setdefault(column.series, len(numbers)), column.rule.code
+            value, weight = row.value(place), row.weight(place)
+            packed.append(POINT.pack(kind, moment, row.time, number, code, value, weight))
     return b"".join(packed)
 
 

@@ -50,12 +50,10 @@ class LineUp:
         self._world = world
         for row in rows:
             times: tuple[_Times, _Times] = {}, {}
-            for point in row.points:
-                if (
-                    not point.rule.is_logged
-                    and (phase := self._phases.of(point.series)).number >= 0
-                ):
-                    times[phase.on_device][phase.name] = point.value
+            for place, column in enumerate(row.columns):
+                phase = None if column.rule.is_logged else self._phases.of(column.series)
+                if phase is not None and phase.number >= 0:
+                    times[phase.on_device][phase.name] = row.value(place)
             for on_device, each in enumerate(times):
                 if STEP in each:
                     self._waiting[on_device].setdefault(row.step, {})[rank] = each
