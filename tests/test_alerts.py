@@ -13,9 +13,9 @@ import torch
 from torch import nn
 
 import evbus
-from evbus._device import arena, snapshots
+from evbus._bus import dispatcher
 from evbus._core import clock as clock_module
-from evbus._core import dispatcher
+from evbus._device import arena, snapshots
 from evbus.sinks import Console, LogFile
 from tests.children import until
 from tests.fake_device import Gpu
@@ -44,7 +44,7 @@ def brief(alerts):
 
 
 def settle(run):
-    """Each flush is followed by a tick."""
+    """Each flush has the stall alert look."""
     for _ in range(3):
         assert run.flush(20)
 
@@ -282,7 +282,7 @@ def test_a_stall_gets_past_a_device_that_holds_up_the_queue(make_run, clock, mon
     for i in run.steps(range(1, 4)):
         run.log({"loss": gpu.tensor(1.0)})
         if i == 3:
-            until(lambda: run._dispatcher.waits_for_device)
+            until(lambda: run._state.dispatcher.waits_for_device)
             clock.sleep(601)
             until(lambda: alerts)
     gpu.run()

@@ -6,14 +6,15 @@ import threading
 import time
 import weakref
 from collections import deque
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import evbus
+from evbus._bus import dispatcher
 from evbus._device import arena, snapshots
-from evbus._core import dispatcher
-from evbus._loop import recorder
+from evbus._loop import device_values
 from tests.fake_device import Gpu
 
 
@@ -227,7 +228,7 @@ def test_a_capture_sees_nothing_of_evbus(gpu, run, points):
 
 
 def test_a_hung_device_holds_up_neither_flush_nor_close(gpu, make_run, points, monkeypatch, capfd):
-    monkeypatch.setattr(recorder, "_DEVICE_WAIT_S", 0.02)
+    monkeypatch.setattr(device_values, "_WAIT_S", 0.02)
     run = make_run(close_timeout_s=3)
     for _ in run.steps(range(3)):
         run.log({"loss": gpu.tensor(1.0), "lr": 0.5})
@@ -239,12 +240,13 @@ def test_a_hung_device_holds_up_neither_flush_nor_close(gpu, make_run, points, m
 
 
 def test_log_never_sleeps_for_a_device_and_the_queue_stays_bounded(gpu, run, points, monkeypatch):
-    monkeypatch.setattr(dispatcher, "_CAPACITY_BYTES", 64 * 100)
-    monkeypatch.setattr(dispatcher, "_PENDING_S", 0.0)
+    monkeypatch.setattr(dispatcher, "_CAPACITY", 100)
+    monkeypatch.setattr(dispatcher, "_MAX_BEHIND_DEVICE", 600)
     run.log({"x": gpu.tensor(1.0), "host": 1.0})
-    until(lambda: run._dispatcher.waits_for_device)
+    until(lambda: run._state.dispatcher.waits_for_device)
     with monkeypatch.context() as patch:
-        patch.setattr(dispatcher.Dispatcher, "_yield", lambda _: pytest.fail("it slept"))
+        no_sleep = SimpleNamespace(**{**vars(time), "sleep": lambda _: pytest.fail("it slept")})
+        patch.setattr(dispatcher, "time", no_sleep)
         for _ in range(300):
             run.log({"host": 1.0})
     assert run.stats()["dropped"] == 0

@@ -191,7 +191,7 @@ STUCK = """
 """
 
 
-def test_a_main_thread_stuck_in_native_code_still_dies_on_any_python(launch):
+def test_sigterm_ends_native_code_unless_it_holds_the_gil_on_any_python(launch):
     released = launch(STUCK.format(library="CDLL", before="pass"), "released")
     held = launch(STUCK.format(library="PyDLL", before="run.flush()"), "held")
     for program in (held, released):
@@ -200,20 +200,27 @@ def test_a_main_thread_stuck_in_native_code_still_dies_on_any_python(launch):
         program.send(SIGTERM)
     assert released.wait() == -SIGTERM
     assert released.recorded() == ("interrupted", 37)
+    assert held.process.poll() is None
+    held.send(SIGKILL)  # as a scheduler does
     assert held.wait() == -SIGKILL
     assert held.recorded() == ("killed", 37)
     until(lambda: not held.session() + released.session())
 
 
-@pytest.mark.parametrize("shell", ["alive", "killed"])
-def test_sigterm_closes_a_run_that_another_thread_opened(launch, shell):
-    program = launch(f"""
+def test_a_run_that_prints_to_a_file_starts_no_process_on_any_python(launch):
+    program = launch("""
+        run = train(evbus.Run("run"))
+        run.flush(), ready(), idle()
+    """)
+    program.until_ready()
+    assert len(program.session()) == 1
+    assert program.send(SIGTERM).wait() == -SIGTERM
+
+
+def test_sigterm_closes_a_run_that_another_thread_opened(launch):
+    program = launch("""
         thread = threading.Thread(target=lambda: train(start()))
         thread.start(), thread.join()
-        if "{shell}" == "killed":
-            from evbus._exit import endings
-            os.kill(endings._traps[0]._shell, signal.SIGKILL)
-            os.wait()
         ready(), idle()
     """).send(SIGTERM)
     assert program.wait() == -SIGTERM

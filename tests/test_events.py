@@ -1,4 +1,5 @@
 import concurrent.futures
+import contextlib
 import dataclasses
 import threading
 import time
@@ -8,8 +9,9 @@ import pytest
 import torch
 
 import evbus
-from evbus._core import worker
+from evbus._bus import reply
 from evbus._core.clock import Deadline
+from evbus.testing import CaptureSink
 
 
 class Saved(evbus.Event):
@@ -203,6 +205,59 @@ def test_closing_waits_for_subscribers_that_feed_each_other(run, points):
 
 def test_a_wait_whose_time_is_nearly_up_still_ends():
     for nanoseconds in range(1, 2000, 7):
-        assert worker.answer(worker.Reply(), Deadline(nanoseconds * 1e-9)) is None
+        assert reply.answer(reply.Reply(), Deadline(nanoseconds * 1e-9)) is None
         with pytest.raises(concurrent.futures.TimeoutError):
-            worker.Reply().result(nanoseconds * 1e-9)
+            reply.Reply().result(nanoseconds * 1e-9)
+
+
+def test_events_of_subclasses_are_recorded_as_the_calls_would_be(clock, make_run):
+    class Began(evbus.StepStart):
+        epoch: int
+
+    class Scored(evbus.Metric):
+        source: str
+
+    class Timed(evbus.Span):
+        pass
+
+    class Done(evbus.BatchEnd):
+        pass
+
+    def by_calls(run, step):
+        with run.batch(size=4):
+            with run.span("forward"):
+                clock.sleep(2)
+            run.log({"loss": torch.tensor(step / 2)})
+
+    def by_hand(run, step):
+        run.publish(Began(step=step, epoch=7))
+        clock.sleep(2)
+        run.publish(Timed(name="forward", duration_s=2, step=step))
+        run.publish(Scored(values={"loss": torch.tensor(step / 2)}, source="me"))
+        run.publish(Done(step=step, size=4))
+
+    def record(program):
+        with make_run(None, sinks=[sink := CaptureSink()]) as run:
+            seen = collect(run, evbus.Event)
+            for step in (1, 2, 3):
+                program(run, step)
+        return [(row.step, dict(row.values)) for row in sink.rows], seen
+
+    (expected, _), (rows, seen) = record(by_calls), record(by_hand)
+    assert rows == expected
+    assert [type(event) for event in seen[:4]] == [Began, Timed, Scored, Done]
+    assert (seen[0].epoch, seen[2].source, seen[2].values) == (7, "me", {"train/loss": 0.5})
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "said"),
+    [(None, "finished", None), (ValueError("no data"), "failed", "ValueError: no data")],
+)
+def test_a_runs_last_event_says_how_it_ended(make_run, error, status, said):
+    with contextlib.suppress(ValueError), make_run() as run:
+        seen = collect(run, evbus.Event)
+        list(run.steps(range(3)))
+        if error:
+            raise error
+    assert seen[-1] == evbus.RunEnded(status=status, error=said, step=3)
+    assert sum(isinstance(event, evbus.RunEnded) for event in seen) == 1

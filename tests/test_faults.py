@@ -14,8 +14,7 @@ import anyio
 import pytest
 
 import evbus
-from evbus._core import subscriptions
-from evbus._delivery import outlet, retry
+from evbus._bus import retry, worker
 from evbus.sinks import LogFile, TensorBoard, _files
 from evbus.testing import CaptureSink
 from tests.tensorboard_readers import accumulator
@@ -129,7 +128,7 @@ class Unprintable(Exception):
 def test_a_sink_that_raises_is_reported_once_and_costs_only_its_own_rows(
     make_run, points, monkeypatch, method, error
 ):
-    monkeypatch.setattr(outlet, "_LAST_WAIT_S", 0)
+    monkeypatch.setattr(worker, "_LAST_WAIT_S", 0)
     neighbour = CaptureSink()
     run = make_run(sinks=[Faulty(Raises(error), method), neighbour], window=5)
     for _ in range(3):
@@ -169,9 +168,9 @@ def test_delivery_resumes_in_order_after_an_outage_with_no_flush(make_run, metho
 
 def test_the_wait_between_tries_doubles_up_to_a_limit(monkeypatch):
     monkeypatch.setattr(retry, "Deadline", lambda seconds: seconds)
-    for is_local, longest in [(False, 30), (True, 2)]:
-        policy = retry.Retry(is_local=is_local)
-        waits = [policy.back_off() or policy.due for _ in range(10)]
+    for error, longest in [(ConnectionError(), 30), (OSError(errno.ENOSPC, "full"), 2)]:
+        backoff = retry.Backoff()
+        waits = [backoff.wait_longer(error) or backoff.due for _ in range(10)]
         assert waits == [min(0.25 * 2**n, longest) for n in range(10)]
 
 
@@ -222,8 +221,7 @@ def test_a_batch_that_never_goes_through_is_given_up(make_run, monkeypatch):
 def test_a_slow_sink_gets_what_piled_up_in_one_call(make_run, release):
     sink, neighbour = Faulty(release.wait), CaptureSink()
     run = make_run(sinks=[sink, neighbour], window=1000)
-    sink_outlet = run._engine._delivery.outlets[1]
-    sink_outlet._takes_notes = False
+    assert run.flush()
     for step in range(1, 11):
         train(run, 1)
         until(lambda: not run.flush(0.01) and len(neighbour.rows) == step)  # noqa: B023
@@ -237,13 +235,13 @@ def test_a_slow_sink_gets_what_piled_up_in_one_call(make_run, release):
 def test_a_sink_that_hangs_is_reported_once_and_its_backlog_is_bounded(
     make_run, points, monkeypatch, release, capsys, method
 ):
-    monkeypatch.setattr(outlet, "HANG_S", 0.2)
+    monkeypatch.setattr(worker, "_HANG_S", 0.2)
     neighbour = CaptureSink()
     run = make_run(sinks=[Faulty(release.wait, method), neighbour], close_timeout_s=20)
     train(run, 100)
     until(lambda: any("Faulty" in said for said in alerts(neighbour, "sink_failed")))
     until(lambda: len(neighbour.rows) == 100)
-    run._engine._delivery.outlets[1]._capacity = 20_000
+    run._parts._sinks.outlets["Faulty"].worker._capacity = 20_000
     for steps in (200, 300):
         train(run, 100)
         until(lambda: not run.flush(0.01) and len(neighbour.rows) == steps)  # noqa: B023
@@ -321,10 +319,11 @@ def test_a_subscriber_that_raises_is_reported_once_and_counted(make_run, capsys,
 def test_a_subscriber_that_hangs_is_reported_once_and_its_backlog_is_bounded(
     make_run, monkeypatch, release
 ):
-    monkeypatch.setattr(subscriptions, "HANG_S", 0)
-    monkeypatch.setattr(subscriptions, "_CAPACITY_BYTES", 1)
+    monkeypatch.setattr(worker, "_HANG_S", 0)
     sink, seen = CaptureSink(), []
     run = make_run(sinks=[sink])
+    assert run.flush()
+    monkeypatch.setattr(worker, "_CAPACITY_BYTES", 1)
     run.on(evbus.Metric)(lambda event: release.wait() and seen.append(event))
     for steps in (10, 20, 30):
         train(run, 10)
@@ -434,7 +433,7 @@ def test_a_removed_file_that_cannot_be_read_back_is_reported(make_run, tmp_path,
 
 @pytest.mark.parametrize("call", ["write", "fsync"])
 def test_the_loop_never_waits_for_a_disk_that_hangs(make_run, disk, monkeypatch, release, call):
-    monkeypatch.setattr(outlet, "_BEHIND_BYTES", 0)
+    monkeypatch.setattr(worker, "_BEHIND_BYTES", 0)
     run, hangs = make_run(), threading.Event()
 
     def hang(*args, works=getattr(os, call)):  # noqa: B008
@@ -443,10 +442,9 @@ def test_the_loop_never_waits_for_a_disk_that_hangs(make_run, disk, monkeypatch,
         return works(*args)
 
     monkeypatch.setattr(disk if call == "write" else os, call, hang)
-    monkeypatch.setattr(outlet, "_LONGEST_WORK_S", 1000)
     train(run, 10)
     assert hangs.wait(30)
-    until(lambda: not run._engine.is_behind())
+    until(lambda: not any(is_behind() for is_behind in run._state.dispatcher.laggards))
     release.set()
     run.close()
     assert counts(run, "metrics.jsonl") == (10, 0)

@@ -6,9 +6,9 @@ import tracemalloc
 
 import pytest
 
-from evbus._diagnostics import phases
-from evbus._loop import layouts
-from evbus._subscribers import recent
+from evbus._subscribers import trace
+from evbus._subscribers.diagnosis import lineup
+from evbus._values import names
 
 
 def new_value(run, n):
@@ -55,12 +55,12 @@ def test_the_stated_limit_holds_with_one_warning_and_old_names_go_on(run, points
     "invent", [new_value, new_counter, new_span, new_pause, new_prefix, new_split]
 )
 def test_memory_is_flat_past_the_limit(make_run, points, monkeypatch, invent):
-    monkeypatch.setattr(layouts, "MAX_NAMES", 50)
-    monkeypatch.setattr(layouts, "_MAX_NAMESPACES", 20)
+    monkeypatch.setattr(names, "MAX_NAMES", 50)
+    monkeypatch.setattr(names, "_MAX_PREFIXES", 20)
     # The trace and the verdict's step times have limits of their own, which must be reached too.
-    monkeypatch.setattr(recent, "_MAX_BYTES", 10_000)
-    monkeypatch.setattr(phases, "_ROOM", 0)
-    monkeypatch.setattr(phases, "_ROOM_PER_RANK", 50)
+    monkeypatch.setattr(trace, "_MAX_EVENTS", 100)
+    monkeypatch.setattr(lineup, "_ROOM", 0)
+    monkeypatch.setattr(lineup, "_ROOM_PER_RANK", 50)
     run = make_run(window=50)
 
     def retained_after(numbers):
@@ -89,7 +89,7 @@ def test_memory_is_flat_past_the_limit(make_run, points, monkeypatch, invent):
 
 @pytest.mark.filterwarnings("ignore:evbus.*limit of")
 def test_a_loop_that_starts_after_the_names_ran_out_still_runs(run, points, monkeypatch):
-    monkeypatch.setattr(layouts, "MAX_NAMES", 3)
+    monkeypatch.setattr(names, "MAX_NAMES", 3)
     run.log({"train/loss": 0, "val/loss": 0, "extra": 0}, 0)
     for _ in run.steps(range(3)):
         run.log({"loss": run.step})
@@ -101,7 +101,7 @@ def test_a_loop_that_starts_after_the_names_ran_out_still_runs(run, points, monk
 
 
 def test_strict_raises_at_the_limit(make_run, monkeypatch):
-    monkeypatch.setattr(layouts, "MAX_NAMES", 2)
+    monkeypatch.setattr(names, "MAX_NAMES", 2)
     run = make_run(strict=True)
     run.log({"a": 1})
     with pytest.raises(ValueError, match=r"cannot log 'b'.*limit of 2 names"):
@@ -114,12 +114,11 @@ def test_a_name_that_is_too_long_is_rejected_alone(run, points):
     assert points(run) == {"y" * 1000: {0: 2}}
 
 
-def test_endless_key_sets_lose_nothing_and_stop_taking_memory(run, points, monkeypatch):
-    monkeypatch.setattr(layouts, "_MAX_COLUMNS", 300)
+def test_endless_key_sets_lose_nothing_and_stop_taking_memory(run, points):
     key_sets = list(itertools.permutations("abcdefgh", 3))
     for step, keys in enumerate(key_sets):
         run.log({key: step + ord(key) for key in keys}, step)
-    assert len(run._cursor.layouts.by_id) < 40
+    assert len(run._state.names.prefix(None).recent) < 40
     assert points(run) == {
         key: {step: step + ord(key) for step, keys in enumerate(key_sets) if key in keys}
         for key in "abcdefgh"

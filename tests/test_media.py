@@ -12,8 +12,9 @@ from tensorboard.backend.event_processing import event_accumulator
 
 import evbus
 from evbus import Audio, Histogram, Image, Text
-from evbus._core import dispatcher, parcels
-from evbus._delivery import outlet
+from evbus._bus import dispatcher, worker
+from evbus._core.media import weigh
+from evbus._subscribers import outlet
 from evbus.sinks import TensorBoard, _media
 from evbus.testing import CaptureSink
 from tests import tensorboard_readers
@@ -62,7 +63,7 @@ class Gated(CaptureSink):
 
 
 def reach_the_sinks(run):
-    run._dispatcher.ask(lambda: None).result(60)
+    run._state.dispatcher.ask(lambda: None).result(60)
 
 
 def test_every_form_of_an_image_gives_the_same_pixels():
@@ -146,12 +147,11 @@ def test_bad_input_raises_at_once(make, error, says):
         make()
 
 
-@pytest.mark.parametrize("slice_items", [1, 2048])
+@pytest.mark.parametrize("slice_s", [0, 10])
 @pytest.mark.parametrize("alone", [False, True])
-def test_names_and_steps_are_those_of_scalars(make_run, monkeypatch, alone, slice_items):
+def test_names_and_steps_are_those_of_scalars(make_run, monkeypatch, alone, slice_s):
     monkeypatch.setattr(dispatcher, "_REST_S", 0)
-    monkeypatch.setattr(dispatcher, "_BULK", 1)
-    monkeypatch.setattr(dispatcher, "_SLICE_ITEMS", slice_items)
+    monkeypatch.setattr(dispatcher, "_SLICE_S", slice_s)
 
     def program(wrap):
         sink = CaptureSink()
@@ -189,7 +189,6 @@ def test_only_sinks_see_media(make_run, tmp_path):
     run.log({"loss": 1.0, "note": Text("a")})
     run.log({"note": Text("b")})
     run.log({"loss": 3.0})
-    assert run._thread.track.scope.repeat[0] == 1, "the scalars' keys must stay on the fast path"
     with pytest.warns(RuntimeWarning, match="pass media to a run's log"):
         run.count({"tokens": Text("c")})
     with pytest.warns(RuntimeWarning, match="reserved"):
@@ -288,9 +287,9 @@ def test_a_step_keeps_its_last_item(make_run):
 
 def test_the_queue_is_bounded_and_keeps_scalars(make_run, monkeypatch, capsys):
     item, gate = Text("x" * 100_000), threading.Event()
-    monkeypatch.setattr(parcels, "CAPACITY_BYTES", 3 * parcels.weigh(item))
+    monkeypatch.setattr(worker, "MEDIA_BYTES", 3 * weigh(item))
     run = make_run(None, sinks=[sink := CaptureSink()])
-    run._dispatcher.call(lambda: gate.wait(60))
+    run._state.dispatcher.call(lambda: gate.wait(60))
     for _ in range(10):
         run.log({"t": item, "loss": 1.0})
     gate.set()
@@ -305,8 +304,8 @@ def test_the_queue_is_bounded_and_keeps_scalars(make_run, monkeypatch, capsys):
 
 def test_a_slow_sink_loses_only_its_own_media(make_run, monkeypatch, capsys):
     item = Text("x" * 1_000_000)
-    monkeypatch.setattr(parcels, "CAPACITY_BYTES", 3 * parcels.weigh(item))
-    monkeypatch.setattr(outlet, "_CAPACITY_BYTES", 100_000)
+    monkeypatch.setattr(worker, "MEDIA_BYTES", 3 * weigh(item))
+    monkeypatch.setattr(worker, "_CAPACITY_BYTES", 100_000)
     run = make_run(None, sinks=[slow := Gated()])
     for _ in range(10):
         run.log({"t": item, "loss": 1.0})
@@ -325,19 +324,19 @@ def test_a_slow_sink_loses_only_its_own_media(make_run, monkeypatch, capsys):
 
 
 def test_media_that_is_left_at_the_end_does_not_cost_the_close(make_run, monkeypatch):
-    monkeypatch.setattr(outlet, "_LAST_MEDIA_S", 0)
+    monkeypatch.setattr(worker, "_LAST_MEDIA_S", 0)
     run = make_run(None, sinks=[slow := Gated()])
     run.log({"loss": 1.0})
     reach_the_sinks(run)
     assert slow.entered.wait(60)
     run.log({"t": Text("a"), "loss": 2.0})
-    close = outlet.Outlet.close
+    close = outlet.Outlet.close_unless_last
 
     def close_and_let_go(self):
         close(self)
         slow.gate.set()
 
-    monkeypatch.setattr(outlet.Outlet, "close", close_and_let_go)
+    monkeypatch.setattr(outlet.Outlet, "close_unless_last", close_and_let_go)
     run.close()
     assert (slow.closed, slow.points("loss"), slow.media("t")) == (True, {0: 1, 1: 2}, {})
     assert run.stats()["dropped"] == 1

@@ -19,7 +19,7 @@ from evbus._values.totals import Totals
 try:
     import cython
 except ModuleNotFoundError:
-    from evbus._core import no_cython as cython  # type: ignore[no-redef]
+    from evbus._core import no_cython as cython
 
 
 class LoopInfo:

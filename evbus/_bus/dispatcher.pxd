@@ -29,7 +29,8 @@ cdef class Dispatcher:
     cdef set _faults
     cdef long long _load, _limit, _dispatched
     cdef int _calls_seen
-    cdef bint _is_behind, _is_draining, _has_sleeper
+    cdef bint _is_behind, _is_draining
+    cdef set _sleepers
     cpdef bint post(self, event, Py_ssize_t load=*)
     cpdef emit(self, event)
     cdef Route _route(self, kind)

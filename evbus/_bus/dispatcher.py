@@ -101,7 +101,8 @@ class Dispatcher:
         self._on_discard: Callable[[], None] | None = None
         self._call_costs: deque[float] = deque(maxlen=64)
         self._calls_seen = 0
-        self._is_behind = self._is_draining = self._has_sleeper = False
+        self._is_behind = self._is_draining = False
+        self._sleepers: set[int] = set()  # threads
         self._ring: Callable[[], object] | None = None
         self._thread = threading.Thread(target=self._run, name="evbus-bus", daemon=True)
         self._started: Future[None] = Future()
@@ -169,6 +170,7 @@ class Dispatcher:
         self._on_discard = on_discard
         # A context can keep a closed run's queue alive, which should not keep its sinks alive too.
         self._subscriptions, self._routes, self.laggards = [], {}, []
+        self._report = lambda kind, text: None
 
     def disown(self, on_discard: Callable[[], None] | None = None) -> None:
         """In a copy of the process or of the object, where no thread serves the queue."""
@@ -194,14 +196,20 @@ class Dispatcher:
 
     def _sleep(self) -> None:
         """The loop publishes faster than it is served, so it leaves the GIL to the others."""
-        deadline = Deadline(_LONGEST_SLEEP_S)
-        self._has_sleeper = True
-        self.wake()
-        while not (deadline.passed or self.is_stopped or self.waits_for_device) and (
-            self._load > _CAPACITY or self._is_draining or self._has_laggard()
-        ):
-            time.sleep(_POLL_S)
-        self._has_sleeper, self._is_behind = False, self._has_laggard()
+        thread = threading.get_ident()
+        if thread in self._sleepers:  # this is a signal handler, within that sleep
+            return
+        try:
+            self._sleepers.add(thread)
+            deadline = Deadline(_LONGEST_SLEEP_S)
+            self.wake()
+            while not (deadline.passed or self.is_stopped or self.waits_for_device) and (
+                self._load > _CAPACITY or self._is_draining or self._has_laggard()
+            ):
+                time.sleep(_POLL_S)
+            self._is_behind = self._has_laggard()
+        finally:
+            self._sleepers.discard(thread)
 
     def _has_laggard(self) -> bool:
         return any(is_behind() for is_behind in self.laggards)
@@ -291,7 +299,7 @@ class Dispatcher:
                 self._is_behind, self._limit = True, -1
             if self.waits_for_device:
                 break
-            if left > 0 and not (self._awaited or self._has_sleeper):
+            if left > 0 and not (self._awaited or self._sleepers):
                 await anyio.sleep(_REST_S)
         self._is_draining = False
 

@@ -81,10 +81,10 @@ class Worker:
         self._noun, self._report = noun, report
         self._jobs: deque[Job] = deque()
         self._media: deque[Job] = deque()
-        self._receipts: deque[tuple[int, Future[bool]]] = (
-            deque()
-        )  # each with the last job before it
+        # Each with the number of the last job before it.
+        self._receipts: deque[tuple[int, Future[bool]]] = deque()
         self._number = 0
+        self._capacity = _CAPACITY_BYTES
         self._queued_bytes, self._done_bytes = [0, 0], [0, 0]  # of other jobs, and of media
         self._refused = self._failed = 0
         self._said: set[str] = set()
@@ -113,7 +113,7 @@ class Worker:
 
     def offer(self, job: Job) -> None:
         self.offered += job.count
-        capacity = MEDIA_BYTES if job.is_media else _CAPACITY_BYTES + _SPARE_BYTES * (not job.count)
+        capacity = MEDIA_BYTES if job.is_media else self._capacity + _SPARE_BYTES * (not job.count)
         if self._backlog_bytes(job.is_media) < capacity or job.nbytes == 0:
             self._number = job.number = self._number + 1
             self._queued_bytes[job.is_media] += job.nbytes
@@ -138,7 +138,7 @@ class Worker:
         backlog, moved_at = self._backlog_bytes(False), self.moved_at
         if backlog <= _BEHIND_BYTES or self.is_failing:
             return False
-        stalled_s = _STALLED_S if backlog < _CAPACITY_BYTES // 2 else _STALLED_IN_A_FLOOD_S
+        stalled_s = _STALLED_S if backlog < self._capacity // 2 else _STALLED_IN_A_FLOOD_S
         is_moving = moved_at is None or time.monotonic() - moved_at < stalled_s
         return is_moving and (self.is_always_awaited or min(self._paces.copy()) < _QUICK_S_PER_BYTE)
 
@@ -150,7 +150,7 @@ class Worker:
             self._say_once("hang", "sink_failed", what)
 
     def hurry(self) -> None:
-        """The end is near: from now on a job that fails gets one more try, and media little time."""
+        """The end is near. From now a job that fails gets one more try, and media little time."""
         self._closing = self._closing or Deadline(_LAST_MEDIA_S)
         self._bell.ring()
 

@@ -58,6 +58,12 @@ def traced_as_empty_context(function: F) -> F:
     return function
 
 
+def not_traced(function: F) -> F:
+    """The graph breaks at a call of it, and it runs as usual."""
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
+
+
 def shield() -> None:
     """Mark the code that a program calls, once torch is loaded. Such calls then record as usual."""
     global _is_shielded

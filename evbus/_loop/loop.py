@@ -23,7 +23,7 @@ from evbus._values.points import Column
 try:
     import cython
 except ModuleNotFoundError:
-    from evbus._core import no_cython as cython  # type: ignore[no-redef]
+    from evbus._core import no_cython as cython
 
 if not cython.compiled:  # compiled code gets this from the .pxd, with no Python call
     get_value = ContextVar.get
@@ -318,7 +318,8 @@ class Loop(Scope):
 
     def _column(self, family: str, name: str, rule: rules.Rule) -> Column | None:
         series = self.prefix.measured(family, name)
-        return series and series.column(rule.as_evaluation if self.info.is_pass else rule)
+        rule = rule.as_evaluation if self.info.is_pass else rule
+        return None if series is None else series.column(rule)
 
     def _move_on_from(self, inner: Loop) -> None:
         """A batch's edge ends a pass that began within it, except that zipped passes both go on."""

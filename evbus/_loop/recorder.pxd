@@ -18,7 +18,7 @@ cdef class Recorder:
     cdef object _reject
     cdef dict[object, Span] _spans
     cdef Prefix _last_prefix
-    @cython.locals(weight=object, named_step=cython.longlong)
+    @cython.locals(weight=object)
     cpdef log(self, values, step, n, reduce, across, split, original=*)
     cpdef Span span(self, name)
     @cython.locals(event=Logged)

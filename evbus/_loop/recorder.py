@@ -19,6 +19,7 @@ from evbus._loop.spans import Span, span_event
 from evbus._loop.state import RunState
 from evbus._values import rules, scalars
 from evbus._values.names import KeySet, Prefix
+from evbus._values.points import Column
 from evbus._values.rules import Rule, parse
 from evbus._values.scalars import flatten
 
@@ -54,13 +55,12 @@ class Recorder:
         event = self._new_event(scope)
         rule = parse(reduce, across)
         prefix = scope.prefix if split is None else self._prefix(split)
-        named_step = -1 if step is None else _whole("step", step)
         weight = None if n is None else scalars.weight(n, True)
         event.weight = scope.weight if weight is None else weight if type(weight) is float else 1.0
         event.awaits_weight = n is None and scope.awaits_weight
         event.original = original
         rest = self._capture(event, values, prefix, rule, False)
-        scope.place(event, named_step)
+        scope.place(event, -1 if step is None else _whole("step", step))
         self._publish(scope, event, rest, None if type(weight) is float else weight)
 
     def count(self, values: Any, across: Any) -> None:
@@ -161,7 +161,8 @@ def _look_up(
 ) -> _Rest | None:
     """Find each key's series, and remember the keys if they all have one."""
     rate_rule = rules.rule("mean", rule.across, "rate", rule.is_evaluation) if has_rates else rule
-    columns, numbers, keys = [], [], []
+    columns: list[Column] = []
+    numbers, keys = [], []
     rest = _Rest({}, {})
     for key, value in flat.items():
         if isinstance(value, Media):

@@ -16,7 +16,7 @@ from evbus._loop.state import RunState, Timeline
 try:
     import cython
 except ModuleNotFoundError:
-    from evbus._core import no_cython as cython  # type: ignore[no-redef]
+    from evbus._core import no_cython as cython
 
 if not cython.compiled:  # compiled code gets this from the .pxd, with no Python call
     get_value = ContextVar.get

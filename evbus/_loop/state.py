@@ -18,7 +18,7 @@ from evbus._values.names import Names
 try:
     import cython
 except ModuleNotFoundError:
-    from evbus._core import no_cython as cython  # type: ignore[no-redef]
+    from evbus._core import no_cython as cython
 
 if not cython.compiled:  # compiled code gets the same clock from the .pxd, with no Python call
     from time import perf_counter

@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 from evbus._bus.compact import LoopInfo
 from evbus._core import checks
 from evbus._loop.batches import Iteration, end_batch, loop_for_batch
+from evbus._loop.compiling import not_traced
 from evbus._loop.loop import Loop
 from evbus._loop.state import RunState
 from evbus._loop.wrapping import wrap
@@ -46,6 +47,7 @@ class Steps(Generic[T]):
         self._size = size if callable(size) else checks.optional_whole("size", size, least=0)
         self._latest: Iteration | None = None
 
+    @not_traced
     def __iter__(self) -> Iterator[T]:
         count = length(self._source)
         total = count if self._total is None else self._total

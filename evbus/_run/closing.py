@@ -147,8 +147,10 @@ class Closing:
             outlet.close(note)
         if stderr and note:
             stderr.say(note.text)
-        for each in [*outlets, *filter(None, [stderr])]:
-            each.worker.finish(deadline)
+        for outlet in outlets:
+            outlet.worker.finish(deadline)
+        if stderr:
+            stderr.worker.finish(deadline)
 
     def _unlink(self, deadline: Deadline) -> None:
         if link := self.ranks.role.link:

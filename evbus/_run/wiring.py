@@ -124,7 +124,6 @@ class Parts:
         self._closing = Closing(
             bus, position, across, sinks, sampler, meters, diagnoser, self.accounts
         )
-        self.close = self._closing.close
         compiling.shield()
 
     def start(self, sinks: Sequence[Sink], config: Mapping[str, Any]) -> None:
@@ -137,6 +136,10 @@ class Parts:
         except BaseException:
             self._closing.abandon()
             raise
+
+    def close(self, status: str, error: BaseException | None, timeout_s: float) -> None:
+        self.state.look_for_ranks = lambda: None  # the state outlives the run, in a context
+        self._closing.close(status, error, timeout_s)
 
     def configure(self, config: Mapping[str, Any]) -> None:
         self._mfu.configure(config)

@@ -13,7 +13,7 @@ _LINE_START: Final = b'}\n{"_step":'
 
 
 class LineEncoder:
-    """orjson prints the numbers of many rows in one call, and the keys go between them in another."""
+    """orjson prints the numbers of many rows in one call, and another puts the keys between them."""
 
     def __init__(self, attempt: int) -> None:
         self._attempt = attempt

@@ -3,29 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from evbus._core.events import Alert
 from evbus._core.text import suggest
+from evbus._rundir.columns import Columns, Series
 
 if TYPE_CHECKING:
     import pandas
-
-    from evbus._rundir.columns import Columns
-
-
-@dataclass(frozen=True, slots=True)
-class Series:
-    """One name's points in step order, one to a step. Times are Unix seconds."""
-
-    steps: list[int]
-    times: list[float]
-    values: list[float]
-
-    def __len__(self) -> int:
-        return len(self.steps)
 
 
 class History(Mapping[str, Series]):

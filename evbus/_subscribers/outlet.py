@@ -42,10 +42,11 @@ class Outlet:
         self._takes_notes = getattr(sink.note, "__func__", sink.note) not in (Sink.note, None)
         self._unheard = 0  # rows that a sink for text was not woken for
         self._waiting: set[str] = set()  # the kinds of frequent notes that are in the queue
-        self._is_closed = False
+        self._is_open = self._is_closed = False
         if sink.open is not None:
             job = Job("open", sink.open, self._info, patience=retry.always, is_required=True)
             worker.offer(job)
+        worker.offer(Job("open", self._mark_open, nbytes=0))
 
     def handlers(self) -> Handlers:
         return {
@@ -111,7 +112,7 @@ class Outlet:
             self._offer_extra(self._status())
 
     def _flush(self, _: Flush) -> None:
-        if self._takes_notes:
+        if self._takes_notes and (not self._is_open or "flush" in self._wanted):
             note = Note("flush", self._position.step, "The program is waiting for its sinks.")
             self.worker.offer(Job("note", self._note_extra, note, patience=self.notes_patience))
 
@@ -120,6 +121,9 @@ class Outlet:
         self.worker.offer(Job("note", self._note_extra, note, nbytes=0))
 
     # On the worker's thread, where `open` has returned, and what the sink wants is known.
+
+    def _mark_open(self, _: None) -> None:
+        self._is_open = True
 
     def _note_extra(self, note: Note) -> Any:
         self._waiting.discard(note.kind)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Container
 from typing import Any, Final
 
-from evbus._bus.internal import Drained, Emit, Handlers, LoopEnded, Tick
+from evbus._bus.internal import Drained, Emit, Flush, Handlers, LoopEnded, Tick
 from evbus._core import text
 from evbus._core.clock import Clock
 from evbus._subscribers import wording
@@ -61,7 +61,8 @@ class TrainingLines:
         return {
             MergedRows: self._take,
             RowsGoOn: self._set_step,
-            Tick: self._tick,
+            Tick: self._say_overdue,
+            Flush: self._say_overdue,
             Ended: self._finish,
         }
 
@@ -101,7 +102,7 @@ class TrainingLines:
             self._finish()
         self._step = event.step
 
-    def _tick(self, _: Tick) -> None:
+    def _say_overdue(self, _: object) -> None:
         if self._unsaid and self._pacer.is_overdue():
             self._finish()
 
@@ -150,6 +151,7 @@ class PassLines:
             LoopEnded: self._end_pass,
             Drained: self._say_ended,
             Tick: self._say_long,
+            Flush: self._say_long,
         }
 
     def _take(self, event: MergedRows) -> None:
@@ -184,7 +186,7 @@ class PassLines:
         kept = [row for row in self._rows if row.step in steps and _timed_pass(row) not in said]
         self._rows = kept[-1000:]
 
-    def _say_long(self, _: Tick) -> None:
+    def _say_long(self, _: object) -> None:
         for progress in self._position.passes.values():
             loop = progress.loop
             if progress.last - loop.began >= _CALM_S and self._pacer.is_overdue():

@@ -30,4 +30,5 @@ cpdef Point new_point(Series series, Rule rule, double value, double weight, lon
 cpdef bint is_finite(double value) noexcept
 cpdef double combined(str how, double a, double a_weight, double b, double b_weight)
 cpdef Point merged(Point earlier, Point later)
+@cython.locals(point=Point, first=double, excess=double)
 cpdef Point reduced(list[Point] points)

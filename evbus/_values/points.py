@@ -9,7 +9,7 @@ from evbus._values.rules import Rule
 try:
     import cython
 except ModuleNotFoundError:
-    from evbus._core import no_cython as cython  # type: ignore[no-redef]
+    from evbus._core import no_cython as cython
 
 EVALUATION_PREFIXES: Final = ("val/", "test/", "eval/")
 RESERVED_KEYS: Final = frozenset({"_step", "_time", "_attempt", "_ranks"})  # by metrics.jsonl
@@ -102,4 +102,11 @@ def reduced(points: list[Point]) -> Point:
     total = points[0]
     for index in range(1, len(points)):
         total = merged(total, points[index])
+    if len(points) > 2 and total.rule.is_mean and total.weight:
+        # With one division, not one for each point, round numbers have a round mean.
+        first, excess = points[0].value, 0.0
+        for point in points:
+            excess += (point.value - first) * point.weight
+        if is_finite(excess):
+            total.value = first + excess / total.weight
     return total

@@ -16,9 +16,9 @@ from evbus._values.points import Column, Point, new_point
 try:
     import cython
 except ModuleNotFoundError:
-    from evbus._core import no_cython as cython  # type: ignore[no-redef]
+    from evbus._core import no_cython as cython
 
-# Why a row is at its step: it was the current one, the program named another, or a pass began there.
+# Why a row is at its step: it was current, the program named that step, or a pass began there.
 KINDS: Final = ("current", "late", "pass")
 
 _BLOCK_POINTS: Final = 1024

@@ -14,7 +14,7 @@ from evbus.sinks._tensorboard.scalars import ScalarEncoder
 try:
     import cython
 except ModuleNotFoundError:
-    from evbus._core import no_cython as cython  # type: ignore[no-redef]
+    from evbus._core import no_cython as cython
 
 _RULE: Final = rules.rule("last", "last")
 

@@ -16,7 +16,7 @@ from typing import Final
 from google_crc32c import value as crc32c
 from tensorboard.compat.proto.summary_pb2 import Summary
 
-from evbus._values.points import Column
+from evbus._values.points import Column, Point
 from evbus._values.rows import StepRow
 from evbus.sinks._tensorboard.tfevents import length_crc
 
@@ -134,7 +134,8 @@ class ScalarEncoder:
         return True
 
     def _without_late(self, row: StepRow, late: list[StepRow]) -> StepRow:
-        ahead, behind = [], []
+        ahead: list[Point] = []
+        behind: list[Point] = []
         for point in row.points:
             (ahead if row.step > self.tag(point.series.name).last else behind).append(point)
         late.append(row.with_points(behind))
@@ -147,7 +148,7 @@ def _fill(buffer: bytearray, rows: list[StepRow], blanks: list[Blank]) -> None:
     """Each value is the last word of its tag's blank, and each record ends with its checksum."""
     floats = memoryview(buffer).cast("f")
     words = memoryview(buffer).cast("I")
-    time = memoryview(array("d", [0.0]))
+    time = array("d", [0.0])
     time_words = memoryview(time).cast("B").cast("I")
     at = 0
     for index in range(len(rows)):

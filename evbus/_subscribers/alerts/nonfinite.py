@@ -54,7 +54,7 @@ class Nonfinite:
 
 
 def _words(step: int, values: dict[str, float]) -> str:
-    first, *others = sorted(values, key=lambda name: "loss" not in name)
+    first, *others = sorted(values, key=lambda name: ("loss" not in name, "train" not in name))
     value = "NaN" if math.isnan(values[first]) else f"{values[first]}inity"
     words = f"{first} became {value} at step {step}"
     if others:

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable
 from typing import Final, NamedTuple
 
-from evbus._bus.internal import Emit, Handlers, Tick
+from evbus._bus.internal import Emit, Flush, Handlers, Tick
 from evbus._core import text
 from evbus._core.clock import Clock
 from evbus._core.events import Alert
@@ -45,12 +45,12 @@ class Stall:
         self._reported = -math.inf
 
     def handlers(self) -> Handlers:
-        return {Tick: self._check, Ending: self._stop}
+        return {Tick: self._check, Flush: self._check, Ending: self._stop}
 
     def _stop(self, _: Ending) -> None:
         self._due = math.inf
 
-    def _check(self, _: Tick) -> None:
+    def _check(self, _: object) -> None:
         now = self._clock()
         if now < self._due or (found := self._find()) is None:
             return

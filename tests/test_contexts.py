@@ -1,0 +1,132 @@
+"""The current loop and the open spans belong to a task or a thread, and follow it."""
+
+import asyncio
+import contextvars
+import threading
+
+import pytest
+import torch
+
+
+def test_two_tasks_keep_their_own_splits_and_results(run, points):
+    async def evaluate(split, values):
+        batches = run.steps(values, split=split)
+        for value in batches:
+            await asyncio.sleep(0)
+            run.log({"loss": value})
+            await asyncio.sleep(0)
+        return batches.result()
+
+    async def main():
+        return await asyncio.gather(evaluate("val", [1, 2, 3]), evaluate("test", [10, 30]))
+
+    assert asyncio.run(main()) == [{"loss": 2}, {"loss": 20}]
+    found = points(run)
+    assert (found["val/loss"], found["test/loss"]) == ({0: 2}, {0: 20})
+
+
+def test_a_task_beside_the_training_loop_takes_none_of_its_values(run, points):
+    async def train():
+        for _ in run.steps(range(4)):
+            await asyncio.sleep(0)
+            run.log({"loss": run.step})
+
+    async def validate():
+        for _ in run.steps(range(3), split="val"):
+            await asyncio.sleep(0)
+            run.log({"loss": 9})
+
+    async def main():
+        await asyncio.gather(train(), validate())
+
+    asyncio.run(main())
+    found = points(run)
+    assert found["train/loss"] == {1: 1, 2: 2, 3: 3, 4: 4}
+    assert list(found["val/loss"].values()) == [9]
+
+
+def test_spans_of_one_name_that_overlap_in_tasks_each_count(clock, run, points):
+    async def fetch(may_begin, has_begun, may_end, has_ended):
+        await may_begin.wait()
+        with run.span("fetch"):
+            clock.sleep(1)
+            has_begun.set()
+            await may_end.wait()
+            clock.sleep(1)
+        has_ended.set()
+
+    async def main():
+        a, b, c, d, e = (asyncio.Event() for _ in range(5))
+        a.set()
+        await asyncio.gather(fetch(a, b, c, d), fetch(b, c, d, e))
+
+    for _ in run.steps(range(1)):
+        asyncio.run(main())
+    assert points(run)["span/train/fetch"] == {1: 3 + 3}
+
+
+def test_a_span_inside_another_of_its_name_counts_once_even_in_a_task(clock, run, points):
+    async def inner():
+        with run.span("work"):
+            clock.sleep(2)
+
+    for _ in run.steps(range(1)):
+        with run.span("work"):
+            asyncio.run(inner())
+    assert points(run)["span/train/work"] == {1: 2}
+
+
+def test_a_thread_is_in_a_loop_only_if_it_was_given_the_context(run, points):
+    for _ in run.steps(range(1), split="val"):
+        given = contextvars.copy_context()
+        for thread in (
+            threading.Thread(target=given.run, args=(run.log, {"inside": 1})),
+            threading.Thread(target=run.log, args=({"outside": 1},)),
+        ):
+            thread.start(), thread.join()
+    assert {"val/inside", "outside"} <= set(points(run))
+
+
+def test_two_runs_in_one_context_keep_their_own_loops(make_run):
+    first, second = make_run(None), make_run(None)
+    for _ in first.steps(range(2)):
+        for _ in second.steps(range(1)):
+            first.log({"a": first.step})
+            second.log({"b": second.step})
+    assert [first.flush(), second.flush()] == [True, True]
+    assert (first.meters["train/a"].mean, second.meters["train/b"].mean) == (1.5, 1.5)
+
+
+class Nested(torch.autograd.Function):
+    """It nests until autograd goes on in a thread of its own, which on a GPU it does at once."""
+
+    @staticmethod
+    def forward(context, x, hook):
+        context.hook = hook
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        if threading.current_thread() is threading.main_thread():
+            with torch.enable_grad():
+                x = torch.ones((), requires_grad=True)
+                Nested.apply(x, context.hook).backward()
+        else:
+            context.hook()
+        return gradient, None
+
+
+@pytest.mark.parametrize(("split", "expected"), [("train", {1: 1, 2: 2}), ("val", {0: 1.5})])
+def test_a_backward_hook_on_autograds_thread_logs_into_the_callers_loop(
+    run, points, split, expected
+):
+    threads = set()
+
+    def hook():
+        threads.add(threading.get_ident())
+        run.log({"grad": value})
+
+    for value in run.steps([1, 2], split=split):  # noqa: B007
+        Nested.apply(torch.ones((), requires_grad=True), hook).backward()
+    assert threading.get_ident() not in threads
+    assert points(run)[f"{split}/grad"] == expected
