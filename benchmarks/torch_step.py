@@ -122,6 +122,9 @@ def own_share(contender: LoopContender, plan: Plan, *, step_ms: int) -> Measurem
     batch, inputs = _batch_for(trainer, plan, step_ms), cycle(rows)
     steps = max(4, round(plan.torch_s * 1e3 / step_ms))
     warm_up = min(_WARM_UP_STEPS, steps // 4)
+    for _ in range(2 if plan.settles else 0):  # steps in a row are quicker than the first few
+        took_ms = 1e3 * _cpu_s(trainer.train, [batch] * warm_up) / warm_up
+        batch = make_batch(max(1, round(len(batch[0]) * step_ms / took_ms)))
 
     _in_calls_s(trainer, contender, [batch] * warm_up, inputs)
     contender.flush()
