@@ -153,6 +153,8 @@ def open_run(make_run, directory):
 def allocated():
     """Python's small blocks, and the objects that the collector tracks."""
     gc.collect()
+    # The interpreter's cache of attribute lookups keeps thousands of names alive.
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
     return np.array([sys.getallocatedblocks(), len(gc.get_objects())])
 
 
