@@ -97,7 +97,7 @@ class Merger:
                 too_late += row.size
                 continue
             if row.step not in self._waiting:
-                moment, size = self._kept.pop(row.step, None) or (Moment(), 0)
+                moment, size = self._kept.pop(row.step, (Moment(), 0))
                 self._waiting[row.step] = moment
                 self._kept_points -= size
             self._waiting[row.step].add(rank, row, now)
