@@ -7,7 +7,7 @@ import tracemalloc
 import pytest
 
 from evbus._subscribers import trace
-from evbus._subscribers.diagnosis import lineup
+from evbus._subscribers.diagnosis import diagnoser, lineup
 from evbus._values import names
 
 
@@ -57,8 +57,9 @@ def test_the_stated_limit_holds_with_one_warning_and_old_names_go_on(run, points
 def test_memory_is_flat_past_the_limit(make_run, points, monkeypatch, invent):
     monkeypatch.setattr(names, "MAX_NAMES", 50)
     monkeypatch.setattr(names, "_MAX_PREFIXES", 20)
-    # The trace and the verdict's step times have limits of their own, which must be reached too.
+    # The trace and the verdict have limits of their own, which must be reached too.
     monkeypatch.setattr(trace, "_MAX_EVENTS", 100)
+    monkeypatch.setattr(diagnoser, "_MAX_BREAK_NAMES", 20)
     monkeypatch.setattr(lineup, "_ROOM", 0)
     monkeypatch.setattr(lineup, "_ROOM_PER_RANK", 50)
     run = make_run(window=50)

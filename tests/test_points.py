@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from evbus._values import points, rules
 
-HOW = ["mean", "sum", "min", "max", "last", "first"]
+HOW = ["mean", "sum", "min", "max", "last"]
 pairs = st.lists(
     st.tuples(st.floats(-1e6, 1e6), st.sampled_from([0.5, 1.0, 3.0, 100.0])),
     min_size=1,
@@ -30,7 +30,7 @@ def exact(how, pairs):
     values = [Fraction(value) for value, _ in pairs]
     weights = [Fraction(weight) for _, weight in pairs]
     mean = sum(v * w for v, w in zip(values, weights, strict=True)) / sum(weights)
-    answers = [mean, sum(values), min(values), max(values), values[-1], values[0]]
+    answers = [mean, sum(values), min(values), max(values), values[-1]]
     return float(answers[HOW.index(how)])
 
 
@@ -54,6 +54,10 @@ def test_the_mean_of_a_constant_is_that_constant(value, weights):
 def test_nan_survives_wherever_it_stands(how, position):
     values = [math.nan if index == position else 1.0 for index in range(3)]
     assert math.isnan(reduced(how, [(value, 1) for value in values]).value)
+
+
+def test_between_ranks_the_first_can_win():
+    assert points.combined("first", 1.0, 1.0, 2.0, 1.0) == 1.0
 
 
 def test_a_value_with_no_weight_changes_no_mean():

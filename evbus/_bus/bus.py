@@ -95,6 +95,7 @@ class Bus:
         self._clock, self._report = clock.source(), report
         self._dispatcher = Dispatcher(self._clock, report)
         self._dispatcher.subscribe(Tick, self._check_workers)
+        self._dispatcher.subscribe(Flush, self._check_workers)
         self._workers: list[Worker] = []
         self._subscriptions: list[Subscription] = []
         self._has_ended = False
@@ -166,7 +167,7 @@ class Bus:
         self._subscriptions.append(subscription)
         return subscription
 
-    def _check_workers(self, _: Tick) -> None:
+    def _check_workers(self, _: object) -> None:
         for worker in self._workers:
             worker.check()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import time as _time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -44,12 +45,21 @@ def _refuse(event: Event, name: str, value: object = None) -> None:
 
 Event.__setattr__ = Event.__delattr__ = _refuse  # type: ignore[method-assign, assignment]
 
+# A loop makes the next three at every step. The `__init__` that a frozen dataclass gets takes
+# about three times as long as theirs, which write to `__dict__`.
+_NOW: Any = inspect.signature(Event).parameters["time"].default
+
 
 class StepStart(Event):
     """A step begins: its first batch has arrived."""
 
     step: int
     split: str = "train"
+
+    def __init__(self, *, time: float = _NOW, step: int, split: str = "train") -> None:
+        own = self.__dict__
+        own["time"] = _time.time() if time is _NOW else time
+        own["step"], own["split"] = step, split
 
 
 class BatchEnd(Event):
@@ -59,12 +69,26 @@ class BatchEnd(Event):
     split: str = "train"
     size: int | None = None
 
+    def __init__(
+        self, *, time: float = _NOW, step: int, split: str = "train", size: int | None = None
+    ) -> None:
+        own = self.__dict__
+        own["time"] = _time.time() if time is _NOW else time
+        own["step"], own["split"], own["size"] = step, split, size
+
 
 class Metric(Event):
     """Values by name. Subscribers get full names, plain floats and the step they landed on."""
 
     values: Mapping[str, Any]
     step: int | None = None
+
+    def __init__(
+        self, *, time: float = _NOW, values: Mapping[str, Any], step: int | None = None
+    ) -> None:
+        own = self.__dict__
+        own["time"] = _time.time() if time is _NOW else time
+        own["values"], own["step"] = values, step
 
 
 class Span(Event):

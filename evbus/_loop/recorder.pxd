@@ -29,4 +29,5 @@ cdef class Recorder:
 
 cdef long long _whole(argument, value) except -1
 cdef _split(split)
+cdef _kind_of(event)
 cdef _original(event, kind)

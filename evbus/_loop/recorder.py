@@ -79,17 +79,18 @@ class Recorder:
 
     def publish(self, event: Any) -> None:
         """The four events that a loop publishes are recorded as the loop's calls would be."""
-        if isinstance(event, Metric):
+        kind = _kind_of(event)
+        if kind is Metric:
             original = _original(event, Metric)
             self.log(event.values, event.step, None, "mean", None, None, original)
-        elif isinstance(event, StepStart):
+        elif kind is StepStart:
             original = _original(event, StepStart)
             start_by_hand(self._state, _whole("step", event.step), _split(event.split), original)
-        elif isinstance(event, BatchEnd):
+        elif kind is BatchEnd:
             step, split = _whole("step", event.step), _split(event.split)
             size = math.nan if event.size is None else _whole("size", event.size)
             end_by_hand(self._state, step, split, size, _original(event, BatchEnd))
-        elif isinstance(event, events.Span):
+        elif kind is events.Span:
             self._publish_span(event)
         else:
             post_event(self._state.dispatcher, event)
@@ -194,6 +195,17 @@ def _whole(argument: str, value: Any) -> int:
 
 def _split(split: Any) -> str:
     return "train" if split == "train" else checks.label("split", split, "val")
+
+
+def _kind_of(event: object) -> type | None:
+    """Which of the recorded types it is, or is a subclass of."""
+    kind = type(event)
+    if kind is Metric or kind is StepStart or kind is BatchEnd:
+        return kind
+    for kind in (Metric, StepStart, BatchEnd, events.Span):
+        if isinstance(event, kind):
+            return kind
+    return None
 
 
 def _original(event: Any, kind: type) -> object:

@@ -9,8 +9,11 @@ from dataclasses import dataclass, field
 
 from evbus._core.text import suggest
 from evbus._subscribers.meters import Meters, Window, weight_of
+from evbus._values import rules
 from evbus._values.names import Names
-from evbus._values.points import combined
+from evbus._values.points import combined, new_point, reduced
+
+_MEAN = rules.rule("mean", "mean")
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,15 +64,15 @@ class MeterView(Mapping[str, Meter]):
 def _snapshot(window: Window | None) -> Meter:
     points = window.points() if window else []
     total, run_weight = window.totals() if window else (0.0, 0.0)
-    finite, mean, weight = [], math.nan, 0.0
-    for point in points:
-        if math.isfinite(point.value):
-            finite.append(point.value)
-            mean = combined("mean", mean, weight, point.value, weight_of(point))
-            weight += weight_of(point)
+    weighed = [
+        new_point(point.series, _MEAN, point.value, weight_of(point))
+        for point in points
+        if math.isfinite(point.value)
+    ]
+    finite = [point.value for point in weighed]
     return Meter(
         last=points[-1].value if points else math.nan,
-        mean=mean if weight else math.nan,
+        mean=reduced(weighed).value if any(point.weight for point in weighed) else math.nan,
         min=min(finite, default=math.nan),
         max=max(finite, default=math.nan),
         nonfinite=len(points) - len(finite),

@@ -6,7 +6,6 @@ import math
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Final, NamedTuple
 
@@ -15,6 +14,7 @@ import numpy as np
 from evbus._core.checks import MAX_STEP
 from evbus._rundir.arrays import Floats, Ints
 from evbus._rundir.scan import Progress, Scan
+from evbus._rundir.series import Series
 from evbus._rundir.view import View
 from evbus._values.points import RESERVED_KEYS
 
@@ -124,18 +124,6 @@ class _Axis:
 
 def _rises(steps: Floats) -> bool:
     return bool((steps[1:] > steps[:-1]).all())
-
-
-@dataclass(frozen=True, slots=True)
-class Series:
-    """One name's points in step order, one to a step. Times are Unix seconds."""
-
-    steps: list[int]
-    times: list[float]
-    values: list[float]
-
-    def __len__(self) -> int:
-        return len(self.steps)
 
 
 class Columns(Mapping[str, Series]):

@@ -13,7 +13,7 @@ _LINE_START: Final = b'}\n{"_step":'
 
 
 class LineEncoder:
-    """orjson prints the numbers of many rows in one call, and another puts the keys between them."""
+    """orjson prints the numbers of many rows in one call, and another puts in the keys."""
 
     def __init__(self, attempt: int) -> None:
         self._attempt = attempt

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from evbus._core.events import Alert
 from evbus._core.text import suggest
-from evbus._rundir.columns import Columns, Series
+from evbus._rundir.series import Series
 
 if TYPE_CHECKING:
     import pandas
+
+    from evbus._rundir.columns import Columns
 
 
 class History(Mapping[str, Series]):

@@ -8,10 +8,9 @@ cdef class KeySet:
     cdef readonly list keys, columns
     cdef readonly Rule rule
     cdef readonly bint has_rates
-    @cython.locals(index=Py_ssize_t, numbers=list)
+    @cython.locals(index=Py_ssize_t, numbers=list, keys=list)
     cpdef list read(self, dict values)
 
-@cython.locals(first=str, second=str)
 cdef bint _is_same(key, known)
 
 @cython.final

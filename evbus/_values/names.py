@@ -94,10 +94,12 @@ class KeySet:
 
     def read(self, values: dict[Any, Any]) -> list[float] | None:
         """A number for each column, if these are the keys and each value can be read at once."""
+        if len(values) != len(self.keys):
+            return None
         numbers: list[Any] = [None] * len(self.columns)
-        index = 0
+        keys, index = self.keys, 0
         for key, value in values.items():
-            if index == len(self.keys) or not _is_same(key, self.keys[index]):
+            if index == len(keys) or (key is not keys[index] and not _is_same(key, keys[index])):
                 return None
             number = value if type(value) is float else number_or_none(value)
             if number is None:
@@ -107,15 +109,11 @@ class KeySet:
             else:
                 numbers[index] = number
             index += 1
-        return numbers if index == len(self.keys) else None
+        return numbers if index == len(keys) else None
 
 
 def _is_same(key: Any, known: Any) -> bool:
-    if type(key) is not str or type(known) is not str:
-        return key is known
-    first: str = key
-    second: str = known
-    return first == second
+    return type(key) is str and type(known) is str and key == known
 
 
 class Prefix:

@@ -18,7 +18,7 @@ from evbus._subscribers.meters import Meters
 
 _FIRST_S: Final = 5.0
 _EVERY_S: Final = 30.0
-_MAX_BREAK_NAMES: Final = 1_000  # further ones count as "other"
+_MAX_BREAK_NAMES = 1_000  # further ones count as "other"
 
 
 class Diagnosis(NamedTuple):
