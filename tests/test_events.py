@@ -1,8 +1,11 @@
 import concurrent.futures
 import contextlib
 import dataclasses
+import signal
+import sys
 import threading
 import time
+import traceback
 
 import anyio
 import pytest
@@ -12,6 +15,7 @@ import evbus
 from evbus._bus import reply
 from evbus._core.clock import Deadline
 from evbus.testing import CaptureSink
+from tests.children import until
 
 
 class Saved(evbus.Event):
@@ -261,3 +265,73 @@ def test_a_runs_last_event_says_how_it_ended(make_run, error, status, said):
             raise error
     assert seen[-1] == evbus.RunEnded(status=status, error=said, step=3)
     assert sum(isinstance(event, evbus.RunEnded) for event in seen) == 1
+
+
+def test_a_finalizer_on_the_bus_thread_cannot_make_it_wait_for_itself(run, points):
+    errors = []
+
+    def finalizer():  # the garbage collector runs these on whichever thread it finds itself
+        try:
+            run.flush(5)
+        except RuntimeError as error:
+            errors.append(str(error))
+
+    run._state.dispatcher.call(finalizer)
+    run.log({"a": 1})
+    assert points(run) == {"a": {0: 1}}
+    assert "__del__" in errors[0]
+
+
+def test_an_endless_chain_of_events_is_cut_at_the_end_with_a_word(bus, capsys):
+    bus.on(Saved)(lambda event: bus.publish(event))
+    bus.publish(Saved(path="a"))
+    bus.close()
+    assert "still being published at the end" in capsys.readouterr().err
+
+
+def test_a_slow_sink_gets_no_note_after_its_close(make_run):
+    calls, has_printed = [], threading.Event()
+
+    class Slow(evbus.Sink):
+        def write(self, rows):
+            pass
+
+        def note(self, note):
+            calls.append(note.kind)
+            if note.kind == "end":
+                has_printed.wait(30)
+
+        def close(self):
+            calls.append("close")
+
+    def say_goodbye(event):
+        run.print("goodbye")
+        run._state.dispatcher.ask(lambda: None).result(30)
+        has_printed.set()
+
+    with make_run(sinks=[Slow()]) as run:
+        run.on(evbus.RunEnded)(say_goodbye)
+    assert calls[-2:] == ["end", "close"]
+
+
+def test_an_exit_while_closing_still_ends_the_run(make_run, tmp_path):
+    def leave(*_):
+        raise SystemExit(143)
+
+    run, has_left, main = make_run(), threading.Event(), threading.main_thread().ident
+
+    @run.on(evbus.Metric)
+    def hold_up(event):
+        until(lambda: "_settle" in str(traceback.extract_stack(sys._current_frames()[main])))
+        signal.pthread_kill(main, signal.SIGUSR1)
+        has_left.wait(30)
+
+    earlier = signal.signal(signal.SIGUSR1, leave)
+    try:
+        run.log({"a": 1})
+        with pytest.raises(SystemExit):
+            run.close()
+    finally:
+        has_left.set()
+        signal.signal(signal.SIGUSR1, earlier)
+    assert evbus.read(tmp_path).status == "interrupted"

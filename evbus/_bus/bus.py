@@ -119,13 +119,16 @@ class Bus:
 
     def _settle(self, deadline: Deadline) -> None:
         """Flush until the user's subscribers publish nothing more for each other."""
-        for _ in range(_MAX_HOPS if self._subscriptions else 0):
+        if not self._subscriptions:
+            return
+        for _ in range(_MAX_HOPS):
             workers = [each.worker for each in self._subscriptions]
             offered = sum(worker.offered for worker in workers)
             self._flush(deadline, workers)
             answer(self._dispatcher.ask(lambda: None), deadline)
             if offered == sum(worker.offered for worker in workers):
                 return
+        self._report("dropped", "events were still being published at the end; some may be lost")
 
     def _end_subscriptions(self, deadline: Deadline) -> None:
         self._has_ended = True
@@ -143,10 +146,10 @@ class Bus:
         ]
 
     def _refuse_own_workers(self, call: str) -> None:
-        if caller.serves(self):
+        if caller.serves(self) or self._dispatcher.is_own_thread():
             raise RuntimeError(
                 f"{call}() would wait for the sink or subscriber that calls it; "
-                "set a flag there, and call it from the training loop"
+                "there, and in a __del__, set a flag, and call it from the training loop"
             )
 
     def _disown(self, on_discard: Callable[[], None] | None = None) -> None:

@@ -14,6 +14,7 @@ from typing import Any, Final, TypeVar
 
 import anyio
 
+from evbus._bus import caller
 from evbus._bus.compact import PUBLIC_TYPES, Compact, MediaLogged
 from evbus._bus.internal import Drained, Pending, Report, Subscriber, Tick
 from evbus._bus.reply import Reply
@@ -140,6 +141,9 @@ class Dispatcher:
         self.wake()
         return call.future
 
+    def is_own_thread(self) -> bool:
+        return threading.current_thread() is self._thread
+
     def wake(self) -> None:
         if self._ring is not None:
             with contextlib.suppress(RuntimeError):  # the event loop has ended
@@ -184,7 +188,7 @@ class Dispatcher:
             self._discard()
         elif self._load <= _CAPACITY and not self._is_behind:
             self._time_call(event)
-        elif not self.waits_for_device and threading.current_thread() is not self._thread:
+        elif not (self.waits_for_device or caller.serves_anyone() or self.is_own_thread()):
             self._sleep()
 
     def _time_call(self, event: object) -> None:

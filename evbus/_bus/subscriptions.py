@@ -17,6 +17,7 @@ from evbus._core.events import Event
 
 _EVENT_BYTES: Final = 128
 _VALUE_BYTES: Final = 32
+_MAX_WEIGHED: Final = 1000  # items
 
 
 class Subscription:
@@ -95,11 +96,11 @@ def _public(event: Event | Compact) -> Event:
 
 
 def _weigh(event: Event) -> int:
-    """Roughly the bytes that a queued event keeps alive: its fields, and their own items."""
+    """Roughly the bytes that a queued event keeps alive: its fields, and the items in them."""
     fields = list(getattr(event, "__dict__", {}).values())
-    for field in fields[:]:
-        if type(field) in (dict, OrderedDict, list, tuple):
-            fields += list(field.values() if isinstance(field, dict) else field)[:1000]
+    for field in fields:  # which grows, so that nested items count too
+        if type(field) in (dict, OrderedDict, list, tuple) and len(fields) < _MAX_WEIGHED:
+            fields += list(field.values() if isinstance(field, dict) else field)[:_MAX_WEIGHED]
     sizes = (getattr(type(field), "nbytes", None) and field.nbytes for field in fields)
     try:
         return _EVENT_BYTES + sum(map(sys.getsizeof, fields)) + sum(filter(None, sizes))

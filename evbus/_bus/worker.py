@@ -33,6 +33,7 @@ _LAST_MEDIA_S = 10.0  # so that there is time left for the sink's `close`
 # never waits for one that is slow by itself, or whose call has stalled.
 _BEHIND_BYTES = 4 * 1024 * 1024
 _QUICK_S_PER_BYTE: Final = 1e-7  # about 5 µs a value
+_ITEM_BYTES: Final = 1000  # for the pace of items that are handled one by one, whatever their size
 _STALLED_S: Final = 0.02
 _STALLED_IN_A_FLOOD_S: Final = 2.0  # such a loop may also outrun a healthy disk
 
@@ -191,7 +192,9 @@ class Worker:
             self.done += is_done
             self._failed += not is_done
             self._one_by_one += 1
-            self.moved_at = time.monotonic()
+            now = time.monotonic()
+            self._paces.append((now - (self.moved_at or now)) / _ITEM_BYTES)
+            self.moved_at = now
 
     def _serve(self) -> None:
         with self._caller:
@@ -242,7 +245,7 @@ class Worker:
             self.count_error(f"raised in {job.name}(): {text.located(error)}")
             self._fail(queue, error, receipts)
         else:
-            if job.count:
+            if job.count and not self._one_by_one:
                 self._paces.append((time.monotonic() - began) / job.nbytes)
             if job.is_required and self._closing:  # a slow start must not use up the media's time
                 self._closing = Deadline(_LAST_MEDIA_S)

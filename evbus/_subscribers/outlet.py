@@ -65,7 +65,7 @@ class Outlet:
     def note(self, note: Note) -> None:
         if self._takes_notes and not self._is_closed:
             nbytes = _JOB_BYTES + len(note.text)
-            job = Job("note", self._sink.note, note, 0, nbytes, self.notes_patience)
+            job = Job("note", self._note, note, 0, nbytes, self.notes_patience)
             job.follows_media = note.kind in _AFTER_MEDIA
             self.worker.offer(job)
 
@@ -124,6 +124,9 @@ class Outlet:
 
     def _mark_open(self, _: None) -> None:
         self._is_open = True
+
+    def _note(self, note: Note) -> Any:
+        return None if self._is_closed else self._sink.note(note)
 
     def _note_extra(self, note: Note) -> Any:
         self._waiting.discard(note.kind)
