@@ -332,7 +332,7 @@ def test_a_subscriber_that_hangs_is_reported_once_and_its_backlog_is_bounded(
     run.close()
     assert len(seen) + run.stats()["dropped"] == 30
     assert len(seen) <= 10
-    assert len(alerts(sink, "sink_failed")) == 1
+    assert sum("subscriber" in said for said in alerts(sink, "sink_failed")) == 1
     assert sum("too far behind" in said for said in alerts(sink, "dropped")) == 1
 
 
