@@ -207,7 +207,7 @@ def test_sigterm_ends_native_code_unless_it_holds_the_gil_on_any_python(launch):
     until(lambda: not held.session() + released.session())
 
 
-def test_a_run_that_prints_to_a_file_starts_no_process_on_any_python(launch):
+def test_a_run_that_prints_to_a_file_starts_no_process(launch):
     program = launch("""
         run = train(evbus.Run("run"))
         run.flush(), ready(), idle()
