@@ -5,13 +5,16 @@ cdef Py_ssize_t _BLOCK
 
 @cython.final
 cdef class Held:
-    cdef readonly Point point
-    cdef readonly double time
+    cdef public Point point
+    cdef public double time
     cdef public double interval
     cdef public bint is_alone
     cdef public str kind
     cpdef bint is_apart(self)
     cpdef absorb(self, Held later)
+
+@cython.locals(held=Held)
+cpdef Held hold(Point point, double time)
 
 @cython.final
 cdef class Spikes:
@@ -20,7 +23,7 @@ cdef class Spikes:
     cdef bint _has_noise
     cpdef bint is_spike(self, double value, double following)
     cpdef remember(self, double value)
-    @cython.locals(ups=int, downs=int, index=Py_ssize_t)
+    @cython.locals(ups=int, downs=int, index=Py_ssize_t, before=double, after=double, value=double)
     cdef _take_baseline(self, list block)
 
 @cython.final

@@ -7,6 +7,11 @@ from typing import Final
 
 from evbus._values.points import Point, is_finite, merged
 
+try:
+    import cython
+except ModuleNotFoundError:
+    from evbus._core import no_cython as cython
+
 _MEASURED: Final = ("time/", "rate/", "system/")  # they leap when the machine is busy: no spikes
 
 # Each block of a name's values is the baseline of the next, which takes one short sort.
@@ -19,16 +24,20 @@ _GROWTH: Final = 1.5
 _RETURN: Final = 0.85
 
 
+@cython.no_gc  # a fast loop makes thousands, which would set off the garbage collector
+@cython.freelist(64)
+@cython.cclass
 class Held:
     """A point, or several that are reduced to one, which the sink does not have yet."""
 
-    def __init__(self, point: Point, time: float) -> None:
-        self.point = point
-        self.time = time
-        self.interval = 0.0
-        self.is_alone = False  # a whole interval has passed since the point before it
-        # `vital` for a first, last, evaluation or first non-finite point; `spike`; or `ordinary`.
-        self.kind = "ordinary"
+    __slots__ = ("interval", "is_alone", "kind", "point", "time")
+
+    point: Point
+    time: float
+    interval: float
+    is_alone: bool  # a whole interval has passed since the point before it
+    # `vital` for a first, last, evaluation or first non-finite point; `spike`; or `ordinary`.
+    kind: str
 
     def is_apart(self) -> bool:
         return self.is_alone or self.kind != "ordinary"
@@ -36,6 +45,16 @@ class Held:
     def absorb(self, later: Held) -> None:
         self.point = merged(self.point, later.point)
         self.time = later.time
+
+
+def hold(point: Point, time: float) -> Held:
+    held = Held.__new__(Held)
+    held.point = point
+    held.time = time
+    held.interval = 0.0
+    held.is_alone = False
+    held.kind = "ordinary"
+    return held
 
 
 class Spikes:
@@ -69,8 +88,9 @@ class Spikes:
     def _take_baseline(self, block: list[float]) -> None:
         ups = downs = 0
         for index in range(1, _BLOCK):
-            ups += block[index] > block[index - 1]
-            downs += block[index] < block[index - 1]
+            before, after = block[index - 1], block[index]
+            ups += after > before
+            downs += after < before
         self._has_noise = min(ups, downs) > _TRIMMED
         numbers = sorted([value for value in block if value == value])
         numbers += [math.nan] * (_BLOCK - len(numbers))

@@ -2,7 +2,7 @@ cimport cython
 from evbus._values.points cimport Point
 from evbus._values.rows cimport StepRow
 from evbus.sinks._throttle.budget cimport Queue
-from evbus.sinks._throttle.curve cimport Curve, Held
+from evbus.sinks._throttle.curve cimport Curve, Held, hold
 from evbus.sinks._throttle.intervals cimport Intervals
 
 @cython.final
@@ -12,6 +12,7 @@ cdef class Throttle:
     cdef object _per_name, _budget, _clock
     cdef dict[str, Curve] _curves
     cdef double _most_out_of_turn
+    @cython.locals(row=StepRow, point=Point, curve=Curve, held=Held)
     cdef _hold(self, list[StepRow] rows, double now)
 
 @cython.locals(held=Held, lap=Py_ssize_t, last=cython.longlong)

@@ -13,7 +13,7 @@ from evbus._values.rows import StepRow, row_of
 from evbus.sinks._base import Row
 from evbus.sinks._rows import Rows, media_rows, step_rows
 from evbus.sinks._throttle.budget import Budget, Queue
-from evbus.sinks._throttle.curve import Curve, Held
+from evbus.sinks._throttle.curve import Curve, Held, hold
 from evbus.sinks._throttle.intervals import Intervals
 
 # A name is quiet after this long and this many of its own gaps, so slow steps are still thinned.
@@ -88,7 +88,8 @@ class Throttle:
             if row.is_provisional:  # it comes again when it is whole
                 continue
             self._intervals.begin_row(row)
-            for point in row.points:
+            for place in range(row.size):
+                point = row.point(place)
                 curve = self._curves.get(point.series.name)
                 if curve is None:
                     curve = self._curves[point.series.name] = Curve(point.series.name)
@@ -96,7 +97,7 @@ class Throttle:
                 if curve.heard_at != now:
                     curve.gap_s = max(now - curve.heard_at, curve.gap_s / 2)
                     curve.heard_at = now
-                held = Held(point, row.time)
+                held = hold(point, row.time)
                 self._intervals.place(curve, held)
                 curve.add(held, self._most_out_of_turn)
 
