@@ -20,7 +20,7 @@ DIRECTIVES = {
     "auto_pickle": False,
     "binding": False,
 }
-FLAGS = [] if os.name == "nt" else ["-g0", "-w", "-ffp-contract=off"]
+FLAGS = [] if os.name == "nt" else ["-g0", "-w", "-ffp-contract=off", "-fno-plt"]
 if FLAGS and "-O" not in os.environ.get("CFLAGS", ""):
     FLAGS.append("-O2")
 

@@ -29,13 +29,11 @@ class AppendFile:
 
     def append(self, data: bytes | bytearray) -> int:
         """Write all of `data` and give its offset, or raise with the file as it was."""
-        fd = self._current()
-        start = None
+        fd, start = self._current()
         try:
-            start = os.fstat(fd).st_size
             _write(fd, data)
         except OSError:
-            if start is not None and not _truncate(fd, start):
+            if not _truncate(fd, start):
                 self._torn = range(start, start + len(data) + 1)
             self.close()  # a stale handle stays stale
             raise
@@ -52,22 +50,25 @@ class AppendFile:
             with contextlib.suppress(OSError):
                 os.close(fd)
 
-    def _current(self) -> int:
-        """A descriptor of the file that is at `path` now."""
-        with contextlib.suppress(OSError):
-            if self._fd is not None and os.path.samestat(os.fstat(self._fd), self.path.stat()):
-                return self._fd
+    def _current(self) -> tuple[int, int]:
+        """A descriptor of the file that is at `path` now, and the file's size."""
+        if self._fd is not None:
+            with contextlib.suppress(OSError):
+                held = os.fstat(self._fd)
+                if os.path.samestat(held, os.stat(self.path)):
+                    return self._fd, held.st_size
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self._before_open()
         fd = os.open(self.path, _FLAGS, 0o666)
         try:
             self._mend(fd)
+            size = os.fstat(fd).st_size
         except OSError:
             os.close(fd)
             raise
         self.close()
         self._fd, self._torn = fd, None
-        return fd
+        return fd, size
 
     def _mend(self, fd: int) -> None:
         size = os.fstat(fd).st_size

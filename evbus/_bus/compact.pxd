@@ -52,4 +52,4 @@ cdef class MediaLogged(Compact):
     cdef readonly dict media
     cdef readonly long refused
 
-cpdef void stamp(Compact event, double time, LoopInfo in_pass)
+cpdef void stamp(Compact event, double time, LoopInfo in_pass) noexcept

@@ -274,15 +274,17 @@ class Dispatcher:
 
     async def _serve(self) -> None:
         # anyio's own way in from another thread blocks the caller, and asyncio's does not.
-        loop, bell = asyncio.get_running_loop(), anyio.Event()
-        self._ring = lambda: loop.call_soon_threadsafe(lambda: bell.set())
+        # Its timers also cost a tenth of a cancel scope, and this loop wakes with cold caches.
+        loop, bell = asyncio.get_running_loop(), asyncio.Event()
+        self._ring = lambda: loop.call_soon_threadsafe(bell.set)
         self._started.set_result(None)
         next_tick = Deadline(_TICK_S)
         while not self.is_stopped:
             is_polling = self.waits_for_device and self._awaited
-            with anyio.move_on_after(_POLL_S if is_polling else next_tick.left_s):
-                await bell.wait()
-            bell = anyio.Event()
+            timer = loop.call_later(_POLL_S if is_polling else next_tick.left_s, bell.set)
+            await bell.wait()
+            bell.clear()
+            timer.cancel()
             is_due = next_tick.passed
             if is_due:
                 next_tick = Deadline(_TICK_S)
@@ -305,6 +307,7 @@ class Dispatcher:
                 break
             if left > 0 and not (self._awaited or self._sleepers):
                 await anyio.sleep(_REST_S)
+        self.emit(Drained())
         self._is_draining = False
 
     def _dispatch_slice(self, most: int) -> int:
@@ -327,7 +330,6 @@ class Dispatcher:
             if done % 64 == 0 and time.perf_counter() > until:
                 break
         del queue[:done]
-        self.emit(Drained())
         return done
 
     def _dispatch_first(self) -> None:

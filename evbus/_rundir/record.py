@@ -71,7 +71,7 @@ class Record(Sink):
         path = self._directory / lines.draft_name(self.attempt)
         if rows:
             self._metrics.append(b"")  # which puts back a directory that was removed
-            manifest.replace(path, self._encoder.encode(rows), durable=False)
+            manifest.replace(path, bytes(self._encoder.encode(rows)), durable=False)
         else:
             path.unlink(missing_ok=True)
 

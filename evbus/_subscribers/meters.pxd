@@ -10,7 +10,7 @@ cdef class Window:
     cdef Py_ssize_t _size, _at
     cdef double _weight, _total
     @cython.locals(counted=double, at=Py_ssize_t)
-    cdef void add(self, Column column, long long step, double value, double weight)
+    cdef add(self, Column column, long long step, double value, double weight)
 
 @cython.final
 cdef class Meters:

@@ -33,10 +33,11 @@ class Window:
         if not self.count:
             self.count = 1
         elif step != self._ring[at + 2]:
-            if is_finite(self._ring[at]):
+            before = self._ring[at]
+            if before - before == 0.0:  # it is finite
                 counted = self._ring[at + 1] if self.column.rule.is_mean else 1.0
                 self._weight += counted
-                self._total += self._ring[at] * counted
+                self._total += before * counted
             at = 0 if at + 3 == 3 * self._size else at + 3
             if at == len(self._ring):
                 self._grow()
@@ -114,12 +115,14 @@ class Meters:
         for row in rows:
             for place in range(row.size):
                 column = row.columns[place]
+                value = row.block.values[row.start + place]
+                weight = row.block.weights[row.start + place]
                 while column.index >= len(self._windows):
                     self._windows.append(None)  # type: ignore[arg-type]
                 window = self._windows[column.index]
-                if window is None:
+                if window is None:  # other threads must not see it before it has a point
                     window = Window(column, row.step, self.size)
-                    window.add(column, row.step, row.value(place), row.weight(place))
+                    window.add(column, row.step, value, weight)
                     self._windows[column.index] = window
                 else:
-                    window.add(column, row.step, row.value(place), row.weight(place))
+                    window.add(column, row.step, value, weight)

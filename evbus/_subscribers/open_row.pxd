@@ -16,9 +16,9 @@ cdef class OpenRow:
     cdef long long _batches, _batches_sent
     cdef double _data_s, _model_s, _samples
     cpdef restart(self, long long step)
-    cpdef void touch(self, double time)
+    cpdef void touch(self, double time) noexcept
     cpdef add_batch(self, BatchEnded event)
     @cython.locals(batches=double)
     cpdef StepRow news(self, RowWriter writer)
 
-cdef void _divide(RowWriter writer, Column column, double total, double divisor)
+cdef _divide(RowWriter writer, Column column, double total, double divisor)

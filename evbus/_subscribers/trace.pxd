@@ -13,7 +13,7 @@ cdef class Trace(Taker):
     cdef double _to_unix
     @cython.locals(span=SpanEnded, batch=BatchEnded, step=StepBegan)
     cdef take(self, event)
-    cdef void _keep(self, Compact event, int kind, name, double seconds)
+    cdef _keep(self, Compact event, int kind, name, double seconds)
 
 @cython.locals(numbers=cython.double[::1], origin=double, index=Py_ssize_t, at=Py_ssize_t)
 cpdef bytes _encode(cells, list names, Py_ssize_t first, double to_unix, double now)

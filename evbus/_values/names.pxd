@@ -3,6 +3,9 @@ from evbus._values.points cimport Column, Series
 from evbus._values.rules cimport Rule
 from evbus._values.scalars cimport number_or_none
 
+cdef extern from "Python.h":
+    void untrack "PyObject_GC_UnTrack" (object container)
+
 @cython.final
 cdef class KeySet:
     cdef readonly list keys, columns

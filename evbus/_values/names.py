@@ -14,6 +14,14 @@ from evbus._values.points import EVALUATION_PREFIXES, RESERVED_KEYS, Column, Ser
 from evbus._values.rules import Rule
 from evbus._values.scalars import number_or_none
 
+try:
+    import cython
+except ModuleNotFoundError:
+    from evbus._core import no_cython as cython
+
+if not cython.compiled:  # compiled code gets this from the .pxd
+    from evbus._core.no_cython import untrack
+
 ETA: Final = "time/eta"
 
 MAX_NAMES = 20_000
@@ -97,6 +105,7 @@ class KeySet:
         if len(values) != len(self.keys):
             return None
         numbers: list[Any] = [None] * len(self.columns)
+        untrack(numbers)  # thousands of these wait in the queue, and floats form no cycle
         keys, index = self.keys, 0
         for key, value in values.items():
             if index == len(keys) or (key is not keys[index] and not _is_same(key, keys[index])):

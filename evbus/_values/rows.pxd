@@ -5,7 +5,7 @@ cdef long long _STEP_BITS
 
 @cython.final
 cdef class Block:
-    cdef double[::1] cells
+    cdef double[::1] values, weights
     cdef Py_ssize_t capacity, used
 
 @cython.final
@@ -30,9 +30,9 @@ cdef class RowWriter:
     cdef Block _block
     cdef list _columns
     cdef bint _are_columns_new, _is_finite
-    cpdef void begin(self, Py_ssize_t most)
+    cpdef begin(self, Py_ssize_t most)
     @cython.locals(size=Py_ssize_t, block=Block)
-    cpdef void add(self, Column column, double value, double weight)
+    cpdef add(self, Column column, double value, double weight)
     cpdef StepRow end(self, long long step, double time, str kind)
     @cython.locals(row=StepRow)
     cdef StepRow _end(self, long long step, double time, str kind)

@@ -25,10 +25,11 @@ _BLOCK_POINTS: Final = 1024
 
 
 class Block:
-    """Points, each as its value and then its weight."""
+    """The values and weights of several rows, one row after another."""
 
     def __init__(self, points: int) -> None:
-        self.cells = array("d", bytes(16 * points))
+        self.values = array("d", bytes(8 * points))
+        self.weights = array("d", bytes(8 * points))
         self.capacity = points
         self.used = 0
 
@@ -50,17 +51,17 @@ class StepRow:
     columns: list[Column]
     size: int
     block: Block
-    start: int  # among the block's cells
+    start: int  # of its points, in the block
     is_finite: bool  # all its values are
     ranks: int  # how many ranks are in it if some are lacking, else 0
     is_partial: bool  # `flush` sent it in the middle of its step
     is_provisional: bool  # `flush` sent it while it was waiting for other ranks
 
     def value(self, place: int) -> float:
-        return self.block.cells[self.start + 2 * place]
+        return self.block.values[self.start + place]
 
     def weight(self, place: int) -> float:
-        return self.block.cells[self.start + 2 * place + 1]
+        return self.block.weights[self.start + place]
 
     def point(self, place: int) -> Point:
         column = self.columns[place]
@@ -110,8 +111,8 @@ class RowWriter:
             self._are_columns_new = True
         if self._are_columns_new:
             self._columns.append(column)
-        block.cells[2 * (block.used + size)] = value
-        block.cells[2 * (block.used + size) + 1] = weight
+        block.values[block.used + size] = value
+        block.weights[block.used + size] = weight
         self._size = size + 1
         if value - value != 0.0:
             self._is_finite = False
@@ -132,7 +133,7 @@ class RowWriter:
         row.columns = self._columns
         row.size = self._size
         row.block = self._block
-        row.start = 2 * self._block.used
+        row.start = self._block.used
         row.is_finite = self._is_finite
         row.ranks = 0
         row.is_partial = row.is_provisional = False

@@ -15,13 +15,12 @@ cdef class Totals:
     cdef Py_ssize_t size
     cdef list _unweighed
     @cython.locals(total=Total)
-    cpdef void add(self, Column column, double value, double weight)
-    cpdef void add_all(self, list[Column] columns, list values, double weight)
-    cpdef void add_unweighed(self, list columns, list values)
+    cpdef add(self, Column column, double value, double weight)
+    cpdef add_all(self, list[Column] columns, list values, double weight)
+    cpdef add_unweighed(self, list columns, list values)
     cpdef bint weigh(self, double weight)
     @cython.locals(copy=Totals)
     cpdef Totals weighed(self)
-    cpdef void mark_sent(self)
-    cpdef void clear(self)
+    cpdef mark_sent(self)
+    cpdef clear(self)
     cdef Total _new_total(self, Column column)
-    cdef void _use(self, Total total)

@@ -35,7 +35,10 @@ class Totals:
         if total.column is not column:
             total.column = column
         if not total.is_used:
-            self._use(total)
+            if self.size == len(self.order) or self.order[self.size] is not total:
+                self.order[self.size : self.size + 1] = [total]
+            self.size += 1
+            total.is_used = True
             total.value = value
             total.weight = weight
         elif column.rule.is_logged:
@@ -106,11 +109,3 @@ class Totals:
             self._by_series.append(None)  # type: ignore[arg-type]
         total = self._by_series[column.index] = Total(column)
         return total
-
-    def _use(self, total: Total) -> None:
-        if self.size == len(self.order):
-            self.order.append(total)
-        elif self.order[self.size] is not total:
-            self.order[self.size] = total
-        self.size += 1
-        total.is_used = True

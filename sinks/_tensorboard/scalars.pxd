@@ -41,11 +41,10 @@ cdef class ScalarEncoder:
     @cython.locals(tag=Tag)
     cdef bint _move_on(self, StepRow row)
 
-@cython.locals(varint=uint64, byte=uint64, index=int)
-cpdef uint64 _padded(long long number, int width)
+cdef uint64 _spread(uint64 bits) noexcept
 @cython.locals(
     floats=cython.float[::1], words=cython.uint[::1], time=cython.double[::1],
     time_words=cython.uint[::1], at=Py_ssize_t, start=Py_ssize_t, row=StepRow, blank=Blank,
-    step=uint64, top=uint64, crc=uint64,
+    step=uint64, crc=uint64,
 )
 cdef _fill(bytearray buffer, list[StepRow] rows, list[Blank] blanks)

@@ -46,12 +46,13 @@ class Tag:
 
 
 def _padded(number: int, width: int) -> int:
-    """A varint of `width` bytes, as a little-endian integer: seven bits in each, and "more"."""
-    varint = 0
-    for index in range(width):
-        byte = (number >> 7 * index) & 0x7F | (0x80 if index < width - 1 else 0)
-        varint |= byte << 8 * index
-    return varint
+    """A varint of two to five bytes, as a little-endian integer: seven bits in each, and "more"."""
+    return _spread(number) | 0x80808080 >> 8 * (5 - width)
+
+
+def _spread(bits: int) -> int:
+    """The lowest 28 bits, seven to a byte."""
+    return bits & 0x7F | bits << 1 & 0x7F00 | bits << 2 & 0x7F0000 | bits << 3 & 0x7F000000
 
 
 class Blank:
@@ -129,7 +130,8 @@ class ScalarEncoder:
             if row.step <= tag.last:
                 return False
         for tag in tags:
-            tag.first = min(tag.first, row.step)
+            if row.step < tag.first:
+                tag.first = row.step
             tag.last = row.step
         return True
 
@@ -153,18 +155,17 @@ def _fill(buffer: bytearray, rows: list[StepRow], blanks: list[Blank]) -> None:
     at = 0
     for index in range(len(rows)):
         row, blank, start = rows[index], blanks[index], at
-        step = _padded(row.step, 8)
-        top = (row.step >> 56) & 0x7F | 0x80 | ((row.step >> 63) & 1) << 8
-        words[at + 3] = (step << 8 | 0x10) & _WORD
-        words[at + 4] = (step >> 24) & _WORD
-        words[at + 5] = step >> 56 | 0x80 | top << 8 | 0x09 << 24
+        step = row.step  # as a varint of ten bytes, between its key and the time's
+        words[at + 3] = _spread(step & 0x1FFFFF) << 8 | 0x80808010
+        words[at + 4] = _spread(step >> 21) | 0x80808080
+        words[at + 5] = _spread(step >> 49 & 0x7FFF) | 0x09008080
         time[0] = row.time
         words[at + 6] = time_words[0]
         words[at + 7] = time_words[1]
         at += 10
         for place in range(row.size):
             at += blank.tags[place].words
-            floats[at - 1] = row.value(place)
+            floats[at - 1] = row.block.values[row.start + place]
         crc = crc32c(buffer[4 * (start + _FRAME_WORDS) : 4 * at])
         words[at] = ((crc >> 15 | crc << 17) + _CRC_MASK) & _WORD
         at += 1

@@ -17,5 +17,5 @@ cdef class Spike:
     cdef list[Curve] _curves
     cdef _take_rows(self, list[StepRow] rows)
     @cython.locals(value=double, is_far=bint, is_ordinary=bint)
-    cdef void _follow(self, Curve curve, StepRow row, Py_ssize_t place)
+    cdef _follow(self, Curve curve, StepRow row, Py_ssize_t place)
     cdef bint _climb(self, Curve curve, Point point)

@@ -93,7 +93,7 @@ class Spike:
                     self._follow(curve, row, place)
 
     def _follow(self, curve: Curve, row: StepRow, place: int) -> None:
-        value = row.value(place)
+        value = row.block.values[row.start + place]
         if not (row.is_finite or is_finite(value)):
             value = math.nan
         rise = value - curve.last
@@ -101,14 +101,16 @@ class Spike:
         curve.was_up = rise > 0.0
         is_far = rise > _SUSPECT * curve.bar and curve.count >= _WARM_UP
         is_ordinary = not (is_far and self._climb(curve, row.point(place)))
-        curve.bar = max(curve.bar * _DECAY, curve.floor)
+        curve.bar *= _DECAY
+        if curve.bar < curve.floor:
+            curve.bar = curve.floor
         if is_ordinary and rise > curve.bar:
             curve.bar = rise
             curve.floor = max(curve.floor, _FLOOR * rise)
         curve.count += 1
         curve.before_last = curve.last
         curve.last = value
-        curve.last_weight = row.weight(place)
+        curve.last_weight = row.block.weights[row.start + place]
 
     def _climb(self, curve: Curve, point: Point) -> bool:
         """Judge a rise that is far above the bar. True if it is part of a spike."""

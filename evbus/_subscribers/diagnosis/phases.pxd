@@ -21,7 +21,7 @@ cdef class Place:
 @cython.final
 cdef class Tally:
     cdef readonly double total, longest
-    cdef void add(self, double seconds)
+    cdef void add(self, double seconds) noexcept
 
 @cython.final
 cdef class RankTimes:
@@ -36,6 +36,6 @@ cdef class Typical:
     cdef list _columns, _on_host, _on_device
     @cython.locals(host=RankTimes, device=RankTimes)
     cpdef take(self, rank, list[StepRow] rows)
-    cdef void _add(self, RankTimes times, StepRow row, list[Place] places)
+    cdef _add(self, RankTimes times, StepRow row, list[Place] places)
     @cython.locals(phase=Phase, places=list)
     cdef _find_places(self, list[Column] columns)
