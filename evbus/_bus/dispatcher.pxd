@@ -31,10 +31,10 @@ cdef class Dispatcher:
     cdef int _calls_seen
     cdef bint _is_behind, _is_draining
     cdef set _sleepers
-    cpdef bint post(self, event, Py_ssize_t load=*)
+    cpdef bint post(self, event, Py_ssize_t load=*) except? -1
     cpdef emit(self, event)
     cdef Route _route(self, kind)
     cdef _relieve(self, event)
     cdef _time_call(self, event)
     @cython.locals(done=Py_ssize_t, until=double)
-    cdef Py_ssize_t _dispatch_slice(self, Py_ssize_t most)
+    cdef Py_ssize_t _dispatch_slice(self, Py_ssize_t most) except? -1

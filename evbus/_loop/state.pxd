@@ -18,7 +18,7 @@ cdef class RunState:
     cdef public bint merges_all_ranks
     cdef set _reasons
     cdef long long _sets, _done
-    cpdef double clock(self)
+    cpdef double clock(self) except? -1
     cpdef drive(self)
     cpdef begin_next_at(self, long long step)
 
@@ -29,4 +29,4 @@ cdef class Timeline:
     cdef public double progress_at
     cdef public long long inner_step, inner_batches
     cdef public object thread, last_loop, device_times, scope, span
-    cpdef double training_time(self)
+    cpdef double training_time(self) except? -1

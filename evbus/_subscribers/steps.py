@@ -29,7 +29,7 @@ from evbus._values import rules
 from evbus._values.rows import RowWriter, StepRow
 
 _SPAN: Final = rules.rule("mean", "max", "duration")
-_BATCH_POINTS: Final = 4096  # go on together, while they are still in the CPU's cache
+_BATCH_POINTS: Final = 16_384  # go on together, and take a sink about a millisecond
 
 
 class StepReached:

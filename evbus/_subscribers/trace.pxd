@@ -17,4 +17,4 @@ cdef class Trace(Taker):
 
 @cython.locals(numbers=cython.double[::1], origin=double, index=Py_ssize_t, at=Py_ssize_t)
 cpdef bytes _encode(cells, list names, Py_ssize_t first, double to_unix, double now)
-cdef double _to_nanoseconds(double seconds)
+cdef double _to_nanoseconds(double seconds) except? -1

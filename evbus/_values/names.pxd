@@ -14,7 +14,7 @@ cdef class KeySet:
     @cython.locals(index=Py_ssize_t, numbers=list, keys=list)
     cpdef list read(self, dict values)
 
-cdef bint _is_same(key, known)
+cdef bint _is_same(key, known) except? -1
 
 @cython.final
 cdef class Prefix:

@@ -23,12 +23,12 @@ cdef class Point:
     cdef readonly Rule rule
     cdef public double value, weight
     cdef public long long step
-    cpdef bint is_evaluation(self)
+    cpdef bint is_evaluation(self) except? -1
 
 @cython.locals(point=Point)
 cpdef Point new_point(Series series, Rule rule, double value, double weight, long long step=*)
 cpdef bint is_finite(double value) noexcept
-cpdef double combined(str how, double a, double a_weight, double b, double b_weight)
+cpdef double combined(str how, double a, double a_weight, double b, double b_weight) except? -1
 cpdef Point merged(Point earlier, Point later)
 @cython.locals(point=Point, first=double, excess=double)
 cpdef Point reduced(list[Point] points)

@@ -40,4 +40,4 @@ cdef class RowWriter:
 @cython.locals(writer=RowWriter)
 cpdef StepRow row_of(long long step, double time, list[Point] points, str kind=*)
 @cython.locals(count=Py_ssize_t)
-cpdef Py_ssize_t count_points(list[StepRow] rows)
+cpdef Py_ssize_t count_points(list[StepRow] rows) except? -1

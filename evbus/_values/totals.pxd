@@ -18,7 +18,7 @@ cdef class Totals:
     cpdef add(self, Column column, double value, double weight)
     cpdef add_all(self, list[Column] columns, list values, double weight)
     cpdef add_unweighed(self, list columns, list values)
-    cpdef bint weigh(self, double weight)
+    cpdef bint weigh(self, double weight) except? -1
     @cython.locals(copy=Totals)
     cpdef Totals weighed(self)
     cpdef mark_sent(self)

@@ -39,7 +39,7 @@ cdef class ScalarEncoder:
     @cython.locals(blank=Blank)
     cdef Blank _blank_for(self, StepRow row)
     @cython.locals(tag=Tag)
-    cdef bint _move_on(self, StepRow row)
+    cdef bint _move_on(self, StepRow row) except? -1
 
 cdef uint64 _spread(uint64 bits) noexcept
 @cython.locals(

@@ -8,6 +8,6 @@ cdef class Queue:
     cdef public Py_ssize_t going
     cdef public bint is_crowded, is_stuck
     @cython.locals(count=Py_ssize_t)
-    cpdef Py_ssize_t count(self, str kind)
+    cpdef Py_ssize_t count(self, str kind) except? -1
     @cython.locals(index=Py_ssize_t, open_part=Py_ssize_t, parts=Py_ssize_t)
     cpdef squeeze(self, Py_ssize_t share)

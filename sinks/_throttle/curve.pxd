@@ -10,7 +10,7 @@ cdef class Held:
     cdef public double interval
     cdef public bint is_alone
     cdef public str kind
-    cpdef bint is_apart(self)
+    cpdef bint is_apart(self) except? -1
     cpdef absorb(self, Held later)
 
 @cython.locals(held=Held)
@@ -21,7 +21,7 @@ cdef class Spikes:
     cdef list _block
     cdef double _median, _reach, _previous
     cdef bint _has_noise
-    cpdef bint is_spike(self, double value, double following)
+    cpdef bint is_spike(self, double value, double following) except? -1
     cpdef remember(self, double value)
     @cython.locals(ups=int, downs=int, index=Py_ssize_t, before=double, after=double, value=double)
     cdef _take_baseline(self, list block)

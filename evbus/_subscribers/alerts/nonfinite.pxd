@@ -7,4 +7,4 @@ cdef class Nonfinite:
     cdef object _alert
     cdef set _bad, _reported
     cdef dict _newly_bad(self, list[StepRow] rows)
-    cdef bint _turns_bad(self, Point point)
+    cdef bint _turns_bad(self, Point point) except? -1

@@ -18,4 +18,4 @@ cdef class Spike:
     cdef _take_rows(self, list[StepRow] rows)
     @cython.locals(value=double, is_far=bint, is_ordinary=bint)
     cdef _follow(self, Curve curve, StepRow row, Py_ssize_t place)
-    cdef bint _climb(self, Curve curve, Point point)
+    cdef bint _climb(self, Curve curve, Point point) except? -1
