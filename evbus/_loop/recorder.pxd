@@ -9,6 +9,7 @@ from evbus._values.rules cimport Rule, parse
 from evbus._values.scalars cimport flatten
 
 cdef object _MAX_STEP
+cdef Rule _MEAN
 cdef Py_ssize_t _EVENT_LOAD
 
 @cython.final

@@ -26,6 +26,7 @@ from evbus._values.scalars import flatten
 _MAX_STEP: Final = checks.MAX_STEP
 _MAX_SPANS: Final = 1_000
 _EVENT_LOAD: Final = 24
+_MEAN: Final = parse("mean", None)
 
 
 class _Rest(NamedTuple):
@@ -53,7 +54,7 @@ class Recorder:
     ) -> None:
         scope = current(self._state)
         event = self._new_event(scope)
-        rule = parse(reduce, across)
+        rule = _MEAN if across is None and reduce is _MEAN.reduce else parse(reduce, across)
         prefix = scope.prefix if split is None else self._prefix(split)
         weight = None if n is None else scalars.weight(n, True)
         event.weight = scope.weight if weight is None else weight if type(weight) is float else 1.0

@@ -130,8 +130,7 @@ class Outlet:
 
     def _note_extra(self, note: Note) -> Any:
         self._waiting.discard(note.kind)
-        is_wanted = note.kind in self._wanted and self._takes_notes and not self._is_closed
-        return self._sink.note(note) if is_wanted else None
+        return self._note(note) if self._takes_notes and note.kind in self._wanted else None
 
     def _close(self, is_last: bool) -> Any:
         if self._is_closed or not (is_last or "losses" not in self._wanted):

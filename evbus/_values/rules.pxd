@@ -7,7 +7,6 @@ cdef class Rule:
     cdef readonly int code
     cdef public Rule as_evaluation
 
-cdef Rule _MEAN
 cdef dict[object, dict] _PARSED
 
 cpdef Rule parse(reduce, across)

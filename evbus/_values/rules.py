@@ -43,7 +43,6 @@ def rule(reduce: str, across: str, role: str = "logged", is_evaluation: bool = F
 for _each in ALL:
     _each.as_evaluation = rule(_each.reduce, _each.across, _each.role, True)
 
-_MEAN: Final = rule("mean", "mean")
 _PARSED: Final[dict[object, dict[object, Rule]]] = {
     reduce: {across: rule(reduce, across or reduce) for across in (None, *ACROSS)}
     for reduce in REDUCERS
@@ -52,8 +51,6 @@ _PARSED: Final[dict[object, dict[object, Rule]]] = {
 
 def parse(reduce: object, across: object) -> Rule:
     """The rule for the arguments of `log`."""
-    if across is None and reduce is _MEAN.reduce:
-        return _MEAN
     try:
         return _PARSED[reduce][across]
     except (KeyError, TypeError):
