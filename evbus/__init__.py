@@ -11,7 +11,7 @@ from evbus._core.version import VERSION as __version__
 from evbus._loop.current import count, log, span, timed
 from evbus._run.average import AverageMeter
 from evbus._run.run import Run
-from evbus._rundir import read
+from evbus._rundir import read, read_all
 from evbus.sinks import Note, Row, Sink
 
 __all__ = [
@@ -37,6 +37,7 @@ __all__ = [
     "count",
     "log",
     "read",
+    "read_all",
     "sinks",
     "span",
     "timed",

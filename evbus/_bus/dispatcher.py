@@ -274,7 +274,7 @@ class Dispatcher:
 
     async def _serve(self) -> None:
         # anyio's own way in from another thread blocks the caller, and asyncio's does not.
-        # Its timers also cost a tenth of a cancel scope, and this loop wakes with cold caches.
+        # Its timers also run less code than a cancel scope, and this loop wakes with cold caches.
         loop, bell = asyncio.get_running_loop(), asyncio.Event()
         self._ring = lambda: loop.call_soon_threadsafe(bell.set)
         self._started.set_result(None)

@@ -62,7 +62,7 @@ class Ranks:
         self._early: list[StepRow] = []  # in case this turns out to be rank 0 of a job
         self._early_room = _EARLY_POINTS
         self._identity = None if self._is_local else job.identity()
-        self._rank, self._world = self._identity[:2] if self._identity else (0, 1)
+        self.rank, self._world = self._identity[:2] if self._identity else (0, 1)
         if self._chosen and self._identity and self._identity.is_certain:
             _check_exist(self._chosen, self._world)
         ordinal = -1 if self._is_local else next(_ordinals)
@@ -81,11 +81,11 @@ class Ranks:
         }
 
     def start(self) -> None:
-        if self._rank == 0:
+        if self.rank == 0:
             self._output.open(self._directory, self._world, is_main=True)
         if self._identity:
             self._take_role(is_certain=self._identity.is_certain)
-            self._output.hold(self._rank > 0 and not self._identity.is_certain)
+            self._output.hold(self.rank > 0 and not self._identity.is_certain)
         self.review()
 
     def look_for_job(self) -> None:
@@ -101,7 +101,7 @@ class Ranks:
         self.look_for_job()
         if self._is_linked or (found := self._job) is None:
             return
-        self._is_linked, self._rank, self._world = True, found.rank, found.world
+        self._is_linked, self.rank, self._world = True, found.rank, found.world
         self._job = job.Job(found.rank, found.world, lambda: None)  # the link holds the store
         earlier = self.role
         if not isinstance(earlier, Follower if found.rank else Leader):
@@ -141,7 +141,7 @@ class Ranks:
 
     def _take_role(self, *, is_certain: bool) -> None:
         shared = self._emit, *self._where, self._run
-        if self._rank:
+        if self.rank:
             self.role = Follower(*shared, self._keep_own, is_certain=is_certain)
         else:
             self.role = Leader(*shared, self._report, self._names, self._chosen)
@@ -149,7 +149,7 @@ class Ranks:
     def _keep_own(self, reason: str) -> bool:
         if self._is_on_its_own():
             return True
-        folder = self._directory and self._directory / "ranks" / str(self._rank)
+        folder = self._directory and self._directory / "ranks" / str(self.rank)
         outcome = (
             f"keeps its own record in {folder}" if folder else "has nowhere to keep its points"
         )
@@ -157,7 +157,7 @@ class Ranks:
             self._output.open(folder, self._world, is_main=False)
         except (OSError, RuntimeError, ValueError) as error:
             folder, outcome = None, f"cannot keep its own record ({text.describe(error)})"
-        print_alert("rank_lost", text.one_line(f"rank {self._rank} {outcome}: {reason}"))
+        print_alert("rank_lost", text.one_line(f"rank {self.rank} {outcome}: {reason}"))
         return folder is not None
 
     def _is_on_its_own(self) -> bool:

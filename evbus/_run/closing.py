@@ -10,7 +10,7 @@ from typing import Final
 from evbus._bus.bus import Bus, print_alert
 from evbus._bus.internal import Drained
 from evbus._bus.reply import answer
-from evbus._core import text
+from evbus._core import cause
 from evbus._core.clock import Deadline
 from evbus._core.events import RunEnded
 from evbus._ranks.ranks import Ranks
@@ -107,17 +107,19 @@ class Closing:
         emit, role = self.bus._dispatcher.emit, self.ranks.role
         self._emit_ending()
         status = role.finish(status)
-        emit(Ended(status))
+        why = None
+        if error is not None and status != "finished":
+            why = cause.of_error(error, self.position.step, self.ranks.rank)
+        emit(Ended(status, why))
         emit(Drained())
-        cause = None if error is None or status == "finished" else text.describe(error)
         step = max(self.position.step, role.furthest())
-        self._ended = RunEnded(status=status, error=cause, step=step)
+        self._ended = RunEnded(status=status, error=why and cause.describe(why), step=step)
 
     def _tell_sinks(self) -> None:
         if self._ended is None or self._has_told_sinks:
             return
         emit, self._has_told_sinks = self.bus._dispatcher.emit, True
-        status, cause, step = self._ended.status, self._ended.error, self._ended.step
+        status, error, step = self._ended.status, self._ended.error, self._ended.step
         try:
             diagnosis, directory = self.diagnoser.last(), self.sinks.info.directory
             summary = summarise(
@@ -125,8 +127,8 @@ class Closing:
             )
             emit(Note("summary", step, summary))
         finally:
-            said = f"The run has ended as {status}" + (f": {cause}" if cause else ".")
-            emit(Note("end", step, said, {"status": status, "error": cause}))
+            said = f"The run has ended as {status}" + (f": {error}" if error else ".")
+            emit(Note("end", step, said, {"status": status, "error": error}))
             emit(self._ended)
             for outlet in self.sinks.outlets.values():
                 outlet.close_unless_last()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import TracebackType
@@ -27,6 +28,7 @@ F = TypeVar("F", bound=Callable[[Any], object])
 R = TypeVar("R", bound="Run")
 
 _STATUSES: Final = ("finished", "failed", "interrupted")
+_URL: Final = re.compile(r"://|^[a-zA-Z][\w+.-]+:[/\\]")  # a `Path` keeps one slash of the two
 _CELL_FLUSH_S: Final = 2.0
 _DEVICE_TIMES_S: Final = 3.0  # at the close. Values get longer, when the bus closes.
 
@@ -208,7 +210,7 @@ def _checked_directory(directory: object) -> Path | None:
         return None
     if not isinstance(directory, (str, os.PathLike)):
         raise TypeError(f"directory={directory!r} is not a path; pass one, or None for no files")
-    if not os.fspath(directory) or "://" in str(directory):
+    if not os.fspath(directory) or _URL.search(os.fsdecode(directory)):
         raise ValueError(
             f"directory={directory!r} is not a local folder; pass one, such as 'runs/first'"
         )

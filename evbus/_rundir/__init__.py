@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from evbus._rundir.history import History
+
+if TYPE_CHECKING:
+    from evbus._rundir.many import Runs
 
 
 def read(directory: str | os.PathLike[str], attempt: int | None = None) -> History:
@@ -15,3 +20,10 @@ def read(directory: str | os.PathLike[str], attempt: int | None = None) -> Histo
     from evbus._rundir.reader import load  # which loads NumPy, as `import evbus` must not
 
     return load(directory, attempt)
+
+
+def read_all(directory: str | os.PathLike[str]) -> Runs:
+    """Maps the relative path of each run below `directory` to what `read` gives, lazily."""
+    from evbus._rundir.many import Runs
+
+    return Runs(Path(directory).expanduser())

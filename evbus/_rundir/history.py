@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from evbus._core import cause
 from evbus._core.events import Alert
 from evbus._core.text import suggest
 from evbus._rundir.series import Series
@@ -29,6 +30,7 @@ class History(Mapping[str, Series]):
     ) -> None:
         self.config: dict[str, Any] = shown.get("config", {})
         self.status: str = shown.get("status", "killed")
+        self.error = cause.stored(shown.get("error"))
         self.alerts = alerts
         self._directory = directory
         self._series = series

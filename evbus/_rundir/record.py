@@ -14,6 +14,7 @@ from typing import Any, Final
 import orjson
 
 from evbus._core import text
+from evbus._core.cause import Cause
 from evbus._core.version import VERSION
 from evbus._rundir import encoder, lines, lock, manifest, trace
 from evbus._values.rows import StepRow
@@ -39,7 +40,8 @@ class Record(Sink):
         self.attempt = len(self._manifest["attempts"]) + 1
         self._this: dict[str, Any] = {"attempt": self.attempt, "started": time.time()}
         self._manifest["attempts"].append(self._this)
-        self._manifest.pop("diagnosis", None)  # the last attempt's
+        for key in ("diagnosis", "error"):  # the last attempt's
+            self._manifest.pop(key, None)
         lines.make_utf8(directory / lines.NAME)
         lines.make_utf8(directory / lines.ALERTS)
         self._encoder = encoder.LineEncoder(self.attempt)
@@ -86,9 +88,9 @@ class Record(Sink):
         """From any thread. It goes out with the next `save`."""
         self._set(diagnosis=diagnosis)
 
-    def finish(self, status: str) -> None:
+    def finish(self, status: str, cause: Cause | None) -> None:
         """From any thread. `close` saves it even if the rows before it cannot be written."""
-        self._set(status=status)
+        self._set(status=status, error=cause)
         self._this["ended"] = time.time()
 
     def close(self) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from evbus._core.cause import Cause
 from evbus._values.rows import StepRow
 from evbus.sinks._base import Note, Row
 
@@ -139,3 +140,4 @@ class Ended:
     """No more rows will come from any rank."""
 
     status: str
+    cause: Cause | None

@@ -54,7 +54,7 @@ class Files:
             self._offer(self._record.trace, event.encode, event.events)
 
     def _keep_status(self, event: Ended) -> None:
-        self._record.finish(event.status)
+        self._record.finish(event.status, event.cause)
         self._offer(self._record.save)
 
     def _offer(
