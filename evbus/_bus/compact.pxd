@@ -5,7 +5,9 @@ from evbus._values.totals cimport Totals
 @cython.final
 cdef class LoopInfo:
     cdef readonly long long number, step
-    cdef readonly object split, total
+    cdef public long long stride
+    cdef readonly object split
+    cdef public object total
     cdef readonly double began
     cdef public bint is_pass, drives, has_ended
     cdef public Column data_time, model_time, step_time, samples

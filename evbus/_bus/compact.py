@@ -29,10 +29,11 @@ class LoopInfo:
         self.number = number
         self.split = split
         self.step = step  # the current step when it began
-        self.total = total  # the steps of a training loop, or the batches of a pass
+        self.total = total  # how far a training loop takes the step, or the batches of a pass
         self.began = began
         self.is_pass = split != "train"
         self.drives = False  # it advances the step
+        self.stride = 1  # by so much
         # The columns of its times and its rate. None if the name was rejected.
         self.data_time: Column | None = None
         self.model_time: Column | None = None

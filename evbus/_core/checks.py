@@ -11,17 +11,23 @@ MAX_STEP: Final = 2**53 - 1  # what a double, and so any JSON reader, holds exac
 
 
 def whole(argument: str, value: Any, *, least: int) -> int:
-    """An int, or anything that stands for one: a NumPy integer, or a float such as 1e5."""
+    """A whole number of any numeric type, such as 1e5, a NumPy scalar or a tensor of one."""
     try:
-        if isinstance(value, bool):
-            raise TypeError
-        number = int(value) if isinstance(value, float) and value.is_integer() else value
-        number = operator.index(number)
-    except TypeError:
+        number = value if type(value) is int else _as_int(value)
+    except (TypeError, ValueError, ArithmeticError, RuntimeError):  # the last is torch's
         raise TypeError(f"{argument}={value!r} is not a whole number; pass an int") from None
     if not least <= number <= MAX_STEP:
         raise ValueError(f"{argument}={value!r} is out of range; pass {least} or more, below 2**53")
     return number
+
+
+def _as_int(value: Any) -> int:
+    number: Any = value.item() if hasattr(value, "item") else value
+    if isinstance(number, bool):
+        raise TypeError
+    if isinstance(number, numbers.Number) and number == (floor := math.floor(number)):  # type: ignore[call-overload]
+        return int(floor)
+    return operator.index(number)  # type: ignore[arg-type]
 
 
 def optional_whole(argument: str, value: object, *, least: int) -> int | None:

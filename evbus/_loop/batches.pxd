@@ -9,12 +9,12 @@ cdef double _UNKNOWN
 cdef class Iteration:
     cdef readonly Loop loop
     cdef RunState _state
-    cdef object _split, _size, _total, _items, _ahead
+    cdef object _split, _stride, _size, _total, _items, _ahead
     cdef long long _accumulate, _length, _position, _left_in_step
     cdef _begin(self, Loop loop, item)
     cdef Loop _open(self)
 
-cpdef Loop loop_for_batch(RunState state, split)
+cpdef Loop loop_for_batch(RunState state, split, long long stride)
 cpdef end_batch(Loop loop, original=*)
 cpdef start_by_hand(RunState state, long long step, split, original)
 cpdef end_by_hand(RunState state, long long step, split, double size, original)

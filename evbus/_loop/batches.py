@@ -23,6 +23,7 @@ class Iteration:
         state: RunState,
         split: str,
         accumulate: int,
+        stride: int,
         size: int | Callable[[Any], int] | None,
         length: int | None,
         total: int | None,
@@ -30,6 +31,7 @@ class Iteration:
         self._state = state
         self._split = split
         self._accumulate = accumulate
+        self._stride = stride
         self._size = size
         self._length = -1 if length is None else length
         self._total = total
@@ -80,8 +82,8 @@ class Iteration:
     def _open(self) -> Loop:
         total = self._total
         if total is not None and self._split == "train":
-            total = -(-total // self._accumulate)
-        return Loop(own_scope(self._state), self._split, total, True)
+            total = -(-total // self._accumulate) * self._stride
+        return Loop(own_scope(self._state), self._split, total, True, self._stride)
 
     def _with_lookahead(self) -> Iterator[Any]:
         for item in self._items:
@@ -91,7 +93,7 @@ class Iteration:
                 yield item
 
 
-def loop_for_batch(state: RunState, split: str) -> Loop:
+def loop_for_batch(state: RunState, split: str, stride: int) -> Loop:
     """The loop that consecutive batches of `split` share."""
     scope = own_scope(state)
     if split != "train":
@@ -102,6 +104,7 @@ def loop_for_batch(state: RunState, split: str) -> Loop:
     elif scope.parent is None:
         if scope.training is None:
             scope.training = Loop(scope, split, None, False)
+        scope.training.info.stride = stride
         scope.end_pass()
         return scope.training
     return Loop(scope, split, None, False)
@@ -138,7 +141,7 @@ def _open_batch(scope: Scope, split: str) -> Loop | None:
 
 
 def _begin_at(state: RunState, step: int, split: str, original: object) -> Loop:
-    loop = loop_for_batch(state, split)
+    loop = loop_for_batch(state, split, 1)
     if loop.info.drives:
         state.begin_next_at(step)
     loop.begin(_UNKNOWN, original)

@@ -1,10 +1,11 @@
 cimport cython
 from cpython.contextvars cimport get_value
-from evbus._bus.compact cimport BatchEnded, Compact, LoopInfo, StepBegan, stamp
+from evbus._bus.compact cimport BatchEnded, Compact, Logged, LoopInfo, StepBegan, stamp
 from evbus._loop.state cimport RunState, Timeline
 from evbus._values.names cimport Prefix
 
 cdef object _last_scope
+cdef long long _NEAR_STEPS
 
 cdef class Loop
 
@@ -21,17 +22,18 @@ cdef class Scope:
     cdef public dict other_runs
     cdef readonly list held_spans
     cdef public Loop open_pass, training
-    cdef place(self, Compact event, long long step)
+    cdef place(self, Logged event, long long step)
     cpdef end_pass(self)
 
 cdef class Loop(Scope):
     cdef readonly LoopInfo info
-    cdef readonly bint is_timed, is_closed, in_batch, in_step
+    cdef readonly bint is_timed, is_closed, in_batch, in_step, names_other_steps
     cdef public double size
     cdef double _began, _mark, _data_s, _moved_s
     cdef long long _batches
     cdef list _held
-    cdef place(self, Compact event, long long step)
+    @cython.locals(behind=cython.longlong, stride=cython.longlong)
+    cdef place(self, Logged event, long long step)
     cpdef enter(self)
     @cython.locals(last=Scope, scope=Scope)
     cpdef leave(self)

@@ -10,7 +10,7 @@ import threading
 from contextvars import ContextVar
 from typing import Any, Final
 
-from evbus._bus.compact import BatchEnded, Compact, LoopInfo, StepBegan, stamp
+from evbus._bus.compact import BatchEnded, Compact, Logged, LoopInfo, StepBegan, stamp
 from evbus._bus.internal import Break, LoopEnded, LoopStarted
 from evbus._core.warn import warn
 from evbus._loop import backward, compiling
@@ -30,6 +30,7 @@ if not cython.compiled:  # compiled code gets this from the .pxd, with no Python
 
 _MANY_BATCHES: Final = 500
 _MAX_SPLITS: Final = 1_000
+_NEAR_STEPS: Final = 8
 
 # Between ranks the longest time counts, and samples add up.
 _DURATION: Final = rules.rule("mean", "max", "duration")
@@ -114,7 +115,7 @@ class Scope:
         self.open_pass: Loop | None = None
         self.training: Loop | None = None  # that of `batch()`
 
-    def place(self, event: Compact, step: int) -> None:
+    def place(self, event: Logged, step: int) -> None:
         """Give a `log` call its step. `step` is -1 if the call names none."""
         state = self.state
         if step < 0:
@@ -153,7 +154,9 @@ class Loop(Scope):
     is not timed: it only gives its batches' weights and its own result.
     """
 
-    def __init__(self, parent: Scope, split: str, total: int | None, has_result: bool) -> None:
+    def __init__(
+        self, parent: Scope, split: str, total: int | None, has_result: bool, stride: int = 1
+    ) -> None:
         Scope.__init__(self, parent.timeline, parent, split)
         state = self.state
         state.look_for_ranks()
@@ -164,6 +167,7 @@ class Loop(Scope):
         step = state.step if self.in_pass is None else self.in_pass.step
         info = self.info = LoopInfo(next(state.loop_numbers), split, step, total, state.clock())
         info.drives = drives
+        info.stride = parent.info.stride if isinstance(parent, Loop) else stride
         if info.is_pass:
             self.in_pass = info
             parent.open_pass = self
@@ -176,6 +180,7 @@ class Loop(Scope):
             info.step_time = self._column("time", "step", _STEP_TIME)
             info.samples = self._column("rate", "samples", _RATE)
         self.size = math.nan
+        self.names_other_steps = False
         self.is_closed = self.in_batch = self.in_step = False
         self._began = self._mark = info.began - self.timeline.breaks_s  # in training time
         self._data_s = self._moved_s = 0.0
@@ -192,10 +197,18 @@ class Loop(Scope):
         elif self.timer is None and not self.is_closed:
             self.timer = timer_for(self.timeline, self.info, self.in_batch)
 
-    def place(self, event: Compact, step: int) -> None:
-        if step >= 0 and step != event.step:
-            event.step = step
-            event.in_pass = None
+    def place(self, event: Logged, step: int) -> None:
+        if step < 0 or step == event.step:
+            return
+        event.step = step
+        event.in_pass = None
+        behind, stride = self.state.step - step, self.info.stride
+        if self.in_pass is None and 0 <= behind < stride:  # a step covers all of its stride
+            return
+        event.result_of = None
+        self.names_other_steps = True
+        if self.in_pass is None and abs(behind) > _NEAR_STEPS * stride:
+            self.state.axes.note_far_step(self.state.step, step)
 
     def count_as_data(self, seconds: float) -> None:
         if not self.is_timed:
@@ -250,7 +263,7 @@ class Loop(Scope):
             event.loop = self.info
             event.original = original
             if self.info.drives:
-                state.step = event.step = state.step + 1
+                state.step = event.step = state.step + self.info.stride
                 state.driver = timeline
                 event.moves_step = True
             state.dispatcher.post(event)

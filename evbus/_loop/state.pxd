@@ -8,7 +8,7 @@ cdef class Timeline
 @cython.final
 cdef class RunState:
     cdef readonly Dispatcher dispatcher
-    cdef readonly object names, loop_numbers
+    cdef readonly object names, axes, loop_numbers
     cdef object _clock
     cdef bint _is_real_clock
     cdef readonly dict last_pass

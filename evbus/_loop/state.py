@@ -13,6 +13,7 @@ from evbus._bus.dispatcher import Dispatcher
 from evbus._bus.internal import Break, StepSet
 from evbus._core.clock import Clock
 from evbus._core.events import Alert
+from evbus._loop.axes import Axes
 from evbus._values.names import Names
 
 try:
@@ -38,6 +39,7 @@ class RunState:
         self.bare_steps: Iterator[int] | None = itertools.count()  # None once the step is driven
         self.bare_logs = 0
         self.driver: Timeline | None = None  # the one that last moved the step
+        self.axes = Axes()
         self.loop_numbers = itertools.count(1)
         self.last_pass: dict[str, int] = {}  # its step, by split
         self.lost_values = 0  # that never arrived from a device

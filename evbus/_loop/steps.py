@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from evbus._bus.compact import LoopInfo
 from evbus._core import checks
+from evbus._core.warn import warn
 from evbus._loop.batches import Iteration, end_batch, loop_for_batch
 from evbus._loop.compiling import not_traced
 from evbus._loop.loop import Loop
@@ -33,6 +34,7 @@ class Steps(Generic[T]):
         accumulate: int,
         size: int | Callable[[T], int] | None,
         total: int | None,
+        stride: int = 1,
     ) -> None:
         """`state` and `results` are methods of the run, so that this can be copied and pickled."""
         if not (isinstance(source, Iterable) or hasattr(source, "__getitem__")):
@@ -43,6 +45,7 @@ class Steps(Generic[T]):
         self._state, self._results = state, results
         self._split = checks.label("split", split, "val")
         self._accumulate = checks.whole("accumulate", accumulate, least=1)
+        self._stride = checks.whole("stride", stride, least=1)
         self._total = checks.optional_whole("total", total, least=0)
         self._size = size if callable(size) else checks.optional_whole("size", size, least=0)
         self._latest: Iteration | None = None
@@ -52,7 +55,7 @@ class Steps(Generic[T]):
         count = length(self._source)
         total = count if self._total is None else self._total
         iteration = Iteration(
-            self._state(), self._split, self._accumulate, self._size, count, total
+            self._state(), self._split, self._accumulate, self._stride, self._size, count, total
         )
         return iteration.over(self._source, self._remember)
 
@@ -75,7 +78,14 @@ class Steps(Generic[T]):
                 "iterate over it, and then call its result()"
             )
         timeout_s = checks.seconds("timeout_s", timeout_s)
-        return self._results(self._latest.loop.info, local, timeout_s)
+        loop = self._latest.loop
+        result = self._results(loop.info, local, timeout_s)
+        if loop.names_other_steps and not result:
+            warn(
+                "result() is empty, since it leaves out values that were logged for another step "
+                "than the loop's own; log them without step="
+            )
+        return result
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts with no pass under way."""
@@ -97,16 +107,19 @@ def length(source: object) -> int | None:
 class Batch:
     """One step, as a context manager or a decorator."""
 
-    __slots__ = ("_loops", "_size", "_split", "_state")
+    __slots__ = ("_loops", "_size", "_split", "_state", "_stride")
 
-    def __init__(self, state: Callable[[], RunState], split: str, size: int | None) -> None:
+    def __init__(
+        self, state: Callable[[], RunState], split: str, size: int | None, stride: int = 1
+    ) -> None:
         self._state = state
         self._split = checks.label("split", split, "val")
         self._size = checks.optional_whole("size", size, least=0)
+        self._stride = checks.whole("stride", stride, least=1)
         self._loops: list[Loop] = []
 
     def __enter__(self) -> None:
-        loop = loop_for_batch(self._state(), self._split)
+        loop = loop_for_batch(self._state(), self._split, self._stride)
         loop.begin(math.nan if self._size is None else self._size)
         self._loops.append(loop)
 
@@ -114,4 +127,4 @@ class Batch:
         end_batch(self._loops.pop())
 
     def __call__(self, function: F) -> F:
-        return wrap(function, lambda: Batch(self._state, self._split, self._size))
+        return wrap(function, lambda: Batch(self._state, self._split, self._size, self._stride))

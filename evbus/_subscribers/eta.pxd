@@ -1,12 +1,17 @@
+cimport cython
+from evbus._bus.compact cimport LoopInfo
 from evbus._bus.dispatcher cimport Taker
 from evbus._subscribers.steps cimport StepReached
 
+@cython.final
 cdef class Eta(Taker):
     cdef public object total_steps, pace_s
     cdef object _emit, _column, _marks
     cdef dict _breaks
+    cdef LoopInfo _training
     cdef double _breaks_s, _second
     cdef long long _window, _seen, _first, _step
+    cpdef long long stride(self) noexcept
     cdef take(self, event)
     cdef _reach(self, StepReached event)
     cdef _mark(self, long long step, double time)

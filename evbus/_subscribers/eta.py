@@ -6,9 +6,9 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any, Final
 
-from evbus._bus.compact import Measured
+from evbus._bus.compact import LoopInfo, Measured
 from evbus._bus.dispatcher import Taker
-from evbus._bus.internal import Break, Emit, Handlers, StepSet
+from evbus._bus.internal import Break, Emit, Handlers, LoopStarted, StepSet
 from evbus._subscribers.steps import StepReached
 from evbus._values import rules
 from evbus._values.names import ETA, Names
@@ -48,10 +48,20 @@ class Eta(Taker):
         self._emit = emit
         self._column = names.add(ETA).column(_RULE)
         self._window = window
+        self._training: LoopInfo | None = None
         self._restart(StepSet(0, False))
 
     def handlers(self) -> Handlers:
-        return {StepReached: self, Break: self._add, StepSet: self._restart}
+        return {
+            StepReached: self,
+            LoopStarted: self._start_loop,
+            Break: self._add,
+            StepSet: self._restart,
+        }
+
+    def stride(self) -> int:
+        """How far a step of the latest training loop advances the step."""
+        return 1 if self._training is None else self._training.stride
 
     def left_s(self, step: int) -> float | None:
         """From the end of `step`."""
@@ -59,6 +69,10 @@ class Eta(Taker):
             return None
         breaks_s = sum(kind.ahead_s(step, self.total_steps) for kind in self._breaks.values())
         return max(self.total_steps - step, 0) * self.pace_s + breaks_s
+
+    def _start_loop(self, event: LoopStarted) -> None:
+        if event.loop.drives:
+            self._training = event.loop
 
     def _restart(self, event: StepSet) -> None:
         """What came before says nothing about the steps to come."""
@@ -74,14 +88,15 @@ class Eta(Taker):
     def _reach(self, event: StepReached) -> None:
         """A point for the second and third steps, each window, each second, and the last step."""
         step, second = event.step, event.time // 1.0
-        if step <= self._step:
+        before, window = self._step, self._window * self.stride()
+        if step <= before:
             return
-        is_due = second != self._second or step // self._window != self._step // self._window
+        is_due = second != self._second or step // window != before // window
         self._step, self._second = step, second
         self._seen += 1
         if self._seen == 1:  # the first step is all warm-up
             return
-        is_last = self.total_steps is not None and step == self.total_steps
+        is_last = self.total_steps is not None and before < self.total_steps <= step
         if is_due or is_last or self._seen <= 3:
             self._mark(step, event.time - self._breaks_s)
             if (left_s := self.left_s(step)) is not None:

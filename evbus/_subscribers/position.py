@@ -14,6 +14,8 @@ class PassProgress:
     def add_batch(self, time: float) -> None:
         self.first = self.first if self.done else time
         self.done, self.last = self.done + 1, time
+        if self.loop.total is not None and self.done > self.loop.total:
+            self.loop.total = None  # it was only a hint, and the end is now unknown
 
     @property
     def left_s(self) -> float | None:

@@ -41,7 +41,12 @@ class Results(Taker):
 
 
 def totals_of(loop: LoopInfo) -> dict[str, Point]:
-    """By name, without the split's prefix."""
+    """By name, without the split's prefix. Of `val/loss` and `/loss`, the first is `loss`."""
     prefix = f"{loop.split}/"
     points = [point for point in loop.totals.points() if point.rule.is_logged]
-    return {point.series.name.removeprefix(prefix): point for point in points}
+    by_name: dict[str, Point] = {}
+    for point in points:
+        name = point.series.name
+        if name.startswith(prefix) or name not in by_name:
+            by_name[name.removeprefix(prefix)] = point
+    return by_name
