@@ -52,7 +52,7 @@ def test_a_line_counts_what_is_not_finite_and_the_next_line_is_clean(make_run, n
     spoilt, clean, lost = notes.texts()
     assert "loss 2 (1 non-finite, first at step 2)" in spoilt
     assert "loss 5  " in clean
-    assert "loss nan (3 non-finite, first at step 7)" in lost
+    assert "loss NaN (3 non-finite, first at step 7)" in lost
 
 
 def test_a_flush_in_mid_step_counts_no_point_twice(make_run, notes):

@@ -50,12 +50,13 @@ def test_a_slow_loader(train, tmp_path):
     assert diagnosis.pop("overhead_s") > 0
     assert diagnosis == {
         "wall_s": pytest.approx(16),
+        "step_s": pytest.approx(0.4),
         "parts": pytest.approx({"model": 4, "data": 12, "other": 0}, abs=1e-6),
         "spans": pytest.approx({"forward": 4}),
         "ranks": [],
     }
     assert (verdict["kind"], verdict["rank"]) == ("input_bound", None)
-    assert "300 ms of each 400 ms step (75%)" in verdict["text"]
+    assert "300 ms of each 400 ms step, and 75% of the run's time" in verdict["text"]
     log = " ".join((tmp_path / "train.log").read_text().split())
     assert f"Verdict: input_bound. {verdict['text']}" in log
 
@@ -79,7 +80,7 @@ def test_slow_checkpoints(train, clock):
     diagnosis = train(after_step=save)
     assert diagnosis["parts"]["save\x1b\\udcff (paused)"] == pytest.approx(12)
     assert diagnosis["verdict"]["kind"] == "pause_bound"
-    assert "75% of the time, 12 s of it for save\\x1b\\udcff" in diagnosis["verdict"]["text"]
+    assert "75% of the run's time, 12 s of it for save\\x1b\\udcff" in diagnosis["verdict"]["text"]
 
 
 @pytest.mark.parametrize(("val_s", "kind"), [(0.1, "compute_bound"), (2, "pause_bound")])

@@ -7,6 +7,8 @@ import math
 import os
 import re
 import traceback
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
 
 # Control characters (bar newline and tab), bidirectional overrides and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -31,13 +33,40 @@ def number(value: float) -> str:
     """Four significant digits, so that nothing small reads as zero."""
     if 1_000 <= abs(value) < 1e9:
         return f"{value:,.0f}"
-    return f"{value:.4g}"
+    return "NaN" if math.isnan(value) else f"{value:.4g}"
+
+
+def value_of(name: str, value: float) -> str:
+    """A value of that series. The times and memory that evbus measures get their unit."""
+    if 0 <= value < math.inf:
+        if name.startswith(("time/", "span/", "device/")):
+            return duration(value)
+        if name.startswith("system/") and name.endswith("_bytes"):
+            return memory(value)
+    return number(value)
+
+
+def memory(size: float) -> str:
+    """`512 B`, `37.5 MiB` or `1.25 GiB`: the units of `nvidia-smi` and of torch's own errors."""
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if abs(size) < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1024
+    return f"{size:.3g} TiB"
+
+
+def percent(part: float, whole: float) -> str:
+    """`75%`, or `0.42%`, so that nothing small reads as zero."""
+    share = 100 * part / whole if whole > 0 else 0.0
+    return f"{share:.0f}%" if share >= 9.95 or share <= 0 else f"{max(share, 0.01):.2g}%"
 
 
 def duration(seconds: float) -> str:
     """`850 us`, `12.3 ms`, `4.2 s`, `3m 07s`, `2h 05m` or `3d 04h`."""
     if not math.isfinite(seconds):
         return "unknown"
+    if 0 < seconds < 0.9995e-6:
+        return f"{seconds * 1e9:.3g} ns"
     if 0 < seconds < 0.9995e-3:
         return f"{seconds * 1e6:.3g} us"
     if 0 < seconds < 0.9995:
@@ -71,6 +100,11 @@ def located(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     where = f" ({os.path.basename(frames[-1].filename)}:{frames[-1].lineno})" if frames else ""
     return describe(error) + where
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    """Whether one of the patterns is a part of the name, or a glob for all of it."""
+    return any(pattern in name or fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def suggest(name: object, known: list[str]) -> str:

@@ -20,7 +20,7 @@ _JOINER: Final = "\N{NO-BREAK SPACE}"  # keeps a name with its value while wrapp
 def summarise(
     meters: Meters, diagnosis: Diagnosis, *, status: str, step: int, directory: Path | None
 ) -> str:
-    wall_s, overhead_s, parts, spans, _, verdict = diagnosis
+    wall_s, overhead_s, _, parts, spans, _, verdict = diagnosis
     stretches = wording.latest(meters)
     is_timed = any(seconds for name, seconds in parts.items() if name != "other")
     sections = {
@@ -54,10 +54,7 @@ def _shares(seconds: dict[str, float], wall_s: float) -> list[str]:
 
 
 def _percent(part: float, whole: float) -> str:
-    if whole <= 0:
-        return ""
-    percent = 100 * part / whole
-    return f" ({percent:.0f}%)" if percent >= 9.95 else f" ({max(percent, 0.01):.2g}%)"
+    return f" ({text.percent(part, whole)})" if whole > 0 else ""
 
 
 def _wrapped(label: str, items: Iterable[str]) -> str:

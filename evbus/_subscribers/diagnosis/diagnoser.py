@@ -12,7 +12,15 @@ from evbus._core import text
 from evbus._core.clock import Clock
 from evbus._subscribers.diagnosis.phases import DATA, MODEL, Typical, of_span
 from evbus._subscribers.diagnosis.stragglers import StragglerAlert
-from evbus._subscribers.diagnosis.verdict import LEAST_STEPS, Evidence, Verdict, judge, middle
+from evbus._subscribers.diagnosis.verdict import (
+    LEAST_STEPS,
+    Evidence,
+    Spent,
+    Verdict,
+    judge,
+    middle,
+    step_s_of,
+)
 from evbus._subscribers.events import Diagnosed, Ended, RankRows
 from evbus._subscribers.meters import Meters
 
@@ -24,6 +32,7 @@ _MAX_BREAK_NAMES = 1_000  # further ones count as "other"
 class Diagnosis(NamedTuple):
     wall_s: float
     overhead_s: float
+    step_s: float | None  # a typical training step: the one figure that people are given for it
     parts: dict[str, float]
     spans: dict[str, float]
     ranks: dict[int, dict[str, float]]
@@ -33,6 +42,7 @@ class Diagnosis(NamedTuple):
         return {
             "wall_s": float(self.wall_s),
             "overhead_s": float(self.overhead_s),
+            "step_s": self.step_s,
             "parts": _encodable(self.parts),
             "spans": _encodable(self.spans),
             "ranks": [{"rank": r, "phases": _encodable(each)} for r, each in self.ranks.items()],
@@ -103,7 +113,16 @@ class Diagnoser:
         if on_device and evidence.samples >= LEAST_STEPS:
             self._divide_as_on_device(parts, spans, evidence)
         ranks = ranks if len(ranks) > 1 else {}
-        return Diagnosis(wall_s, self._overhead_s(), parts, spans, ranks, judge(evidence))
+        verdict = judge(evidence, Spent(wall_s, parts[DATA]))
+        return Diagnosis(
+            wall_s, self._overhead_s(), self._step_s(evidence), parts, spans, ranks, verdict
+        )
+
+    def _step_s(self, evidence: Evidence) -> float | None:
+        """As the verdict has it. With too few steps to leave out a warm-up, their mean."""
+        if evidence.samples >= LEAST_STEPS:
+            return step_s_of(middle(evidence.ranks))
+        return self._meters.total("time/train/step") / evidence.steps if evidence.steps else None
 
     def _parts(self, wall_s: float) -> dict[str, float]:
         breaks = {
@@ -134,7 +153,7 @@ class Diagnoser:
     ) -> None:
         """The device's steps are a sample, so they give shares of the host's total."""
         usual = middle(evidence.ranks)
-        if step_s := usual[DATA] + usual[MODEL]:
+        if step_s := step_s_of(usual):
             steps = (parts[DATA] + parts[MODEL]) / step_s
             parts[DATA], parts[MODEL] = steps * usual[DATA], steps * usual[MODEL]
             for name in spans:

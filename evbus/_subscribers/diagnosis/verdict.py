@@ -15,6 +15,7 @@ LEAST_STEPS: Final = 7  # after the warm-up
 _LEAST_S: Final = 0.1
 _LEAST_STEP_S: Final = 100e-6  # a shorter step is largely the timing of it
 _BOUND: Final = 0.25  # the share that makes waiting, or breaks, the verdict
+_NOTABLE: Final = 0.1  # a share of waiting that another verdict has to explain
 
 PerStep = Mapping[str, float]  # typical seconds, by phase
 
@@ -37,7 +38,17 @@ class Evidence:
     straggler: Lag | None
 
 
-def judge(evidence: Evidence) -> Verdict:
+class Spent(NamedTuple):
+    """Over the whole attempt. A verdict's shares are of these, as those in the summary are."""
+
+    wall_s: float
+    data_s: float
+
+    def share(self, seconds: float) -> str:
+        return f"{text.percent(seconds, self.wall_s)} of the run's time"
+
+
+def judge(evidence: Evidence, spent: Spent) -> Verdict:
     if lag := evidence.straggler:
         said = lag.describe()
         part = "storage, loader workers and shard" if lag.phase == DATA else "device and its inputs"
@@ -48,26 +59,26 @@ def judge(evidence: Evidence) -> Verdict:
     if evidence.steps < WARM_UP_STEPS + LEAST_STEPS or not evidence.host:
         return _unknown(f"Too little to judge: {text.counted(evidence.steps, 'step')}. Run longer.")
 
-    training_s = evidence.steps * _step_s(evidence.host)  # as if there had been no warm-up
+    training_s = evidence.steps * step_s_of(evidence.host)  # as if there had been no warm-up
     breaks_s = sum(evidence.breaks_s.values())
     whole_s = training_s + breaks_s + evidence.gaps_s
     if whole_s < _LEAST_S:
         return _unknown(f"Too little to judge: {text.duration(whole_s)} of training. Run longer.")
     if evidence.gaps_s > whole_s / 2:
         return _unknown(
-            f"{_percent(evidence.gaps_s, whole_s)} of the time passes between training loops, "
+            f"{spent.share(evidence.gaps_s)} passes between training loops, "
             "where nothing is timed. Wrap that work in run.paused(name)."
         )
     has_samples = evidence.samples >= LEAST_STEPS
     waiting_s = training_s * _data_share(middle(evidence.ranks)) if has_samples else 0.0
     if breaks_s >= max(_BOUND * whole_s, waiting_s):
-        return _pause_bound(evidence, whole_s)
+        return _pause_bound(evidence, spent)
     if not has_samples:
         return _unknown(
             "Too few steps were timed on the device, and the host's times show only launches. "
             "Run longer."
         )
-    return _within_steps(evidence)
+    return _within_steps(evidence, spent)
 
 
 def middle(ranks: Mapping[int, PerStep]) -> PerStep:
@@ -75,9 +86,9 @@ def middle(ranks: Mapping[int, PerStep]) -> PerStep:
     return sorted(ranks.values(), key=_data_share)[(len(ranks) - 1) // 2]
 
 
-def _within_steps(evidence: Evidence) -> Verdict:
+def _within_steps(evidence: Evidence, spent: Spent) -> Verdict:
     usual = middle(evidence.ranks)
-    step_s = _step_s(usual)
+    step_s = step_s_of(usual)
     if step_s < _LEAST_STEP_S:
         return _unknown(
             f"Steps of {text.duration(step_s)} are too short to divide. "
@@ -88,8 +99,8 @@ def _within_steps(evidence: Evidence) -> Verdict:
         who = "The device idles" if evidence.on_device else "The loop waits"
         return Verdict(
             "input_bound",
-            f"{who} for data {text.duration(usual[DATA])} {of_step} "
-            f"({_percent(usual[DATA], step_s)}). Give the loader more workers, and keep them "
+            f"{who} for data {text.duration(usual[DATA])} {of_step}, and "
+            f"{spent.share(spent.data_s)}. Give the loader more workers, and keep them "
             "between epochs (num_workers, persistent_workers).",
         )
     rank, worst = max(evidence.ranks.items(), key=lambda item: _data_share(item[1]))
@@ -99,16 +110,22 @@ def _within_steps(evidence: Evidence) -> Verdict:
             f"{text.duration(usual[DATA])}, but the others were not seen to wait for it steadily. "
             "Compare the ranks over a longer run."
         )
-    return Verdict("compute_bound", _compute_bound(evidence, usual, of_step))
+    return Verdict("compute_bound", _compute_bound(evidence, spent, usual, of_step))
 
 
-def _compute_bound(evidence: Evidence, usual: PerStep, of_step: str) -> str:
-    step_s = _step_s(usual)
+def _compute_bound(evidence: Evidence, spent: Spent, usual: PerStep, of_step: str) -> str:
+    step_s = step_s_of(usual)
     said = (
-        f"The model takes {_percent(usual[MODEL], step_s)} {of_step}"
-        f"{' on the device' if evidence.on_device else ''}, "
-        f"and waiting for data {_percent(usual[DATA], step_s)}."
+        f"The model takes {text.duration(usual[MODEL])} {of_step}"
+        f"{' on the device' if evidence.on_device else ''}. "
+        f"Waiting for data is {spent.share(spent.data_s)}"
     )
+    is_uneven = spent.data_s > max(2 * evidence.steps * usual[DATA], _NOTABLE * spent.wall_s)
+    if is_uneven and len(evidence.ranks) > 1:
+        said += ", but little of it falls on a usual rank's usual step"
+    elif is_uneven:
+        said += ", but most of that was at the start or in one long wait"
+    said += "."
     if evidence.on_device and _data_share(evidence.host) >= _BOUND:
         said += f" The device's work hides the host's {text.duration(evidence.host[DATA])} wait."
     spans = {name: seconds for name, seconds in usual.items() if name not in (DATA, MODEL)}
@@ -116,22 +133,22 @@ def _compute_bound(evidence: Evidence, usual: PerStep, of_step: str) -> str:
         if is_pause:
             spans.pop(name, None)
     if len(evidence.ranks) > 1:
-        said += " That includes waiting for other ranks"
+        said += " The model's time includes waiting for other ranks"
         said += "." if spans else ", and with no spans a rank with a slow model cannot be seen."
     longest = max(spans, key=spans.__getitem__, default=None)
     if longest is None or spans[longest] < _BOUND * step_s:
         return f"{said} Put run.span(name) around forward, backward and the optimizer."
-    share = _percent(spans[longest], step_s)
-    return f"{said} Profile {text.one_line(longest)}, the longest span ({share})."
+    each = text.duration(spans[longest])
+    return f"{said} Profile {text.one_line(longest)}, the longest span ({each} a step)."
 
 
-def _pause_bound(evidence: Evidence, whole_s: float) -> Verdict:
+def _pause_bound(evidence: Evidence, spent: Spent) -> Verdict:
     (name, is_pause), seconds = max(evidence.breaks_s.items(), key=lambda item: item[1])
     name, breaks_s = text.one_line(name), sum(evidence.breaks_s.values())
     advice = "or in the background" if is_pause else "or on fewer batches"
     return Verdict(
         "pause_bound",
-        f"Training stands still {_percent(breaks_s, whole_s)} of the time, "
+        f"Training stands still {spent.share(breaks_s)}, "
         f"{text.duration(seconds)} of it for {name}. Run {name} less often, {advice}.",
     )
 
@@ -140,13 +157,9 @@ def _unknown(reason: str) -> Verdict:
     return Verdict("unknown", reason)
 
 
-def _step_s(phases: PerStep) -> float:
+def step_s_of(phases: PerStep) -> float:
     return phases[DATA] + phases[MODEL]
 
 
 def _data_share(phases: PerStep) -> float:
-    return phases[DATA] / (_step_s(phases) or 1.0)
-
-
-def _percent(part: float, whole: float) -> str:
-    return f"{100 * part / whole:.0f}%"
+    return phases[DATA] / (step_s_of(phases) or 1.0)
