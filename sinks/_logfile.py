@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterable
 
 from evbus._core import text
+from evbus.sinks import _shown
 from evbus.sinks._base import Note, RunInfo, TextSink, is_for_people
 from evbus.sinks._files import AppendFile
 
 
 class LogFile(TextSink):
-    """Progress lines, messages, alerts and the closing summary, in the run's `train.log`."""
+    """Progress lines, messages, alerts and the closing summary, in the run's `train.log`.
+
+    Args:
+        names: The values to show, as for `Console`.
+    """
 
     _file: AppendFile | None = None
+    _patterns: list[str] | None = None
+
+    def __init__(self, *, names: str | Iterable[str] | None = None) -> None:
+        self._patterns = _shown.checked_patterns(names)
 
     def open(self, info: RunInfo) -> None:
         info.extra_notes.add("losses")
@@ -22,7 +32,7 @@ class LogFile(TextSink):
 
     def note(self, note: Note) -> None:
         if is_for_people(note):
-            self._line(note.text)
+            self._line(_shown.reworded(note, self._patterns))
 
     def close(self) -> None:
         if self._file:

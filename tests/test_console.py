@@ -544,3 +544,17 @@ def test_a_run_made_in_one_cell_prints_under_the_cell_that_trains(cell):
     shown = cell("for _ in run.steps(range(30)): run.log({'loss': 0.25})")
     assert re.findall(r"(?m)^\[train\] step +(\d+)", shown) == ["10", "20", "30"]
     assert "finished" in cell("run.close()").lower()
+
+
+def test_the_live_display_shows_the_chosen_names(window):
+    term = window("""
+import evbus
+with evbus.Run(None, sinks=[Console(names=["layers/*/b", "lr"])]) as run:
+    for step in run.steps(range(3)):
+        run.log({"loss": 0.25, "lr": 1e-7, "/layers/norm/a": 1, "/layers/norm/b": 2})
+    pause("done")
+""")
+    term.paused_at("done")
+    term.until(lambda: re.search(r"layers/norm/b +2 +lr +1e-07 *$", " ".join(term.display)))
+    assert "loss" not in " ".join(term.display)
+    term.finish()

@@ -60,7 +60,7 @@ def test_a_flush_in_mid_step_counts_no_point_twice(make_run, notes):
         for _ in run.steps(range(4), accumulate=2):
             run.count({"tokens": 1})
             run.flush()
-    assert "tokens 4  " in notes.texts()[-1]
+    assert "tokens 2/step  " in notes.texts()[-1]
     assert len(notes.texts()) == 1
 
 

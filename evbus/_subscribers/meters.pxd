@@ -6,6 +6,8 @@ from evbus._values.rows cimport StepRow
 cdef class Window:
     cdef readonly Column column
     cdef readonly long long first_step, count
+    cdef readonly double first_value
+    cdef long long _bad_since
     cdef double[::1] _ring
     cdef Py_ssize_t _size, _at
     cdef double _weight, _total

@@ -21,23 +21,29 @@ class Window:
     def __init__(self, column: Column, first_step: int, size: int) -> None:
         self.column = column
         self.first_step = first_step
+        self.first_value = 0.0
         self.count = 0
         self._size = size
         self._ring = array("d", bytes(24 * min(size, _FIRST_SIZE)))  # value, weight and step
         self._at = 0  # where the newest begins
         # Over the finite points before the newest, which may yet be replaced.
         self._weight = self._total = 0.0
+        self._bad_since = -1  # the step from which none of them is finite
 
     def add(self, column: Column, step: int, value: float, weight: float) -> None:
         at = self._at
         if not self.count:
             self.count = 1
+            self.first_value = value
         elif step != self._ring[at + 2]:
             before = self._ring[at]
             if before - before == 0.0:  # it is finite
                 counted = self._ring[at + 1] if self.column.rule.is_mean else 1.0
                 self._weight += counted
                 self._total += before * counted
+                self._bad_since = -1
+            elif self._bad_since < 0:
+                self._bad_since = int(self._ring[at + 2])
             at = 0 if at + 3 == 3 * self._size else at + 3
             if at == len(self._ring):
                 self._grow()
@@ -48,6 +54,15 @@ class Window:
         self._ring[at + 1] = weight
         self._ring[at + 2] = step
         self._at = at
+
+    def last(self) -> float:
+        return self._ring[self._at]
+
+    def nonfinite_since(self) -> int | None:
+        """The step from which no point is finite, however long ago that was."""
+        if is_finite(self.last()):
+            return None
+        return int(self._ring[self._at + 2]) if self._bad_since < 0 else self._bad_since
 
     def points(self) -> list[Point]:
         """Oldest first."""

@@ -6,10 +6,13 @@ from evbus._values.rows cimport StepRow, count_points
 cdef class TrainingLines:
     cdef object _emit, _eta, _pacer
     cdef list[StepRow] _unsaid
+    cdef dict _rare
     cdef long long _window, _held, _step
     cdef _take_rows(self, list[StepRow] rows)
     @cython.locals(count=Py_ssize_t)
     cdef _forget(self)
+    @cython.locals(row=StepRow, index=Py_ssize_t, place=Py_ssize_t)
+    cdef _keep_rare(self, list[StepRow] rows, Py_ssize_t count)
 
 @cython.locals(row=StepRow)
 cdef _last_eta(list[StepRow] rows)

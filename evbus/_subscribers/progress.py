@@ -15,7 +15,9 @@ from evbus._subscribers.events import Ended, Line, MergedRows, RowsGoOn
 from evbus._subscribers.meters import Meters
 from evbus._subscribers.position import Position
 from evbus._values.names import ETA
+from evbus._values.points import Point, Series
 from evbus._values.rows import StepRow, count_points
+from evbus.sinks import _shown
 from evbus.sinks._base import Note
 
 # A line per window, or per pass. After the first few, no more often than _CALM_S; and however
@@ -54,6 +56,7 @@ class TrainingLines:
         self._window = window
         self._pacer = _Pacer(clock)
         self._unsaid: list[StepRow] = []
+        self._rare: dict[Series, Point] = {}  # each name's last, of rows that no line covers
         self._held = 0  # points
         self._step = 0  # of the newest row
 
@@ -94,8 +97,19 @@ class TrainingLines:
                 break
             self._held -= row.size
             count += 1
-        del self._unsaid[: min(count, len(self._unsaid) - 1)]
+        count = min(count, len(self._unsaid) - 1)
+        self._keep_rare(self._unsaid, count)
+        del self._unsaid[:count]
         self._held = count_points(self._unsaid) if len(self._unsaid) == 1 else self._held
+
+    def _keep_rare(self, rows: list[StepRow], count: int) -> None:
+        """Of the first `count` rows, so that the next line has a value that is seldom logged."""
+        for index in range(count):
+            row = rows[index]
+            if index + 1 == len(rows) or row.columns is not rows[index + 1].columns:
+                for place in range(row.size):
+                    if row.columns[place].rule.is_logged:
+                        self._rare[row.columns[place].series] = row.point(place)
 
     def _set_step(self, event: RowsGoOn) -> None:
         if event.step < self._step:
@@ -115,14 +129,15 @@ class TrainingLines:
         """A line for the rows up to `step`, back to the last line or to the window's start."""
         start = (step - self._window) or -1
         rows = [row for row in self._unsaid if start < row.step <= step]
+        older = [row for row in self._unsaid if row.step <= start]
+        self._keep_rare(older, len(older))
         self._unsaid = [row for row in self._unsaid if row.step > step]
         self._held = count_points(self._unsaid)
-        stretches, more = wording.of_rows(rows)
-        if stretches:
+        values, self._rare = wording.of_rows(rows, (), self._rare.values()), {}
+        if values.has_logged or values.paces:
             head = f"[train] step {wording.fraction(step, self._eta.total_steps)}"
             eta_s = None if self._eta.total_steps is None else _last_eta(rows)
-            line = wording.line(head, stretches, "train", eta_s, more=more)
-            self._emit(Line(Note("progress", step, line)))
+            self._emit(Line(wording.progress(step, head, values, "train", eta_s)))
 
 
 def _last_eta(rows: list[StepRow]) -> float | None:
@@ -176,10 +191,9 @@ class PassLines:
             if self._pacer.allows():
                 others = tuple(f"{other}/" for other in splits - {split})
                 rows = [row for row in self._rows if row.step == step]
-                stretches, more = wording.of_rows(rows, others)
-                if stretches:
-                    line = wording.line(_head(split, step), stretches, split, more=more)
-                    self._emit(Line(Note("progress", step, line)))
+                values = wording.of_rows(rows, others)
+                if values.has_logged or values.paces:
+                    self._emit(Line(wording.progress(step, _head(split, step), values, split)))
         self._ended = [each for each in self._ended if each[1] in waiting]
         steps = {step for _, step in [*self._ended, *under_way]}
         # A pass that flushes at each batch has a row for each, and only the last few matter.
@@ -192,8 +206,8 @@ class PassLines:
             if progress.last - loop.began >= _CALM_S and self._pacer.is_overdue():
                 done = wording.fraction(progress.done, loop.total)
                 head = f"{_head(loop.split, loop.step)}  batch {done}"
-                line = wording.line(head, [], loop.split, progress.left_s)
-                self._emit(Line(Note("progress", loop.step, line)))
+                none = wording.Values()
+                self._emit(Line(wording.progress(loop.step, head, none, "", progress.left_s)))
 
 
 def _of_passes(rows: list[StepRow]) -> list[StepRow]:
@@ -213,18 +227,19 @@ def _head(split: str, step: int) -> str:
 
 def status(position: Position, meters: Meters, eta: Eta) -> Note:
     """Where each loop stands, and the recent values: what the live display draws."""
-    stretches = wording.latest(meters)
+    values = wording.latest(meters)
     step, loop = position.step, position.training
     total, left_s = eta.total_steps, eta.left_s(step)
     if total is None and loop and loop.total is not None and step <= loop.step + loop.total:
         total = loop.step + loop.total  # with no `total_steps`, the end of this epoch
         left_s = None if eta.pace_s is None else (total - step) * eta.pace_s
-    loops = [_bar("train", step, total, left_s, wording.pace(stretches, "train"))]
+    loops = [_bar("train", step, total, left_s, wording.pace(values.paces, "train"))]
     for each in position.passes.values():
         loops.append(_bar(each.loop.split, each.done, each.loop.total, each.left_s, ""))
-    values = wording.values(stretches, "train")
+    data = values.data("train")
+    data.update(loops=loops, values=_shown.pairs(data, values.usual[: wording.MOST_SHOWN]))
     said = f"[train] step {wording.fraction(step, total)}"
-    return Note("status", step, said, {"loops": loops, "values": values})
+    return Note("status", step, said, data)
 
 
 def _bar(

@@ -2,47 +2,54 @@
 
 from __future__ import annotations
 
-import textwrap
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Final
 
 from evbus._core import text
 from evbus._core.breakdown import MOST_LISTED, longest_first
 from evbus._subscribers import wording
 from evbus._subscribers.diagnosis.diagnoser import Diagnosis
 from evbus._subscribers.meters import Meters
-
-_WIDTH: Final = 80
-_JOINER: Final = "\N{NO-BREAK SPACE}"  # keeps a name with its value while wrapping
+from evbus.sinks import _shown
+from evbus.sinks._base import Note
 
 
 def summarise(
     meters: Meters, diagnosis: Diagnosis, *, status: str, step: int, directory: Path | None
 ) -> str:
-    wall_s, overhead_s, _, parts, spans, _, verdict = diagnosis
-    stretches = wording.latest(meters)
+    return summary_note(meters, diagnosis, status=status, step=step, directory=directory).text
+
+
+def summary_note(
+    meters: Meters, diagnosis: Diagnosis, *, status: str, step: int, directory: Path | None
+) -> Note:
+    wall_s, overhead_s, step_s, parts, spans, _, verdict = diagnosis
     is_timed = any(seconds for name, seconds in parts.items() if name != "other")
     sections = {
-        "recent": [f"{name} {value}" for name, value in wording.values(stretches)],
-        "pace": wording.pace(stretches, "train").split("  "),
+        "pace": wording.pace(_usual_paces(meters, step_s), "train").split("  "),
         "time": _shares(parts, wall_s) if is_timed else [],
         "spans": _shares(spans, wall_s),
         "evbus": [f"{text.duration(overhead_s)} of CPU{_percent(overhead_s, wall_s)}"],
     }
-    lines = [f"Run {status} at step {step:,} after {text.duration(wall_s)}"]
-    lines += [_wrapped(label, items) for label, items in sections.items() if any(items)]
+    lines = [_shown.section(label, items) for label, items in sections.items() if any(items)]
     if directory is not None:
         lines.append(f"  files  {text.one_line(str(directory))}")
-    if is_timed:
-        lines += textwrap.wrap(
-            f"Verdict: {verdict.kind}. {verdict.text}",
-            _WIDTH,
-            subsequent_indent="  ",
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
-    return "\n".join(lines)
+    if is_timed or verdict.kind != "unknown":
+        lines.append(_shown.wrapped(f"Verdict: {verdict.kind}. {verdict.text}", "", "  "))
+    values = wording.latest(meters)
+    head = f"Run {status} at step {step:,} after {text.duration(wall_s)}"
+    data = {**values.data(""), "head": head, "tail": "\n".join(lines)}
+    return Note("summary", step, _shown.summary(data, values.usual[: wording.MOST_SHOWN]), data)
+
+
+def _usual_paces(meters: Meters, step_s: float | None) -> dict[str, float]:
+    """The verdict's step time, and each rate as a step's mean amount over that time."""
+    if not step_s:
+        return {}
+    paces = {"time/train/step": step_s}
+    for window in meters.windows():
+        if window.column.rule.is_rate:  # whose weight is its step's time, so the total is an amount
+            paces[window.column.series.name] = window.totals()[0] / window.count / step_s
+    return paces
 
 
 def _shares(seconds: dict[str, float], wall_s: float) -> list[str]:
@@ -55,16 +62,3 @@ def _shares(seconds: dict[str, float], wall_s: float) -> list[str]:
 
 def _percent(part: float, whole: float) -> str:
     return f" ({text.percent(part, whole)})" if whole > 0 else ""
-
-
-def _wrapped(label: str, items: Iterable[str]) -> str:
-    joined = ",  ".join(item.replace(" ", _JOINER) for item in items)
-    lines = textwrap.wrap(
-        joined,
-        _WIDTH,
-        initial_indent=f"  {label:<7}",
-        subsequent_indent=" " * 9,
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
-    return "\n".join(lines).replace(_JOINER, " ").replace(",  ", ", ")

@@ -2,8 +2,20 @@ cimport cython
 from evbus._values.points cimport Column, Point, is_finite, reduced
 from evbus._values.rows cimport StepRow
 
-@cython.locals(points=list, column=Column, columns=dict, by_series=dict, logged=int)
-cpdef tuple of_rows(list[StepRow] rows, tuple skip=*)
+@cython.final
+cdef class Values:
+    cdef readonly dict numbers, worded, paces
+    cdef readonly list usual
+    cdef readonly bint has_logged
+    cdef add_last(self, Column column, double value)
+
+@cython.locals(points=list, column=Column, row=StepRow, place=Py_ssize_t, by_series=dict)
+cpdef Values of_rows(list[StepRow] rows, tuple skip=*, object earlier=*)
+@cython.locals(column=Column, c=Column)
+cdef tuple _in_order(list columns)
 cdef list _finite(list[Point] points)
-cdef bint _is_shown(Column column) except? -1
+cdef bint _is_pace(Column column) except? -1
+cdef bint _is_evaluation(Column column) except? -1
+cdef bint _is_amount(Column column) except? -1
+cdef bint _goes_one_way(list[Point] points) except? -1
 cdef list _one_per_step(list[Point] points)

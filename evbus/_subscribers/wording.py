@@ -1,70 +1,156 @@
-"""Values as progress lines and the live display word them."""
+"""The one number that stands for each name in a progress line, the live display and the summary."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Final
+from collections.abc import Iterable, Mapping
+from typing import Any, Final
 
 from evbus._core import text
+from evbus._subscribers import prominence
 from evbus._subscribers.meters import Meters
 from evbus._values.names import ETA
 from evbus._values.points import Column, Point, is_finite, reduced
 from evbus._values.rows import StepRow
+from evbus.sinks import _shown
+from evbus.sinks._base import Note
 
-_MAX_SHOWN: Final = 24
+MOST_SHOWN: Final = 24
+_MOST_REDUCED: Final = 64  # further names have their last value, which costs next to nothing
+_STEP_TIME: Final = "time/train/step"
 
 
-class Stretch:
-    """Some points of one name, as one number: the finite ones by the name's own rule."""
+class Values:
+    """By full name, with the most prominent first."""
 
-    def __init__(self, points: list[Point]) -> None:
-        last = points[-1]
-        self.name = last.series.name
-        self.role = last.rule.role
-        finite = _finite(points)
-        self.value = reduced(finite).value if finite else last.value
-        self._remark = ""
+    def __init__(self) -> None:
+        self.numbers: dict[str, float] = {}
+        self.worded: dict[str, str] = {}  # where there is more to say than the number
+        self.usual: list[str] = []  # the names for a sink that has not chosen
+        self.paces: dict[str, float] = {}  # step times and rates
+        self.has_logged = False
+
+    def add_last(self, column: Column, value: float) -> None:
+        name = column.series.name
+        self.numbers[name] = value
+        self.has_logged |= column.rule.is_logged
+        if not column.rule.is_logged:
+            self.worded[name] = text.value_of(name, value)
+        elif not name.startswith(prominence.HIDDEN_PREFIXES):
+            self.usual.append(name)
+            if _is_amount(column):
+                self.worded[name] = f"{text.number(value)}/step"
+
+    def add(self, column: Column, points: list[Point], steps: int) -> None:
+        """`points` are all that the name has in a stretch of so many `steps`."""
+        name, finite = column.series.name, _finite(points)
+        if _is_pace(column):
+            self.paces[name] = reduced(finite or points).value
+            return
+        is_regular = 3 * len(points) >= 2 * steps
+        if not (finite and is_regular) or _is_exact(column, finite):
+            value = points[-1].value
+        elif column.rule.reduce == "sum":
+            value = reduced(finite).value / len(finite)
+        else:
+            value = reduced(finite).value
+        self.add_last(column, value)
+        if _is_amount(column) and not is_regular:
+            self.date(points[-1])
         if len(finite) < len(points) > 1:
             bad = [point.step for point in points if not is_finite(point.value)]
-            self._remark = f" ({len(bad)} non-finite, first at step {bad[0]})"
+            said = self.worded.get(name) or text.number(value)
+            self.worded[name] = f"{said} ({len(bad)} non-finite, first at step {bad[0]:,})"
 
-    def worded(self) -> str:
-        return text.number(self.value) + self._remark
+    def date(self, point: Point) -> None:
+        self.worded[point.series.name] = f"{text.number(point.value)} (step {point.step:,})"
+
+    def data(self, split: str) -> dict[str, Any]:
+        return {"split": split, "numbers": self.numbers, "worded": self.worded}
 
 
 def _finite(points: list[Point]) -> list[Point]:
     return [point for point in points if is_finite(point.value)]
 
 
-def _is_shown(column: Column) -> bool:
-    """Users' values, step times and rates. Other times are for the summary."""
+def _is_pace(column: Column) -> bool:
+    return column.rule.is_rate or column.rule.role == "step_time"
+
+
+def _is_evaluation(column: Column) -> bool:
+    return column.rule.is_evaluation or column.series.is_evaluation
+
+
+def _is_amount(column: Column) -> bool:
+    """Such as tokens. One step's amount, with nothing said, would pass for the run's total."""
+    is_sum = column.rule.is_logged and column.rule.reduce == "sum"
+    return is_sum and not (_is_evaluation(column) or prominence.is_result(column.series.name))
+
+
+def _is_exact(column: Column, points: list[Point]) -> bool:
+    """Whether a mean would be a value that means nothing: of evaluations, counters or schedules."""
     name = column.series.name
-    return column.rule.role != "duration" and name != ETA and not name.startswith("system/gpu/")
+    if _is_evaluation(column):
+        return True
+    if not (column.rule.is_mean and column.rule.is_logged) or prominence.is_result(name):
+        return False
+    return prominence.is_scheduled(name) or _goes_one_way(points)
 
 
-def of_rows(rows: list[StepRow], skip: tuple[str, ...] = ()) -> tuple[list[Stretch], int]:
-    """Those that fit on a line, and how many more names there are. `skip` are prefixes."""
-    columns: dict[int, Column] = {}
+def _goes_one_way(points: list[Point]) -> bool:
+    rises = falls = False
+    for index in range(1, len(points)):
+        rises |= points[index].value > points[index - 1].value
+        falls |= points[index].value < points[index - 1].value
+    return not (rises and falls)
+
+
+def _in_order(columns: list[Column]) -> tuple[list[Column], list[Column]]:
+    """Those whose points are worth reducing, and the rest."""
+    logged = {column.series.name: column for column in columns if column.rule.is_logged}
+    logged.pop(ETA, None)
+    evaluations = frozenset([name for name in logged if logged[name].rule.is_evaluation])
+    own = [logged[name] for name in prominence.ordered(tuple(logged), evaluations)]
+    measured = [c for c in columns if not c.rule.is_logged and c.series.name != ETA]
+    paces = [column for column in measured if _is_pace(column)]
+    times = [column for column in measured if not _is_pace(column)]
+    most = _MOST_REDUCED
+    return own[:most] + times[:most] + paces, own[most:] + times[most:]
+
+
+def of_rows(
+    rows: list[StepRow], skip: tuple[str, ...] = (), earlier: Iterable[Point] = ()
+) -> Values:
+    """`skip` are prefixes. `earlier` are last points from before the rows that no line has had."""
+    dated = {point.series.index: point for point in earlier}
+    columns = {index: point.series.column(point.rule) for index, point in dated.items()}
+    last: dict[int, float] = {}
     last_columns = None
-    for row in rows:
+    for row in rows[::-1]:
         if row.columns is not last_columns:
             last_columns = row.columns
-            columns.update({column.index: column for column in row.columns})
-    by_series: dict[int, list[Point]] = {}
-    logged = 0
-    for index in sorted(columns):
-        column = columns[index]
-        if _is_shown(column) and not column.series.name.startswith(skip):
-            logged += column.rule.is_logged
-            if logged <= _MAX_SHOWN or not column.rule.is_logged:
-                by_series[index] = []
+            for place in range(row.size):
+                column = row.columns[place]
+                if column.index not in last:
+                    last[column.index], columns[column.index] = row.value(place), column
+    known = [columns[index] for index in sorted(columns)]
+    first, rest = _in_order([each for each in known if not each.series.name.startswith(skip)])
+    by_series: dict[int, list[Point]] = {column.index: [] for column in first}
     for row in rows:
         for place in range(row.size):
             points = by_series.get(row.columns[place].index)
             if points is not None:
                 points.append(row.point(place))
-    stretches = [Stretch(_one_per_step(points)) for points in by_series.values()]
-    return stretches, max(logged - _MAX_SHOWN, 0)
+    stretches = {column: _one_per_step(by_series[column.index]) for column in first}
+    values, steps = Values(), _count_steps(stretches)
+    for column in first + rest:
+        if column.index not in last:
+            values.add_last(column, dated[column.index].value)
+            values.date(dated[column.index])
+        elif column in stretches:
+            values.add(column, stretches[column], steps)
+        else:
+            values.add_last(column, last[column.index])
+    return values
 
 
 def _one_per_step(points: list[Point]) -> list[Point]:
@@ -75,48 +161,52 @@ def _one_per_step(points: list[Point]) -> list[Point]:
     return points
 
 
-def latest(meters: Meters) -> list[Stretch]:
-    """For each name that is shown, its points within a window of steps from its newest."""
-    stretches, logged = [], 0
-    for window in meters.windows():
-        is_logged = window.column.rule.is_logged
-        if _is_shown(window.column) and not (is_logged and logged >= _MAX_SHOWN):
-            logged += is_logged
-            points = window.points()
-            reach = 1 if points[-1].is_evaluation() else meters.size
-            stretches.append(Stretch([p for p in points if abs(p.step - points[-1].step) < reach]))
-    return stretches
+def _count_steps(stretches: dict[Column, list[Point]]) -> int:
+    """Those that were timed, as a stride skips numbers. With no loop, all from first to last."""
+    longest = 1
+    for column, points in stretches.items():
+        if points and column.series.name == _STEP_TIME:
+            return len(points)
+        if points:
+            longest = max(longest, points[-1].step - points[0].step + 1)
+    return longest
 
 
-def values(stretches: Iterable[Stretch], split: str = "") -> list[tuple[str, str]]:
-    """The users' own values, without the prefix of `split`."""
-    logged = [stretch for stretch in stretches if stretch.role == "logged"]
-    return [(text.one_line(s.name.removeprefix(f"{split}/")), s.worded()) for s in logged]
+def latest(meters: Meters) -> Values:
+    """For each name, of its points within a window of steps from its newest."""
+    windows = {window.column: window for window in meters.windows()}
+    first, rest = _in_order(list(windows))
+    stretches = {}
+    for column in first:
+        points = windows[column].points()
+        reach = 1 if _is_evaluation(column) else meters.size
+        stretches[column] = [p for p in points if abs(p.step - points[-1].step) < reach]
+    values, steps = Values(), _count_steps(stretches)
+    for column in first:
+        values.add(column, stretches[column], steps)
+    for column in rest:
+        values.add_last(column, windows[column].last())
+    return values
 
 
-def pace(stretches: Iterable[Stretch], split: str) -> str:
+def pace(paces: Mapping[str, float], split: str) -> str:
     """Such as `12.3 ms/step  2,601 samples/s`."""
-    parts = []
-    for stretch in sorted(stretches, key=lambda stretch: stretch.role == "rate"):
-        if stretch.name == f"time/{split}/step":
-            unit = "step" if split == "train" else "batch"
-            parts.append(f"{text.duration(stretch.value)}/{unit}")
-        elif stretch.name == f"rate/{split}/mfu":
-            parts.append(f"{stretch.value:.1%} MFU")
-        elif stretch.name.startswith(prefix := f"rate/{split}/"):
-            unit = text.one_line(stretch.name.removeprefix(prefix))
-            parts.append(f"{text.number(stretch.value)} {unit}/s")
+    parts, prefix = [], f"rate/{split}/"
+    if (step_s := paces.get(f"time/{split}/step")) is not None:
+        parts.append(f"{text.duration(step_s)}/{'step' if split == 'train' else 'batch'}")
+    for name, value in paces.items():
+        if name == f"{prefix}mfu":
+            parts.append(f"{value:.1%} MFU")
+        elif name.startswith(prefix):
+            parts.append(f"{text.number(value)} {text.one_line(name.removeprefix(prefix))}/s")
     return "  ".join(parts)
 
 
-def line(
-    head: str, stretches: list[Stretch], split: str, eta_s: float | None = None, *, more: int = 0
-) -> str:
-    pairs = [f"{name} {value}" for name, value in values(stretches, split)]
-    if more:
-        pairs.append(f"(+{more:,} more)")
+def progress(step: int, head: str, values: Values, split: str, eta_s: float | None = None) -> Note:
     left = "" if eta_s is None else f"eta {text.duration(eta_s)}"
-    return "  ".join(filter(None, [head, *pairs, pace(stretches, split), left]))
+    tail = "  ".join(filter(None, [pace(values.paces, split), left]))
+    data = {**values.data(split), "head": head, "tail": tail}
+    return Note("progress", step, _shown.line(data, values.usual, MOST_SHOWN), data)
 
 
 def fraction(done: int, total: int | None) -> str:

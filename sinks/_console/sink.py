@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from evbus._core.host import import_rich
 from evbus._core.streams import raw_file, write_line
 from evbus._core.text import printable
+from evbus.sinks import _shown
 from evbus.sinks._base import Note, RunInfo, TextSink, is_for_people, is_loss
 
 if TYPE_CHECKING:
@@ -23,9 +25,13 @@ class Console(TextSink):
     above it. In a pipe, a file or a notebook it is plain lines, as it is while the job is in the
     background or another run has the display. `NO_COLOR` turns colour off, and `TERM=dumb` the
     display.
+
+    Args:
+        names: The values to show, each as a part of a name or a glob such as `"val/*"`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, names: str | Iterable[str] | None = None) -> None:
+        self._patterns = _shown.checked_patterns(names)
         self._candidate: Terminal | None = None
         self._terminal: Terminal | None = None  # the candidate, between `open` and `close`
         self._live = False
@@ -46,23 +52,28 @@ class Console(TextSink):
 
     def note(self, note: Note) -> None:
         if note.kind == "status" and self._terminal and self._live:
-            self._terminal.draw(note.data)
+            self._terminal.draw(self._with_chosen_values(note.data))
         if note.kind == "error" or is_loss(note) or not is_for_people(note):
             return  # Python prints a traceback itself, and the run its losses
         stream = sys.stderr if note.kind == "alert" else sys.stdout
-        terminal = self._terminal
+        terminal, said = self._terminal, printable(_shown.reworded(note, self._patterns))
         if terminal and note.kind == "summary":
             self._live = False
             terminal.remove()
         if not (terminal and terminal.is_behind(stream)):
-            write_line(stream, printable(note.text))
+            write_line(stream, said)
         elif not (note.kind == "progress" and self._live and terminal.claim()):
-            terminal.print(note.kind, printable(note.text))
+            terminal.print(note.kind, said)
 
     def close(self) -> None:
         terminal, self._terminal, self._live = self._terminal, None, False
         if terminal:
             terminal.close()
+
+    def _with_chosen_values(self, status: _shown.Data) -> _shown.Data:
+        if self._patterns is None or "numbers" not in status:
+            return status
+        return {**status, "values": _shown.pairs(status, _shown.chosen(status, self._patterns))}
 
 
 def _terminal_fd() -> int | None:

@@ -10,6 +10,7 @@ from typing import Any, Final, NamedTuple
 from evbus._bus.internal import Break, Emit, Handlers, Tick
 from evbus._core import text
 from evbus._core.clock import Clock
+from evbus._subscribers.diagnosis.failure import amended
 from evbus._subscribers.diagnosis.phases import DATA, MODEL, Typical, of_span
 from evbus._subscribers.diagnosis.stragglers import StragglerAlert
 from evbus._subscribers.diagnosis.verdict import (
@@ -91,11 +92,11 @@ class Diagnoser:
             self._due_s = wall_s + _EVERY_S
             self._emit(Diagnosed(self._diagnose().as_json()))
 
-    def _end(self, _: Ended) -> None:
-        self._due_s, self._last = math.inf, self._diagnose()
+    def _end(self, event: Ended) -> None:
+        self._due_s, self._last = math.inf, self._diagnose(event)
         self._emit(Diagnosed(self._last.as_json(), is_last=True))
 
-    def _diagnose(self) -> Diagnosis:
+    def _diagnose(self, ended: Ended | None = None) -> Diagnosis:
         on_device = self._typical.has_device
         host, ranks = self._typical.by_rank(False), self._typical.by_rank(on_device)
         evidence = Evidence(
@@ -113,7 +114,8 @@ class Diagnoser:
         if on_device and evidence.samples >= LEAST_STEPS:
             self._divide_as_on_device(parts, spans, evidence)
         ranks = ranks if len(ranks) > 1 else {}
-        verdict = judge(evidence, Spent(wall_s, parts[DATA]))
+        speed = judge(evidence, Spent(wall_s, parts[DATA]))
+        verdict = amended(speed, self._meters, ended, self._has_company)
         return Diagnosis(
             wall_s, self._overhead_s(), self._step_s(evidence), parts, spans, ranks, verdict
         )

@@ -1,0 +1,63 @@
+"""What a name says about how to show it: how far to the front, and whether a mean makes sense."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from functools import lru_cache
+from typing import Final
+
+from evbus._values import best
+from evbus._values.names import MAX_NAMES
+from evbus._values.points import EVALUATION_PREFIXES
+
+HIDDEN_PREFIXES: Final = ("layers/", "system/gpu/")  # shown only to a sink that asks for them
+
+_LARGE_FAMILY: Final = 9  # names
+_WORDS: Final = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_SCHEDULED: Final = re.compile(
+    r"(time)?steps?|epochs?|it|iters?|iterations?|updates?|idx|index|seen|consumed|total|elapsed"
+    r"|lrs?|learning|momentum|betas?|decay|wd|scaler?|temperature|eps|epsilon|coeff?|schedule"
+)
+_MEASUREMENTS: Final = frozenset({"norm", "per", "ms", "time"})  # as in `grad_norm_total`
+
+
+def is_loss(name: str) -> bool:
+    return "loss" in name.lower() and is_result(name)
+
+
+@lru_cache(maxsize=MAX_NAMES)
+def is_result(name: str) -> bool:
+    """Whether it measures how good the model is."""
+    return best.direction(name) is not None
+
+
+@lru_cache(maxsize=MAX_NAMES)
+def is_scheduled(name: str) -> bool:
+    """Whether it is named as a counter or a schedule is."""
+    words = [word.lower() for word in _WORDS.findall(name)]
+    is_measured = is_result(name) or not _MEASUREMENTS.isdisjoint(words)
+    return not is_measured and any(map(_SCHEDULED.fullmatch, words))
+
+
+@lru_cache(maxsize=8)
+def ordered(names: tuple[str, ...], evaluations: frozenset[str]) -> list[str]:
+    """Losses, results and evaluations before the rest, and large families last. Else as given."""
+    sizes = Counter(map(_family, names))
+
+    def place(name: str) -> tuple[bool, ...]:
+        is_evaluation = name in evaluations or name.startswith(EVALUATION_PREFIXES)
+        return (
+            name.startswith(HIDDEN_PREFIXES),
+            sizes[_family(name)] >= _LARGE_FAMILY,
+            not is_loss(name),
+            not is_result(name),
+            not is_evaluation or is_loss(name),
+        )
+
+    return sorted(names, key=place)
+
+
+def _family(name: str) -> str:
+    """Such names as `val/acc/cat` and `val/acc/dog`, or `train/norm_1` and `train/norm_2`."""
+    return name.rpartition("/")[0] + "/" if name.count("/") > 1 else re.sub(r"\d+", "0", name)

@@ -1,0 +1,92 @@
+"""Putting values into a progress line, the live display and the summary.
+
+The run words these notes for the names that it thinks matter most. Their `data` has all the names,
+so that a sink with `names=` can word them again for its own choice.
+"""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Final
+
+from evbus._core import text
+from evbus.sinks._base import Note
+
+Data = Mapping[str, Any]
+
+_MOST_CHOSEN: Final = 200
+_WIDTH: Final = 80
+_JOINER: Final = "\N{NO-BREAK SPACE}"  # keeps a name with its value while wrapping
+
+
+def checked_patterns(names: object) -> list[str] | None:
+    if names is None or isinstance(names, str):
+        return None if names is None else [names]
+    patterns: list[Any] = list(names) if isinstance(names, Iterable) else [names]
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise TypeError(f"names={names!r} is no list of names; pass one, such as ['loss', 'val/*']")
+    return patterns
+
+
+def reworded(note: Note, patterns: Sequence[str] | None) -> str:
+    """The note's text, with the values that the patterns choose."""
+    if patterns is None or "numbers" not in note.data:
+        return note.text
+    names = chosen(note.data, patterns)
+    if note.kind == "summary":
+        return summary(note.data, names[:_MOST_CHOSEN]) + _unmatched(note.data, patterns)
+    return line(note.data, names, _MOST_CHOSEN)
+
+
+def chosen(data: Data, patterns: Sequence[str]) -> list[str]:
+    """In the order of the patterns."""
+    found = (name for each in patterns for name in data["numbers"] if text.matches(name, [each]))
+    return list(dict.fromkeys(found))
+
+
+def pairs(data: Data, names: Iterable[str]) -> list[tuple[str, str]]:
+    """Each name without the prefix of the note's split, and its value as people read it."""
+    numbers, worded, prefix = data["numbers"], data["worded"], f"{data['split']}/"
+    return [
+        (text.one_line(name.removeprefix(prefix)), worded.get(name) or text.number(numbers[name]))
+        for name in names
+    ]
+
+
+def line(data: Data, names: Sequence[str], most: int) -> str:
+    shown = [f"{name} {value}" for name, value in pairs(data, names[:most])]
+    more = f"(+{len(names) - most:,} more)" if len(names) > most else ""
+    return "  ".join(filter(None, [data["head"], *shown, more, data["tail"]]))
+
+
+def summary(data: Data, names: Sequence[str]) -> str:
+    recent = [f"{name} {value}" for name, value in pairs(data, names)]
+    return "\n".join(filter(None, [data["head"], section("recent", recent), data["tail"]]))
+
+
+def section(label: str, items: Iterable[str]) -> str:
+    """A part of the summary, or nothing if it has no items."""
+    joined = ",  ".join(item.replace(" ", _JOINER) for item in items)
+    lines = wrapped(joined, f"  {label:<7}", " " * 9)
+    return lines.replace(_JOINER, " ").replace(",  ", ", ")
+
+
+def wrapped(words: str, first: str, indent: str) -> str:
+    return textwrap.fill(
+        words,
+        _WIDTH,
+        initial_indent=first,
+        subsequent_indent=indent,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def _unmatched(data: Data, patterns: Sequence[str]) -> str:
+    known = list(data["numbers"])
+    return "".join(
+        f"\nnames= has {pattern!r}, which matched no value{text.suggest(pattern, known)}"
+        for pattern in patterns
+        if known and not chosen(data, [pattern])
+    )
