@@ -10,6 +10,7 @@ from evbus.sinks._throttle.sink import Throttled
 from evbus.sinks._trackers.comet import Comet
 from evbus.sinks._trackers.mlflow import MLflow
 from evbus.sinks._trackers.wandb import WandB
+from evbus.sinks._webhook import Webhook
 
 __all__ = [
     "Comet",
@@ -23,6 +24,7 @@ __all__ = [
     "TensorBoard",
     "Throttled",
     "WandB",
+    "Webhook",
     "defaults",
 ]
 
