@@ -85,4 +85,4 @@ def is_for_people(note: Note) -> bool:
 def is_loss(note: Note) -> bool:
     """The run prints these on stderr itself, so that none goes unseen."""
     alert = note.data.get("kind") if note.kind == "alert" else None
-    return note.kind == "losses" or alert in ("dropped", "sink_failed")
+    return note.kind == "losses" or alert in ("dropped", "sink_failed", "sink_back")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Final
 
 from evbus._core.clock import Deadline
@@ -20,7 +20,7 @@ _LONGEST_WAIT_S: Final = 30.0
 _LONGEST_DISK_WAIT_S = 2.0
 _ROWS_PATIENCE_S = 600.0
 _NOTE_PATIENCE_S: Final = 10.0
-_MAX_CAUSES: Final = 8
+_MAX_DEPTH: Final = 8
 
 
 def never(error: BaseException) -> float:
@@ -37,7 +37,7 @@ def for_files(error: BaseException) -> float:
 
 def for_disks(error: BaseException) -> float:
     """A disk that is full or stale is waited for until the end."""
-    return math.inf if isinstance(error, OSError) and error.errno in DISK_FAULTS else 0.0
+    return math.inf if any(each.errno in DISK_FAULTS for each in _os_errors(error)) else 0.0
 
 
 def for_rows(error: BaseException) -> float:
@@ -67,20 +67,22 @@ class Backoff:
 
 
 def may_pass(error: BaseException) -> bool:
-    """An `OSError`, also as the cause of a client library's own error or in a task group's."""
+    return any(True for _ in _os_errors(error))
+
+
+def _os_errors(error: object, depth: int = _MAX_DEPTH) -> Iterator[OSError]:
+    """Also as the cause of a client library's own error, or anywhere in a task group's."""
     try:
-        for _ in range(_MAX_CAUSES):
-            if _is_refusal(error):
-                return False
-            if isinstance(error, OSError):
-                return True
-            inner = getattr(error, "exceptions", [error.__cause__])[0]
-            if not isinstance(inner, BaseException):
-                return False
-            error = inner
+        if not depth or not isinstance(error, BaseException) or _is_refusal(error):
+            return
+        inner = list(getattr(error, "exceptions", [error.__cause__]))
     except Exception:  # an exception's attributes are the sink's code too
-        pass
-    return False
+        return
+    if isinstance(error, OSError):
+        yield error
+    else:
+        for each in inner:
+            yield from _os_errors(each, depth - 1)
 
 
 def _is_refusal(error: BaseException) -> bool:

@@ -26,6 +26,7 @@ _SPARE_BYTES: Final = 4 * 1024 * 1024  # for jobs with no items, so rows never c
 _JOINED_BYTES: Final = 512 * 1024
 
 _HANG_S = 60.0
+_OUTAGE_GAP_S = 600.0  # between the alerts for two outages, as a sink may come and go all day
 _LAST_WAIT_S = 0.25
 _LAST_MEDIA_S = 10.0  # so that there is time left for the sink's `close`
 
@@ -62,6 +63,11 @@ class Job:
     is_required: bool = False  # if it is given up, so is all that is behind it
     number: int = 0
 
+    @property
+    def kind(self) -> tuple[object, object]:
+        """Its function, and the kind of its note if it has one."""
+        return self.function, getattr(self.argument, "kind", None)
+
 
 class Worker:
     """Runs jobs in order. One thread offers them, and each counter has one thread that writes it.
@@ -89,6 +95,9 @@ class Worker:
         self._queued_bytes, self._done_bytes = [0, 0], [0, 0]  # of other jobs, and of media
         self._refused = self._failed = 0
         self._said: set[str] = set()
+        self._outage: tuple[object, float] | None = None  # the kind of call that fails, and since
+        self._has_hung = False
+        self._next_outage = self._next_hang = Deadline(0)
         self._calling = ""
         self._one_by_one = 0  # items of the job under way that are counted already
         self._backoff: retry.Backoff | None = None  # while the first job of a queue is failing
@@ -146,9 +155,11 @@ class Worker:
     def check(self) -> None:
         """Report a call that hangs."""
         moved_at = self.moved_at
-        if moved_at is not None and time.monotonic() - moved_at > _HANG_S:
+        is_hanging = moved_at is not None and time.monotonic() - moved_at > _HANG_S
+        if is_hanging and not self._has_hung and self._next_hang.passed:
+            self._has_hung, self._next_hang = True, Deadline(_OUTAGE_GAP_S)
             what = f"has not returned from {self._calling}() in {_HANG_S:g} s. Training goes on."
-            self._say_once("hang", "sink_failed", what)
+            self._report("sink_failed", f"{self.label} {what}")
 
     def hurry(self) -> None:
         """The end is near. From now a job that fails gets one more try, and media little time."""
@@ -242,9 +253,14 @@ class Worker:
             self._failed += max(error.count - job.count, 0)
             self._end_first(queue, lost=min(error.count, job.count))
         except BaseException as error:
-            self.count_error(f"raised in {job.name}(): {text.located(error)}")
+            what = f"raised in {job.name}(): {text.located(error)}"
+            if retry.may_pass(error):
+                self._count_outage(job, what)
+            else:
+                self.count_error(what)
             self._fail(queue, error, receipts)
         else:
+            self._say_if_back(job, began)
             if job.count and not self._one_by_one:
                 self._paces.append((time.monotonic() - began) / job.nbytes)
             if job.is_required and self._closing:  # a slow start must not use up the media's time
@@ -252,6 +268,24 @@ class Worker:
             self._last_failed.discard(job.count > 0)
             self._end_first(queue, lost=0)
         self.moved_at = None
+
+    def _count_outage(self, job: Job, what: str) -> None:
+        self.errors += 1
+        if self._outage:
+            self._outage = job.kind, self._outage[1]
+        elif self._next_outage.passed:
+            self._outage, self._next_outage = (job.kind, time.monotonic()), Deadline(_OUTAGE_GAP_S)
+            self._report("sink_failed", f"{self.label} {what}. Training goes on.")
+
+    def _say_if_back(self, job: Job, began: float) -> None:
+        """Only the kind of call that failed can show it, as the others may do nothing."""
+        if self._outage and self._outage[0] == job.kind:
+            began, self._outage = self._outage[1], None
+        elif not self._has_hung:
+            return
+        self._has_hung = False
+        lasted = text.duration(time.monotonic() - began)
+        self._report("sink_back", f"{self.label} works again, after {lasted}.")
 
     def _join_first(self, queue: deque[Job]) -> Job:
         """Small batches that have piled up go as one, so a sink that is slow per call keeps up."""
