@@ -151,6 +151,37 @@ def test_the_budget_holds_in_a_storm_and_loses_nothing(timer, seed):
         assert before_closing[name] >= 2
 
 
+def watched(timer, layers, steps_a_second):
+    """Three minutes of twenty names at every step, and of `layers` series at every tenth."""
+    throttle, meter = Thinner(per_minute=3000), Meter(timer)
+    names = {f"m{index}": 1.0 for index in range(20)}
+    norms = {f"layers/grad_norm/{index}": 1.0 for index in range(layers)}
+    for first in range(0, 180 * steps_a_second, 2 * steps_a_second):
+        timer.sleep(2)
+        steps = range(first + 1, first + 2 * steps_a_second + 1)
+        meter.add(throttle.write([Row(n, n, names if n % 10 else names | norms) for n in steps]))
+    while_training = Counter(name for row in meter.rows for name in row.values)
+    meter.add(throttle.note("end"))
+    assert meter.busiest_minute() <= 3000
+    assert {name for row in meter.rows if row.step == steps[-1] for name in row.values} == {
+        *names,
+        *norms,
+    }
+    return [while_training[name] for name in names], [while_training[name] for name in norms]
+
+
+def test_the_budget_goes_to_other_names_before_layers(timer):
+    (alone, _), (beside, layers) = watched(timer, 0, 5), watched(timer, 300, 5)
+    assert beside == alone
+    assert min(layers) >= 1
+
+
+def test_layers_get_what_the_other_names_leave(timer):
+    others, layers = watched(timer, 100, 1)
+    assert set(others) == {180}
+    assert min(layers) >= 17
+
+
 def reference(points, every, rule):
     """`points` is {step: (value, weight)}, with no spikes."""
     steps, groups, group = list(points), defaultdict(list), 0

@@ -1,4 +1,8 @@
-"""At most so many points in any minute, shared fairly among the names."""
+"""At most so many points in any minute, shared fairly among the names.
+
+`layers/` series come by the hundred, and would thin the loss to nothing. So the other names share
+the budget as if they were alone, and the layers get what those leave.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +18,7 @@ _VITAL_SHARE: Final = 0.7
 _SPIKE_SHARE: Final = 0.15
 _PACED_SHARE: Final = 0.65  # ordinary points, spread evenly over the minute
 _BURST_SHARE: Final = 0.1  # more of them, saved up
+_LAYERS_SHARE: Final = 0.05  # for `layers/` series, when the other names leave nothing
 _KINDS: Final = ("vital", "spike", "ordinary")
 
 
@@ -69,15 +74,36 @@ class Budget:
         self._spent: deque[tuple[float, list[int]]] = deque()
         self._used = [0, 0, 0]  # this minute, by kind
         self._tokens = math.inf
+        self._spare = math.inf  # tokens for `layers/` series
         self._filled_at = -math.inf
 
-    def admit(self, queues: list[Queue], names: int, now: float) -> None:
-        """Reduce the queues as far as they have to be, and say how many of each go now."""
+    def admit(self, queues: list[Queue], names: int, layers: int, now: float) -> None:
+        """Reduce the queues as far as they have to be, and say how many of each go now.
+
+        `layers` of the `names` are `layers/` series.
+        """
         self._forget(now)
-        usable = self._per_minute - min(2 * names, self._per_minute // 2)
-        earned = (now - self._filled_at) * usable * _PACED_SHARE / _MINUTE_S
-        self._tokens = min(self._tokens + earned, max(usable * _BURST_SHARE, 1.0))
-        self._filled_at = now
+        usable = self._usable(names - layers)
+        earned = (now - self._filled_at) * usable / _MINUTE_S
+        tokens, most = self._tokens + earned * _PACED_SHARE, max(usable * _BURST_SHARE, 1.0)
+        self._spare = min(self._spare + earned * _LAYERS_SHARE + max(tokens - most, 0.0), most)
+        self._tokens, self._filled_at = min(tokens, most), now
+        self._admit_others([q for q in queues if not q.curve.is_layer], names - layers, now)
+        self._admit_layers([q for q in queues if q.curve.is_layer], names, now)
+
+    def close(self, queues: list[Queue], now: float) -> None:
+        """Like `admit`, with no later chance. Each name's last point goes, room or not."""
+        self._forget(now)
+        layers = [queue for queue in queues if queue.curve.is_layer]
+        self._close([queue for queue in queues if not queue.curve.is_layer], len(layers), now)
+        self._close(layers, 0, now)
+
+    def _usable(self, names: int) -> int:
+        """What is left of a minute after the room for closing."""
+        return self._per_minute - min(2 * names, self._per_minute // 2)
+
+    def _admit_others(self, queues: list[Queue], names: int, now: float) -> None:
+        usable = self._usable(names)
         room = max(usable - sum(self._used), 0)
         vital = math.ceil(usable * _VITAL_SHARE) - self._used[0]
         spikes = max(math.ceil(usable * _SPIKE_SHARE), 2) - self._used[1]
@@ -97,10 +123,24 @@ class Budget:
         self._tokens -= counts[2]
         self._spend(queues, counts, now)
 
-    def close(self, queues: list[Queue], now: float) -> None:
-        """Like `admit`, with no later chance. Each name's last point goes, room or not."""
-        self._forget(now)
-        room = self._per_minute - sum(self._used)
+    def _admit_layers(self, queues: list[Queue], names: int, now: float) -> None:
+        """Every kind of point is paid for with spare tokens, so none can use up the minute."""
+        room = max(min(int(self._spare), self._usable(names) - sum(self._used)), 0)
+        if sum(len(queue.points) for queue in queues) <= room:
+            for queue in queues:
+                queue.going = len(queue.points)
+        else:
+            _keep(queues, "spike", room // 2)
+            _keep(queues, "vital", 2 * names)
+            _squeeze(queues, room)
+            for kind in _KINDS:
+                room -= _let_go(queues, kind, room)
+        going = sum(queue.going for queue in queues)
+        self._spare -= going
+        self._spend(queues, [0, 0, going], now)
+
+    def _close(self, queues: list[Queue], kept: int, now: float) -> None:
+        room = self._per_minute - sum(self._used) - kept
         if sum(len(queue.points) for queue in queues) > room:
             ending = [queue for queue in queues if queue.points[-1] is queue.curve.newest]
             lasts = [queue.points.pop() for queue in ending]

@@ -28,7 +28,7 @@ cdef class Spikes:
 
 @cython.final
 cdef class Curve:
-    cdef readonly bint is_measured, is_newest_sent
+    cdef readonly bint is_measured, is_layer, is_newest_sent
     cdef readonly list ready
     cdef readonly Held newest
     cdef public double step, samples, seconds, interval, heard_at, gap_s, served_at

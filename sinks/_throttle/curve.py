@@ -105,6 +105,7 @@ class Curve:
 
     def __init__(self, name: str) -> None:
         self.is_measured = name.startswith(_MEASURED)
+        self.is_layer = name.startswith("layers/")
         self.ready: list[Held] = []  # in order, and waiting only for the budget
         self.newest: Held | None = None
         self.is_newest_sent = False

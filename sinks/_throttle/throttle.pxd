@@ -11,6 +11,7 @@ cdef class Throttle:
     cdef Intervals _intervals
     cdef object _per_name, _budget, _clock
     cdef dict[str, Curve] _curves
+    cdef Py_ssize_t _layers
     cdef double _most_out_of_turn
     @cython.locals(row=StepRow, point=Point, curve=Curve, held=Held)
     cdef _hold(self, list[StepRow] rows, double now)

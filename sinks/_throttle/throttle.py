@@ -51,6 +51,7 @@ class Throttle:
         self._budget = Budget(per_minute) if per_minute else None
         self._clock = clock
         self._curves: dict[str, Curve] = {}
+        self._layers = 0  # of the curves
         self._most_out_of_turn = math.inf  # for one name
 
     def take(self, rows: Sequence[Row]) -> Sequence[Row]:
@@ -94,6 +95,7 @@ class Throttle:
                 if curve is None:
                     curve = self._curves[point.series.name] = Curve(point.series.name)
                     curve.heard_at = now
+                    self._layers += curve.is_layer
                 if curve.heard_at != now:
                     curve.gap_s = max(now - curve.heard_at, curve.gap_s / 2)
                     curve.heard_at = now
@@ -115,7 +117,7 @@ class Throttle:
         elif is_closing:
             self._budget.close(queues, now)
         else:
-            self._budget.admit(queues, len(self._curves), now)
+            self._budget.admit(queues, len(self._curves), self._layers, now)
         rows = _rows(queues)
         for queue in queues:
             if queue.points:
