@@ -60,6 +60,7 @@ MODULES = {
         "Console": "()",
         "LogFile": "()",
         "TensorBoard": "()",
+        "Webhook": "(url, kinds=None)",
         "Throttled": f"(sink, *, {EVERY}, per_minute=None)",
         "Comet": "(project=None, *, workspace=None, api_key=None, experiment_key=None, mode=None, "
         f"online=None, name=None, experiment=None, offline_directory=None, {EVERY})",

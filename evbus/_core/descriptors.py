@@ -10,7 +10,7 @@ import os
 import signal
 import threading
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 _ours: set[int] = set()
@@ -36,6 +36,11 @@ def close(fd: int | None) -> None:
         if fd is not None and fd in _ours:
             _ours.remove(fd)
             os.close(fd)
+
+
+def no_fork() -> AbstractContextManager[object]:
+    """For `subprocess.Popen`, which would wait on a pipe that a forked loader worker had copied."""
+    return _forking
 
 
 def spawn_shell(script: str, args: Sequence[str], *, stdin: int, stdout: int, group: int) -> int:

@@ -36,6 +36,7 @@ _URL_PASSWORD = re.compile(r"(://[^\s:/]*:)(?!\d+/)[^\s?#'\"]{1,512}(?=@)")
 _ISSUED_TOKEN = re.compile(
     r"(?<![\w-])(hf_[A-Za-z0-9]{30,}|gh[opsu]_\w{30,}|github_pat_\w{30,}|(sk|glpat)-[\w-]{20,})"
     r"|(?<=\bBearer )[\w.~+/=-]{8,}"
+    r"|(?<=hooks\.slack\.com/)[\w/-]+|(?<=\.com/api/webhooks/)[\w/-]+"  # Slack's and Discord's
 )
 _NAME_IN_TEXT = re.compile(
     r"(?<![\w.-])(?:(?P<assigned>[\w.-]+)=|(?P<quoted>[\w.-]+)[\"']: ?|(?P<flag>--[\w.-]+) +(?!-))"
