@@ -1,0 +1,33 @@
+"""What differs among the configs of several runs."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from typing import Any, Final, NamedTuple
+
+from evbus.sinks._config import leaves
+
+MISSING: Final = object()  # not None, which a config may hold
+
+
+class Difference(NamedTuple):
+    key: str  # with dots, as in `optimizer.lr`
+    values: list[Any]  # one for each config, and MISSING where it lacks the key
+
+
+def differences(configs: Iterable[object]) -> list[Difference]:
+    """The keys whose value is not the same in all configs, in the order that they first appear."""
+    flat = [dict(leaves(each)) if isinstance(each, dict) else {(): each} for each in configs]
+    found = []
+    for path in dict.fromkeys(path for config in flat for path in config):
+        values = [config.get(path, MISSING) for config in flat]
+        first = repr(values[0])  # quicker than `spelled`, which most keys then never need
+        if any(repr(v) != first for v in values) and len(set(map(spelled, values))) > 1:
+            found.append(Difference(".".join(path), values))
+    return found
+
+
+def spelled(value: object) -> str:
+    """As JSON, which tells 1 from "1" and from true. It is the user's text, not yet escaped."""
+    return "-" if value is MISSING else json.dumps(value, ensure_ascii=False, sort_keys=True)
