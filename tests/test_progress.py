@@ -52,7 +52,7 @@ def test_a_line_counts_what_is_not_finite_and_the_next_line_is_clean(make_run, n
     spoilt, clean, lost = notes.texts()
     assert "loss 2 (1 non-finite, first at step 2)" in spoilt
     assert "loss 5  " in clean
-    assert "loss nan (3 non-finite, first at step 7)" in lost
+    assert "loss NaN (3 non-finite, first at step 7)" in lost
 
 
 def test_a_flush_in_mid_step_counts_no_point_twice(make_run, notes):
@@ -60,7 +60,7 @@ def test_a_flush_in_mid_step_counts_no_point_twice(make_run, notes):
         for _ in run.steps(range(4), accumulate=2):
             run.count({"tokens": 1})
             run.flush()
-    assert "tokens 4  " in notes.texts()[-1]
+    assert "tokens 2/step  " in notes.texts()[-1]
     assert len(notes.texts()) == 1
 
 
