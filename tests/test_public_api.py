@@ -87,8 +87,8 @@ MEMBERS = {
     "Run": {
         *BUS,
         *STATE,
-        "steps(iterable, *, split='train', accumulate=1, size=None, total=None)",
-        "batch(*, split='train', size=None)",
+        "steps(iterable, *, split='train', accumulate=1, size=None, total=None, stride=1)",
+        "batch(*, split='train', size=None, stride=1)",
         f"log{LOG}",
         f"count{COUNT}",
         "span(name)",

@@ -68,11 +68,12 @@ class Calls:
         accumulate: int = 1,
         size: int | Callable[[T], int] | None = None,
         total: int | None = None,
+        stride: int = 1,
     ) -> Steps[T]:
         """Yield the items, timing each as a batch. Every `accumulate` training batches are a step.
 
-        `size` is the batch size, by default the leading dimension of the item's first tensor or
-        array. `total` is the number of items, for the ETA of a source with no length.
+        `size` is the batch size, by default what the item and the loader show. `total` is the
+        number of items, for the ETA of a source with no length. Each step adds `stride` to `step`.
         """
         kind = Steps if length(iterable) is None else SizedSteps
         return kind(
@@ -83,12 +84,13 @@ class Calls:
             accumulate=accumulate,
             size=size,
             total=total,
+            stride=stride,
         )
 
     @traced_as_empty_context
-    def batch(self, *, split: str = "train", size: int | None = None) -> Batch:
+    def batch(self, *, split: str = "train", size: int | None = None, stride: int = 1) -> Batch:
         """One step, as a context manager or a decorator, for loops with no iterable."""
-        return Batch(self._get_state, split, size)
+        return Batch(self._get_state, split, size, stride)
 
     @traced_as_nothing
     def print(self, message: object) -> None:

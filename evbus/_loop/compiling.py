@@ -18,7 +18,7 @@ from evbus._core.warn import warn
 F = TypeVar("F", bound=Callable[..., Any])
 
 _ENTERED: Final = ("evbus._loop.", "evbus._run.run", "evbus._values.", "evbus._core.checks")
-_CALL_THE_PROGRAM: Final = ("called", "awaited")  # the wrappers in `wrapping`
+_CALL_THE_PROGRAM: Final = ("called", "awaited", "resumed")  # the wrappers in `wrapping`
 
 _was_warned = False
 _is_shielded = False

@@ -82,7 +82,7 @@ def timed(name: F) -> F: ...
 @overload
 def timed(name: str | None = None) -> Callable[[F], F]: ...
 def timed(name: Any = None) -> Any:
-    """Time each call of a function, method or coroutine as a span, by default under its name."""
+    """Time a function's body as a span, by default under its name. So too if it runs later."""
     if callable(name) or isinstance(name, classmethod):
         return _timed(name, None)
     label = None if name is None else checks.label("name", name, "forward")

@@ -133,11 +133,12 @@ class LoopTimer:
         if self._times.unread:
             self._times.poll()
         if not self._in_step:
-            self._number = self._timeline.state.step if self._info.drives else self._number + 1
+            step, info = self._timeline.state.step, self._info
+            self._number = step // info.stride if info.drives else self._number + 1
             if not _is_sampled(self._number, self._stride):
                 self._sample = None
             elif self._sample:
-                self._sample.step = self._number
+                self._sample.step = step
                 self._keep_pace()
         if self._sample:
             self._in_sampled_batch = True
