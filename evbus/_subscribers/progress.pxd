@@ -7,7 +7,7 @@ cdef class TrainingLines:
     cdef object _emit, _eta, _pacer
     cdef list[StepRow] _unsaid
     cdef dict _rare
-    cdef long long _window, _held, _step
+    cdef long long _steps, _window, _held, _step
     cdef _take_rows(self, list[StepRow] rows)
     @cython.locals(count=Py_ssize_t)
     cdef _forget(self)

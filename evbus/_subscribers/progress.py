@@ -53,7 +53,7 @@ class TrainingLines:
 
     def __init__(self, emit: Emit, clock: Clock, eta: Eta, window: int) -> None:
         self._emit, self._eta = emit, eta
-        self._window = window
+        self._steps = self._window = window  # the second is in step numbers, which a stride skips
         self._pacer = _Pacer(clock)
         self._unsaid: list[StepRow] = []
         self._rare: dict[Series, Point] = {}  # each name's last, of rows that no line covers
@@ -74,7 +74,7 @@ class TrainingLines:
             self._take_rows(event.rows)
 
     def _take_rows(self, rows: list[StepRow]) -> None:
-        may_speak = True
+        may_speak, self._window = True, self._steps * self._eta.stride()
         for row in rows:
             if row.is_pass:
                 continue

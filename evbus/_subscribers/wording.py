@@ -176,10 +176,12 @@ def latest(meters: Meters) -> Values:
     """For each name, of its points within a window of steps from its newest."""
     windows = {window.column: window for window in meters.windows()}
     first, rest = _in_order(list(windows))
+    timed = times.points() if (times := meters.find(_STEP_TIME)) else []
+    stride = max(timed[-1].step - timed[-2].step, 1) if len(timed) > 1 else 1
     stretches = {}
     for column in first:
         points = windows[column].points()
-        reach = 1 if _is_evaluation(column) else meters.size
+        reach = 1 if _is_evaluation(column) else meters.size * stride
         stretches[column] = [p for p in points if abs(p.step - points[-1].step) < reach]
     values, steps = Values(), _count_steps(stretches)
     for column in first:
