@@ -161,10 +161,9 @@ def test_quantile(run, argument, value):
     check(run.meters["x"].quantile, argument, value)
 
 
-def test_decorating_a_generator(run):
+def test_a_generator_cannot_be_a_batch(run):
     def batches():
         yield
 
-    for decorator in (evbus.timed, run.batch()):
-        with pytest.raises(TypeError, match=r"batches.*generator.*`with` block"):
-            decorator(batches)
+    with pytest.raises(TypeError, match=r"batches.*generator.*`with` block"):
+        run.batch()(batches)

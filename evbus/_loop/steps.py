@@ -127,4 +127,5 @@ class Batch:
         end_batch(self._loops.pop())
 
     def __call__(self, function: F) -> F:
-        return wrap(function, lambda: Batch(self._state, self._split, self._size, self._stride))
+        arguments = self._state, self._split, self._size, self._stride
+        return wrap(function, lambda: Batch(*arguments), is_once=True)
