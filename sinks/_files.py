@@ -1,12 +1,14 @@
-"""Appending to a file so that no failure damages a record."""
+"""Writing files so that no failure damages a record."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Final
+
+INDEX: Final = ".index"  # in a run directory: files that only save time
 
 _FLAGS: Final = os.O_RDWR | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
 _COPY_BYTES: Final = 1 << 20
@@ -93,6 +95,31 @@ class AppendFile:
             self.close()
             reason = f"{self.path} was removed, and what it held is lost ({error.strerror})"
             raise OSError(error.errno, reason) from None
+
+
+def replace(
+    path: Path, parts: Iterable[bytes | bytearray], *, durable: bool = False, temporary: str = ""
+) -> None:
+    """Readers see the old file or the new one, whole; if `durable`, also after a power cut."""
+    draft = path.with_name(temporary or f".{path.name}.tmp")
+    try:
+        with draft.open("wb") as file:
+            file.writelines(parts)
+            file.flush()
+            if durable:
+                with contextlib.suppress(OSError):  # not every file system can
+                    os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        raise
+
+
+def thinned(offsets: list[int]) -> list[int]:
+    """Of rising offsets, the first, the last, and ever fewer between as they get older."""
+    oldest = {(offsets[-1] - offset).bit_length(): offset for offset in reversed(offsets)}
+    return sorted(oldest.values())
 
 
 def _write(fd: int, data: bytes | bytearray) -> None:

@@ -15,8 +15,9 @@ from evbus.sinks._base import Row
 class Rows(Sequence[Row]):
     """Builds each `Row` when it is asked for, so no sink can spoil another's."""
 
-    def __init__(self, rows: list[StepRow]) -> None:
+    def __init__(self, rows: list[StepRow], *, is_thinned: bool = False) -> None:
         self._rows = rows
+        self._is_thinned = is_thinned
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -55,6 +56,11 @@ def step_rows(rows: Sequence[Row]) -> list[StepRow]:
         for row in rows
         if row.values
     ]
+
+
+def are_as_recorded(rows: Sequence[Row]) -> bool:
+    """Whether their scalars come straight from the run, and so are those in `metrics.jsonl`."""
+    return not (rows._is_thinned if isinstance(rows, Rows) else any(row.values for row in rows))
 
 
 def media_rows(rows: Sequence[Row]) -> list[Row]:

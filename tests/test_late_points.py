@@ -62,32 +62,32 @@ def test_a_revised_point_is_shown_once_after_a_large_batch(make_run, tmp_path):
     assert accumulator(tmp_path / "tensorboard")["loss"][-2:] == [(29, 1), (30, 2)]
 
 
-def test_past_the_budget_late_points_are_left_out_and_counted(
-    make_run, tmp_path, monkeypatch, capsys
+@pytest.mark.parametrize("at_once_bytes", [100, 10**6], ids=["own file", "appended"])
+def test_past_the_budget_late_points_wait_and_none_is_lost(
+    make_run, tmp_path, monkeypatch, at_once_bytes
 ):
     monkeypatch.setattr(writer, "_REWRITE_BYTES", 0)
+    monkeypatch.setattr(writer, "_CHEAP_BYTES", 0)
+    monkeypatch.setattr(eventlog, "_AT_ONCE_BYTES", at_once_bytes)
     run = make_run(sinks=[TensorBoard()])
     for step in range(1, 101):
         run.log({"loss": 1}, step)
-    for step in range(1, 6):
-        run.flush()
+    run.flush()
+    in_order = event_bytes(tmp_path)
+    for step in range(1, 41):
         run.log({"loss": 2}, step)
+        run.flush()
     run.close()
-    assert "of 105 rows undelivered" in capsys.readouterr().err
-
-    history = evbus.read(tmp_path)
-    assert history["loss"].values == [2] * 5 + [1] * 95
-    assert [alert.kind for alert in history.alerts] == ["dropped"]
-    shown = accumulator(tmp_path / "tensorboard")["loss"]
-    assert [step for step, _ in shown] == list(range(1, 101))
-    counts = run.stats()["sinks"]["TensorBoard"]
-    assert counts["dropped"] == [value for _, value in shown[:5]].count(1) > 0
-    assert (counts["written"] + counts["dropped"], counts["errors"]) == (105, 0)
+    assert accumulator(tmp_path / "tensorboard")["loss"] == list(enumerate([2] * 40 + [1] * 60, 1))
+    assert run.stats()["sinks"]["TensorBoard"] == {"written": 140, "dropped": 0, "errors": 0}
+    assert event_bytes(tmp_path) < 4 * in_order
 
 
-def test_old_steps_are_found_after_the_index_has_merged_them(make_run, tmp_path, monkeypatch):
-    monkeypatch.setattr(eventlog, "_MAX_CHUNKS", 16)
-    monkeypatch.setattr(eventlog, "_CHUNK_BYTES", 200)
+def event_bytes(directory):
+    return sum(path.stat().st_size for path in (directory / "tensorboard").iterdir())
+
+
+def test_old_steps_are_found_after_the_index_has_been_thinned(make_run, tmp_path):
     for first, last in (1, 100), (31, 60), (51, 90):
         with make_run(sinks=[TensorBoard()]) as run:
             for step in range(first, last + 1):

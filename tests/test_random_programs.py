@@ -41,6 +41,26 @@ class Model:
         return {name: sorted(points.items()) for name, points in found.items()}
 
 
+class Killed(TensorBoard):
+    """Hears nothing after so many calls, as if the process had died with the record ahead."""
+
+    def __init__(self, calls):
+        super().__init__()
+        self.calls = calls
+
+    def write(self, rows):
+        self.calls -= 1
+        if self.calls >= 0:
+            super().write(rows)
+
+    def note(self, note):
+        if self.calls > 0:
+            super().note(note)
+
+    def close(self):
+        pass
+
+
 class Program:
     """Training is driven by `steps`, by `batch` or by `log(step=)`: one style to a program."""
 
@@ -51,10 +71,12 @@ class Program:
         self.late = None, None
 
     def execute(self):
-        for _ in range(self.random.randint(1, 5)):
+        for left in reversed(range(self.random.randint(1, 5))):
+            is_killed = left and self.random.random() < 0.4
+            board = Killed(self.random.randint(0, 4)) if is_killed else TensorBoard()
             self.attempt += 1
             self.step, self.late = 0, (None, None)
-            with evbus.Run(self.directory, sinks=[TensorBoard()]) as self.run:
+            with evbus.Run(self.directory, sinks=[board]) as self.run:
                 later = [self.resume, self.resume, self.resume, self.restart, self.evaluate]
                 self.random.choice(later if self.end else [self.restart])()
         return self.model.points()

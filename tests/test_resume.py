@@ -5,7 +5,7 @@ import shutil
 import time
 
 import pytest
-from tensorboard_readers import accumulator, server
+from tensorboard_readers import accumulator, server, serving
 
 import evbus
 from evbus.sinks import LogFile, TensorBoard
@@ -25,6 +25,11 @@ def attempt(directory, **arguments):
 
 def loop(run, steps, value):
     for _ in run.steps(range(steps)):
+        run.log({"loss": value})
+
+
+def validate(run, value):
+    for _ in run.steps(range(2), split="val"):
         run.log({"loss": value})
 
 
@@ -125,6 +130,62 @@ def setup_and_a_baseline_before_the_resume(directory):
         "parameters": [(0, 2)],
         "val/acc": [(0, 1), (50, 2)],
         "train/loss": line(1, 50, 1) + line(51, 55, 2),
+    }
+
+
+@story
+def validating_at_the_checkpoint_before_training_on(directory):
+    for value, done, steps in (1, 0, 70), (2, 50, 10):
+        with attempt(directory) as run:
+            run.step = done
+            if done:
+                validate(run, 3)
+                run.flush()
+            for _ in run.steps(range(steps)):
+                run.log({"loss": value})
+                if run.step % 10 == 0:
+                    validate(run, value)
+    return {
+        "train/loss": line(1, 50, 1) + line(51, 60, 2),
+        "val/loss": [*line(10, 40, 1, 10), (50, 3), (60, 2)],
+    }
+
+
+@story
+def event_files_that_were_deleted_are_made_again(directory):
+    shown = second_resume(directory)
+    shutil.rmtree(directory / "tensorboard")
+    with attempt(directory):
+        pass
+    return shown
+
+
+@story
+def a_deleted_index_changes_nothing(directory):
+    second_resume(directory)
+    shutil.rmtree(directory / ".index")
+    with attempt(directory) as run:
+        run.step = 55
+        loop(run, 2, 4)
+    return {"train/loss": line(1, 50, 1) + line(51, 55, 2) + line(56, 57, 4)}
+
+
+class NeverClosed(TensorBoard):
+    def close(self):
+        pass
+
+
+@story
+def a_kill_with_tensorboard_ahead_of_the_record(directory):
+    with evbus.Run(directory, sinks=[NeverClosed()]) as run:
+        by_step(run, 1, 70, 1)
+    lines = (directory / "metrics.jsonl").read_bytes().splitlines(keepends=True)
+    (directory / "metrics.jsonl").write_bytes(b"".join(lines[:60]))
+    with attempt(directory) as run:
+        by_step(run, 71, 75, 2)
+    return {
+        "loss": [(row["_step"], 1) for row in map(json.loads, lines[:60]) if "loss" in row]
+        + line(71, 75, 2)
     }
 
 
@@ -312,7 +373,7 @@ def test_nothing_is_erased_from_disk(tmp_path, done, last_name):
         run.log({last_name: 1})
     for value in 2, 3:
         files = [path for path in tmp_path.rglob("*") if path.is_file()]
-        before = [path.read_bytes() for path in files if path.name != "run.json"]
+        before = [path.read_bytes() for path in files if path.suffix != ".json"]
         with attempt(tmp_path) as run:
             run.step = done
             loop(run, 10, value)
@@ -329,6 +390,56 @@ def test_a_resume_adds_to_the_config_and_a_restart_replaces_it(tmp_path):
         shown.append(evbus.read(tmp_path).config)
     assert shown == [{"a": 1, "b": 1}, {"a": 1, "b": 2}, {"c": 3}]
     assert evbus.read(tmp_path, attempt=2).config == {"b": 2}
+
+
+@pytest.mark.parametrize("rust", [False, True], ids=["python", "rust"])
+def test_tensorboard_has_the_hyperparameters_that_read_has(tmp_path, rust):
+    told = {
+        "resumed": [(0, {"a": 1, "b": 1}), (3, {"b": 2})],
+        "restarted": [(0, {"a": 1}), (0, {"c": 3})],
+    }
+    for name, attempts in told.items():
+        for done, config in attempts:
+            with attempt(tmp_path / name, config=config) as run:
+                run.step = done
+                loop(run, 5, 1)
+    with serving(tmp_path, rust=rust) as get:
+        columns = [{"hparam": name} for name in "abc"]
+        request = {"allowedStatuses": ["STATUS_UNKNOWN"], "colParams": columns, "sliceSize": 9}
+        groups = get("data/plugin/hparams/session_groups", request=json.dumps(request))
+    shown = {group["name"]: group["hparams"] for group in groups["sessionGroups"]}
+    assert shown == {f"{name}/tensorboard": evbus.read(tmp_path / name).config for name in told}
+
+
+def test_what_a_wrapper_kept_from_tensorboard_does_not_come_from_the_record(tmp_path):
+    for board in TensorBoard, NeverClosed:
+        for first in 1, 101:
+            thinned = evbus.sinks.Throttled(board(), every_steps=50)
+            with evbus.Run(tmp_path / board.__name__, sinks=[thinned]) as run:
+                by_step(run, first, first + 99, 1)
+    shown = accumulator(tmp_path / "NeverClosed" / "tensorboard")["loss"]
+    assert shown == accumulator(tmp_path / "TensorBoard" / "tensorboard")["loss"]
+    assert 0 < len(shown) < 20
+
+
+def test_a_resume_reads_only_the_end_of_its_files(tmp_path):
+    """The start of each is spoiled, which a reader would trip over."""
+    with attempt(tmp_path) as run:
+        by_step(run, 1, 20_000, 1)
+    files = [tmp_path / "metrics.jsonl", *(tmp_path / "tensorboard").iterdir()]
+    starts = [path.read_bytes()[:5000] for path in files]
+
+    def begin_with(parts):
+        for path, part in zip(files, parts, strict=True):
+            with path.open("r+b") as file:
+                file.write(part)
+
+    begin_with([b"?" * 5000] * 2)
+    with attempt(tmp_path) as run:
+        by_step(run, 19_991, 19_995, 2)
+    begin_with(starts)
+    expected = line(1, 19_990, 1) + line(19_991, 19_995, 2)
+    assert accumulator(tmp_path / "tensorboard")["loss"] == expected
 
 
 def test_alerts_are_cut_with_the_points(tmp_path):

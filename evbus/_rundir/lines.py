@@ -7,7 +7,7 @@ import contextlib
 from pathlib import Path
 from typing import Final
 
-from evbus._rundir import manifest
+from evbus.sinks._files import replace
 
 NAME: Final = "metrics.jsonl"
 ALERTS: Final = "alerts.jsonl"
@@ -40,4 +40,4 @@ def make_utf8(path: Path) -> None:
         with path.open("rb") as file:
             start = file.read(2)
         if is_utf16(start):
-            manifest.replace(path, from_utf16(path.read_bytes()), durable=True)
+            replace(path, [from_utf16(path.read_bytes())], durable=True)

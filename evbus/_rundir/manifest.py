@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
-import os
 from pathlib import Path
 from typing import Any, Final
 
 import orjson
+
+from evbus.sinks._files import replace
 
 FORMAT: Final = 1
 NAME: Final = "run.json"
@@ -39,19 +39,7 @@ def load(directory: Path) -> Manifest:
 
 def save(directory: Path, manifest: Manifest) -> None:
     option = orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE
-    replace(directory / NAME, orjson.dumps(manifest, option=option), durable=True)
-
-
-def replace(path: Path, content: bytes, *, durable: bool) -> None:
-    """Readers see the old file or the new one, whole; if `durable`, also after a power cut."""
-    temporary = path.with_name(f".{path.name}.tmp")
-    with temporary.open("wb") as file:
-        file.write(content)
-        file.flush()
-        if durable:
-            with contextlib.suppress(OSError):  # not every file system can
-                os.fsync(file.fileno())
-    temporary.replace(path)
+    replace(directory / NAME, [orjson.dumps(manifest, option=option)], durable=True)
 
 
 def _no_run(directory: Path) -> str:

@@ -19,7 +19,7 @@ from evbus._core.version import VERSION
 from evbus._rundir import encoder, lines, lock, manifest, trace
 from evbus._values.rows import StepRow
 from evbus.sinks._base import Note, Row, Sink
-from evbus.sinks._files import AppendFile
+from evbus.sinks._files import AppendFile, replace
 from evbus.sinks._rows import step_rows
 
 _MAY_PASS: Final = (errno.ENOSPC, errno.EDQUOT, errno.ESTALE, errno.EIO)
@@ -73,7 +73,7 @@ class Record(Sink):
         path = self._directory / lines.draft_name(self.attempt)
         if rows:
             self._metrics.append(b"")  # which puts back a directory that was removed
-            manifest.replace(path, bytes(self._encoder.encode(rows)), durable=False)
+            replace(path, [self._encoder.encode(rows)])
         else:
             path.unlink(missing_ok=True)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from pathlib import Path
 
-from evbus._rundir import manifest
+from evbus.sinks._files import replace
 
 STEP_START, BATCH_END, SPAN = "step_start", "batch_end", "span"
 
@@ -18,7 +18,7 @@ def save(directory: Path, attempt: int, content: bytes) -> None:
     """A disk that fails is reported for `metrics.jsonl`, whose rows must not wait behind this."""
     path = directory / name(attempt)
     try:
-        manifest.replace(path, content, durable=False)
+        replace(path, [content])
     except OSError:
         with contextlib.suppress(OSError):
             path.with_name(f".{path.name}.tmp").unlink()

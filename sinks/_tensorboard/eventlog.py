@@ -2,63 +2,83 @@
 
 The readers disagree about steps that go back. The Python ones keep everything until a START marker,
 which drops all tags from its step on. The Rust one ignores markers, and lets an old step erase that
-tag's later points. A marker, followed by all that should remain from its step on, satisfies both.
+tag's later points. So the files only grow, and history is changed in three parts: an eraser for the
+Rust reader, a marker for the others, and then all that should remain from the marker's step on.
 """
 
 from __future__ import annotations
 
+import bisect
+import itertools
+import math
 import os
 import re
 import time
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
-from evbus.sinks._files import AppendFile
+from evbus.sinks import _files
 from evbus.sinks._tensorboard import tfevents
 
-_CHUNK_BYTES: Final = 64 * 1024
-_MAX_CHUNKS: Final = 4096
 _STAMP: Final = re.compile(r"(?:tfevents|superseded)\.(\d+)")
-
-
-class _Chunk(NamedTuple):
-    path: Path
-    offset: int
-    end: int
-    highest_step: int
+_FIRST_FILE: Final = "events.out.tfevents.0000000000.evbus.hparams"
+_AT_ONCE_BYTES = 4 * 1024 * 1024  # a larger change gets a file of its own
+_MAX_MARKS = 64
 
 
 class EventLog:
-    def __init__(self, directory: Path, suffix: str = "") -> None:
+    """An *offset* counts the bytes of all files, one after another."""
+
+    def __init__(self, directory: Path) -> None:
         self.directory = directory
-        self.file: AppendFile | None = None
-        self.last_step: dict[str, int] = {}  # by tag, for all that `append_events` or a scan saw
-        self._first_step: dict[str, int] = {}
+        self.file: _files.AppendFile | None = None
+        self._forget()
+
+    def _forget(self) -> None:
+        self.size = 0
+        self.last_step: dict[str, int] = {}  # by tag; what `append` is given is not looked into
         self._kinds = {tfevents.HPARAMS: "hparams"}  # by tag
-        self._suffix = suffix
-        self._chunks: list[_Chunk] = []
-        self._is_new = not self._paths()
+        self._sizes: dict[str, int] = {}  # by file
+        self._marks = {0: -1}  # by offset, the highest step that is shown before it
 
-    def scan(self) -> None:
-        """Learn what earlier attempts wrote."""
+    def index(self) -> dict[str, Any]:
+        """What spares a later `load` from reading the files."""
+        self._thin_marks()
+        return {
+            "sizes": self._sizes,
+            "marks": list(self._marks.items()),
+            "tags": {tag: (self._kinds[tag], last) for tag, last in self.last_step.items()},
+        }
+
+    def load(self, index: Mapping[str, Any]) -> bool:
+        """Take an earlier `index`, unless the files have been changed other than by appending."""
+        known = list(index["sizes"].items())
+        found = [(path.name, path.stat().st_size) for path in self._paths()][: len(known)]
+        if found and known and found[-1][0] == known[-1][0]:
+            found[-1] = min(found[-1], known[-1])
+        if found != known:
+            return False
+        self._sizes, self._marks = dict(known), dict(index["marks"])
+        self.size = sum(self._sizes.values())
+        for tag, (kind, last) in index["tags"].items():
+            self._kinds[tag], self.last_step[tag] = kind, last
+        return True
+
+    def scan(self) -> Iterator[Any]:
+        """Learn what the files hold besides, and give those events that have values."""
         for path in self._paths():
-            for start, end, event in tfevents.read(path):
-                self._index(path, start, end, event.step)
-                self._note(event)
-
-    def append(self, records: bytes | bytearray, highest_step: int) -> None:
-        if self.file is None or not self.file.path.exists():
-            self._start_file()
-        assert self.file is not None
-        start = self.file.append(records)  # which cuts off a failed write before the next one
-        self._index(self.file.path, start, start + len(records), highest_step)
-
-    def append_events(self, events: Iterable[Any]) -> None:
-        events = list(events)
-        self.append(b"".join(map(tfevents.framed, events)), max(event.step for event in events))
-        for event in events:
-            self._note(event)
+            self._sizes.setdefault(path.name, 0)
+            for start, end, event in tfevents.read(path, self._sizes[path.name]):
+                if tfevents.is_start_marker(event):
+                    self._drop_from(event.step)
+                    self.last_step = {t: min(s, event.step - 1) for t, s in self.last_step.items()}
+                self._grow(path, end - start, event.step)
+                if tfevents.has_values(event):
+                    self._note(event, self.last_step)
+                    yield event
+            self._grow(path, path.stat().st_size - self._sizes[path.name], -1)  # a torn end
 
     def tag(self, name: str, kind: str) -> str:
         """A tag's first value fixes its kind, and the readers drop or garble any other."""
@@ -67,138 +87,153 @@ class EventLog:
             return self.tag(other, kind)
         return name
 
-    def bytes_since(self, step: int) -> int:
-        return sum(chunk.end - chunk.offset for chunk in self._chunks_since(step))
+    def append(self, records: bytes | bytearray, highest_step: int) -> None:
+        file = self._file()
+        file.append(records)  # which cuts off a failed write before the next one
+        self._grow(file.path, len(records), highest_step)
 
-    def rewrite(self, step: int, keep: Callable[[Any], bool], added: Iterable[Any] = ()) -> None:
-        """From `step` on, show the events to `keep` and those `added`, which win over them."""
-        events = sorted([*self._since(step, keep), *added], key=lambda event: event.step)
-        seen: set[tuple[int, str]] = set()
-        for event in reversed(events):
-            values = event.summary.value
-            for index in reversed(range(len(values))):
-                if (point := (event.step, values[index].tag)) in seen:
-                    del values[index]
-                seen.add(point)
-        marker = tfevents.start_marker(step)
-        self.append_events([marker, *(event for event in events if event.summary.value)])
+    def append_event(self, event: Any) -> None:
+        self.append(tfevents.framed(event), event.step)
+        self._note(event, self.last_step)
 
-    def cut(self, step: int, spare: Callable[[Any], bool], budget_bytes: int) -> None:
-        """Hide the events from `step` on, except those to `spare`."""
+    def put_first(self, event: Any) -> None:
+        """For hyperparameters, of which all readers keep the first that they meet."""
+        content = tfevents.framed(tfevents.file_header()) + tfevents.framed(event)
+        _files.replace(self.directory / _FIRST_FILE, [content], temporary=".new")
 
-        def keep(event: Any) -> bool:
-            is_config = event.summary.value[0].tag == tfevents.HPARAMS
-            return event.step < step or is_config or spare(event)
+    def offset_of(self, step: int) -> int:
+        """Nothing before it is shown at `step` or later."""
+        return max(offset for offset, highest in self._marks.items() if highest < step)
 
-        # No event makes the Rust reader forget a whole tag, so that takes a file without it.
-        loses_tag = any(step <= self._first_step[t] <= last for t, last in self.last_step.items())
-        if loses_tag and self.bytes_since(0) <= budget_bytes:
-            self.close()
-            old = self._paths()
-            self.rewrite(0, keep)
-            _hide(old)
-            self.last_step, self._first_step, self._chunks = {}, {}, []
-            self.scan()
-        else:
-            self.rewrite(self._reach_of_cut(step, budget_bytes), keep)
+    def shown(self, step: int, offset: int = 0) -> Iterator[Any]:
+        """The events from `step` on that no marker has dropped, of those after `offset`."""
+        offset, sizes = max(offset, self.offset_of(step)), dict(self._sizes)
+        markers = {
+            number: event.step
+            for number, event in enumerate(self._read(offset, sizes))
+            if tfevents.is_start_marker(event)
+        }
+        numbers = list(markers)
+        limits = [*itertools.accumulate([math.inf, *reversed(markers.values())], min)][::-1]
+        for number, event in enumerate(self._read(offset, sizes)):
+            is_shown = step <= event.step < limits[bisect.bisect(numbers, number)]
+            if is_shown and tfevents.has_values(event):
+                yield event
 
-    def _reach_of_cut(self, step: int, budget_bytes: int) -> int:
-        """Where to rewrite from, so that each tag that `step` cuts has a kept point written again.
+    def insert(self, events: list[Any]) -> None:
+        """Work in events for steps that their tags have reached."""
+        step, highest = min(event.step for event in events), self._marks[self.size]
+        self._restart(step, _merged(self.shown(step), events))
+        self._marks[self.size] = max(highest, *(event.step for event in events))
+        for event in events:  # one may be late for only some of its tags
+            for value in event.summary.value:
+                self.last_step[value.tag] = max(event.step, self.last_step.get(value.tag, -1))
 
-        Only that makes the Rust reader forget the tag's later points.
-        """
-        tags = {t for t, last in self.last_step.items() if self._first_step[t] < step <= last}
-        reach, distance, least = step, 1, self.bytes_since(step)
-        while tags and step - distance > -step:
-            start = max(step - distance, 0)
-            if self.bytes_since(start) - least > budget_bytes:
-                break
-            kept = self._since(start, lambda event: event.step < step)
-            for event in sorted(kept, key=lambda event: -event.step):
-                found = tags.intersection(value.tag for value in event.summary.value)
-                if found:
-                    tags, reach = tags - found, event.step
-            distance = 8 * distance if start == 0 or 8 * distance < step else step
-        return reach
+    def cut(self, step: int, kept: Iterable[Any], added: list[Any]) -> None:
+        """From `step` on, show only these events. Those that are `added` win."""
+        tags = [tag for tag, last in self.last_step.items() if last >= step]
+        last_step: dict[str, int] = {}
+        events = (self._note(event, last_step) for event in _merged(kept, added))
+        self._restart(step, events, tfevents.eraser(step, tags))
+        self.last_step |= dict.fromkeys(tags, step - 1) | last_step
+        self._marks[self.size] = max([self._marks[self.size], *last_step.values()])
 
     def set_aside(self) -> None:
         """Start afresh, and keep the files where no reader loads them."""
         self.close()
-        _hide(self._paths())
-        self.last_step, self._first_step, self._chunks, self._is_new = {}, {}, [], True
-        self._kinds = {tfevents.HPARAMS: "hparams"}
+        for path in list(self.directory.glob("*tfevents*")):
+            path.replace(path.with_name(path.name.replace("tfevents", "superseded")))
+        self._forget()
 
     def close(self) -> None:
         if self.file is not None:
             self.file.close()
             self.file = None
 
-    def saw(self, tag: str, first: int, last: int) -> None:
-        self._first_step[tag] = min(first, self._first_step.get(tag, first))
-        self.last_step[tag] = last
+    def _restart(self, step: int, events: Iterable[Any], *before: Any) -> None:
+        """All at once, as a marker without what follows it would lose history."""
+        start = [*before, tfevents.start_marker(step)]
+        records, first = map(tfevents.framed, itertools.chain(start, events)), bytearray()
+        for record in records:
+            first += record
+            if len(first) > _AT_ONCE_BYTES:
+                self._start_file(itertools.chain([first], records))
+                break
+        else:
+            self.append(first, -1)
+        self._drop_from(step)
 
-    def _note(self, event: Any) -> None:
-        if tfevents.is_start_marker(event):
-            self.last_step = {t: min(s, event.step - 1) for t, s in self.last_step.items()}
+    def _drop_from(self, step: int) -> None:
+        self._marks = {offset: min(highest, step - 1) for offset, highest in self._marks.items()}
+
+    def _note(self, event: Any, last_step: dict[str, int]) -> Any:
         for value in event.summary.value:
-            self.saw(value.tag, event.step, event.step)
+            last_step[value.tag] = event.step
             if value.tag not in self._kinds:
                 self._kinds[value.tag] = tfevents.kind_of(value)
+        return event
 
-    def _since(self, step: int, keep: Callable[[Any], bool]) -> list[Any]:
-        """The events to `keep` from `step` on that no marker has dropped, as they were written."""
-        events: list[Any] = []
-        for path, offset, end, _ in self._chunks_since(step):
-            for _, _, event in tfevents.read(path, offset, end):
-                if tfevents.is_start_marker(event):
-                    events = [kept for kept in events if kept.step < event.step]
-                elif event.step >= step and event.summary.value and keep(event):
-                    events.append(event)
-        return events
+    def _grow(self, path: Path, nbytes: int, highest_step: int) -> None:
+        self._marks[self.size + nbytes] = max(self._marks[self.size], highest_step)
+        self._sizes[path.name] = self._sizes.get(path.name, 0) + nbytes
+        self.size += nbytes
+        if len(self._marks) > _MAX_MARKS:
+            self._thin_marks()
 
-    def _chunks_since(self, step: int) -> list[_Chunk]:
-        reaching = (i for i, chunk in enumerate(self._chunks) if chunk.highest_step >= step)
-        return self._chunks[next(reaching, len(self._chunks)) :]
+    def _thin_marks(self) -> None:
+        self._marks = {offset: self._marks[offset] for offset in _files.thinned(list(self._marks))}
 
-    def _index(self, path: Path, start: int, end: int, highest_step: int) -> None:
-        """Where each stretch of steps is. Old stretches are merged, which bounds the index."""
-        chunks = self._chunks
-        chunks.append(_Chunk(path, start, end, highest_step))
-        if len(chunks) > _MAX_CHUNKS:
-            old, self._chunks = chunks[: _MAX_CHUNKS // 2], []
-            size = max(_CHUNK_BYTES, sum(c.end - c.offset for c in old) * 8 // _MAX_CHUNKS)
-            for chunk in old:
-                last = self._chunks[-1] if self._chunks else None
-                if last and last.path == chunk.path and last.end - last.offset < size:
-                    highest = max(last.highest_step, chunk.highest_step)
-                    self._chunks[-1] = last._replace(end=chunk.end, highest_step=highest)
-                else:
-                    self._chunks.append(chunk)
-            self._chunks += chunks[_MAX_CHUNKS // 2 :]
+    def _read(self, offset: int, sizes: Mapping[str, int]) -> Iterator[Any]:
+        for name, size in sizes.items():
+            if offset < size:
+                for _, _, event in tfevents.read(self.directory / name, max(offset, 0), size):
+                    yield event
+            offset -= size
 
     def _paths(self) -> list[Path]:
-        return sorted(path for path in self.directory.glob("*tfevents*") if path.is_file())
+        found = self.directory.glob("*tfevents*")
+        return sorted(path for path in found if path.name != _FIRST_FILE and path.is_file())
 
-    def _start_file(self) -> None:
-        if self.file is not None:  # it was removed, and comes back with what it held
-            if self.file.append(b""):
-                return
-            self.close()
+    def _file(self) -> _files.AppendFile:
+        """One that was removed comes back with what it held, if it is still open."""
+        if self.file is not None and (self.file.path.exists() or self.file.append(b"")):
+            return self.file
+        return self._start_file([])
+
+    def _start_file(self, records: Iterable[bytes | bytearray]) -> _files.AppendFile:
         # Readers go by the order of names, so this one must come last even if a clock is behind.
         stamps = [_STAMP.search(path.name) for path in self.directory.glob("*")]
         stamp = max([int(time.time()), *(int(match[1]) + 1 for match in stamps if match)])
-        name = f"events.out.tfevents.{stamp:010}.evbus.{os.getpid()}{self._suffix}"
-        file = AppendFile(self.directory / name, of_lines=False)
+        path = self.directory / f"events.out.tfevents.{stamp:010}.evbus.{os.getpid()}"
         # The Python server ignores a run's first marker, so that one must be harmless.
-        head = [tfevents.file_header(), *[tfevents.start_marker(0)] * self._is_new]
-        try:
-            file.append(b"".join(map(tfevents.framed, head)))
-        except OSError:
-            file.path.unlink(missing_ok=True)
-            raise
-        self.file, self._is_new = file, False
+        head = [tfevents.file_header(), *[tfevents.start_marker(0)] * (not self.size)]
+        self.directory.mkdir(parents=True, exist_ok=True)
+        content = itertools.chain(map(tfevents.framed, head), records)
+        _files.replace(path, content, temporary=".new")
+        self.close()
+        self.file = _files.AppendFile(path, of_lines=False)
+        self._grow(path, self.file.append(b""), -1)
+        return self.file
 
 
-def _hide(paths: list[Path]) -> None:
-    for path in paths:
-        path.rename(path.with_name(path.name.replace("tfevents", "superseded")))
+def _merged(events: Iterable[Any], added: list[Any]) -> Iterator[Any]:
+    """Each tag's steps rise, as they do in `events`. An added point replaces one at its step."""
+    points: dict[str, dict[int, Any]] = defaultdict(dict)
+    for event in added:
+        for value in event.summary.value:
+            points[value.tag][event.step] = tfevents.with_values(event, [value])
+    waiting = {tag: sorted(found.items(), reverse=True) for tag, found in points.items()}
+    for event in events:
+        values = event.summary.value
+        for index in reversed(range(len(values) if waiting else 0)):
+            if queue := waiting.get(tag := values[index].tag):
+                while queue and queue[-1][0] <= event.step:
+                    yield queue.pop()[1]
+                if event.step in points[tag]:
+                    del values[index]
+                if not queue:
+                    del waiting[tag]
+        if values:
+            yield event
+    for queue in waiting.values():
+        yield from (event for _, event in reversed(queue))

@@ -11,7 +11,7 @@ cdef uint64 _CRC_MASK, _WORD
 cdef class Tag:
     cdef readonly str name
     cdef readonly bytes blank
-    cdef readonly long long first, last
+    cdef readonly long long last
     cdef long long kept
     cdef Py_ssize_t words
 
@@ -25,6 +25,7 @@ cdef class Blank:
 cdef class ScalarEncoder:
     cdef readonly dict[str, Tag] tags
     cdef readonly long long highest_step
+    cdef readonly double latest_time
     cdef object _new_tag
     cdef dict[tuple, Blank] _blanks
     cdef Py_ssize_t _blank_words

@@ -32,7 +32,7 @@ _MAX_BLANKS: Final = 1_000_000  # words
 
 
 class Tag:
-    """One scalar's blank, and the first and last steps at which it was written in order."""
+    """One scalar's blank, and the last step at which it was written in order."""
 
     def __init__(self, name: str, last: int = -1) -> None:
         value: bytes = Summary.Value(tag=name, simple_value=0.0).SerializeToString()
@@ -41,7 +41,6 @@ class Tag:
         self.name = name
         self.blank = b"\x0a" + length + value
         self.words = len(self.blank) // 4
-        self.first = 2**63 - 1
         self.last = self.kept = last
 
 
@@ -71,6 +70,7 @@ class ScalarEncoder:
     def __init__(self, new_tag: Callable[[str], Tag] = Tag) -> None:
         self.tags: dict[str, Tag] = {}
         self.highest_step = -1  # in the latest `encode`
+        self.latest_time = 0.0
         self._new_tag = new_tag
         self._blanks: dict[tuple[Column, ...], Blank] = {}
         self._blank_words = 0
@@ -88,6 +88,7 @@ class ScalarEncoder:
         blanks: list[Blank] = []
         self.highest_step = -1
         for row in rows:
+            self.latest_time = max(self.latest_time, row.time)
             if late is not None and not self._move_on(row):
                 row = self._without_late(row, late)
             if row.size:
@@ -130,8 +131,6 @@ class ScalarEncoder:
             if row.step <= tag.last:
                 return False
         for tag in tags:
-            if row.step < tag.first:
-                tag.first = row.step
             tag.last = row.step
         return True
 

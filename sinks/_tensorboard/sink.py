@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from evbus.sinks._base import Note, Row, RunInfo, Sink
 
 if TYPE_CHECKING:
-    from evbus.sinks._tensorboard.writer import Writer
+    from evbus.sinks._tensorboard.folder import Folder
 
 
 class TensorBoard(Sink):
@@ -16,34 +16,33 @@ class TensorBoard(Sink):
 
     def __init__(self) -> None:
         # Loaded here: `import evbus` stays light, and no import runs beside the training loop.
-        from evbus.sinks._tensorboard.writer import Writer
+        from evbus.sinks._tensorboard.folder import Folder
 
-        self._new_writer = Writer
-        self._writer: Writer | None = None
+        self._new_folder = Folder
+        self._folder: Folder | None = None
 
     def open(self, info: RunInfo) -> None:
-        self._writer = None
+        self._folder = None
         info.extra_notes.add("flush")
         if info.directory is not None:
-            folder = info.directory / "tensorboard"
-            self._writer = self._new_writer(folder, info.config, may_resume=info.attempt > 1)
+            self._folder = self._new_folder(info.directory, info.config, info.attempt)
 
     def write(self, rows: Sequence[Row]) -> None:
-        if self._writer:
-            self._writer.write(rows)
+        if self._folder:
+            self._folder.write(rows)
 
     def note(self, note: Note) -> None:
-        if self._writer is None:
+        if self._folder is None:
             return
         if note.kind == "config":
-            self._writer.config = note.data["config"]
+            self._folder.configure(note.data["config"])
         elif note.kind == "resume":
-            self._writer.resume(note.step)
+            self._folder.resume(note.step)
         elif note.kind == "rollback":
-            self._writer.roll_back(note.step, note.data["time"])
+            self._folder.roll_back(note.step, note.data["time"])
         elif note.kind == "flush":
-            self._writer.settle()
+            self._folder.flush()
 
     def close(self) -> None:
-        if self._writer:
-            self._writer.close()
+        if self._folder:
+            self._folder.close()

@@ -13,7 +13,7 @@ import io
 import math
 import struct
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, Final
 
@@ -80,6 +80,25 @@ def is_start_marker(event: Any) -> bool:
     return bool(event.HasField("session_log") and event.session_log.status == SessionLog.START)
 
 
+def eraser(step: int, tags: Iterable[str]) -> Any:
+    """Makes the Rust reader forget these tags from `step` on, with values that no reader shows."""
+    values = [Summary.Value(tag=tag, obsolete_old_style_histogram=b"") for tag in tags]
+    return with_values(Event(wall_time=time.time(), step=step), values)
+
+
+def with_values(event: Any, values: Iterable[Any]) -> Any:
+    return Event(wall_time=event.wall_time, step=event.step, summary=Summary(value=values))
+
+
+def has_values(event: Any) -> bool:
+    values = event.summary.value
+    return bool(values) and not values[0].HasField("obsolete_old_style_histogram")
+
+
+def is_scalar(event: Any) -> bool:
+    return bool(event.summary.value[0].HasField("simple_value"))
+
+
 def kind_of(value: Any) -> str:
     """Which dashboard shows a summary's value."""
     field = str(value.WhichOneof("value"))
@@ -104,4 +123,4 @@ def hyperparameters(config: Mapping[str, Any]) -> Any:
     value.metadata.plugin_data.content = data.SerializeToString()
     value.tensor.dtype = 1  # the plugin expects an empty float tensor
     value.tensor.tensor_shape.dim.add(size=0)
-    return Event(wall_time=time.time(), summary=summary)
+    return Event(wall_time=time.time(), step=-1, summary=summary)  # where no marker drops it

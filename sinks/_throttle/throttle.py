@@ -122,7 +122,7 @@ class Throttle:
         for queue in queues:
             if queue.points:
                 queue.curve.sent_first(queue.points, queue.going)
-        return Rows(rows) if rows else ()
+        return Rows(rows, is_thinned=True) if rows else ()
 
 
 def _rows(queues: list[Queue]) -> list[StepRow]:

@@ -25,11 +25,12 @@ def export(job: Job) -> None:
         if _event_files(folder):
             raise CommandError(f"{folder} has event files already; pass another folder to -o")
         folder.mkdir(parents=True, exist_ok=True)
-        writer = Writer(folder, run.history.config, may_resume=False)
+        writer = Writer(folder, run.history.config)
         try:
             for rows in run.batches(_POINTS):
                 writer.write(Rows(rows))
-            writer.close()
+            writer.finish()
+            writer.log.close()
         except BaseException:  # half a run would pass for a whole one
             if file := writer.log.file:
                 with contextlib.suppress(OSError):
