@@ -12,6 +12,7 @@ from evbus._loop.current import count, log, span, timed
 from evbus._run.average import AverageMeter
 from evbus._run.run import Run
 from evbus._rundir import read, read_all
+from evbus._values.vector import Vector
 from evbus.sinks import Note, Row, Sink
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "Span",
     "StepStart",
     "Text",
+    "Vector",
     "__version__",
     "count",
     "log",

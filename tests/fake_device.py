@@ -58,7 +58,8 @@ class Tensor(torch.Tensor):
 
     def write(self, value):
         """In place, in stream order."""
-        self.gpu.stream_of(self.index).launch(lambda: self.data_on_device.fill_(value))
+        write = self.data_on_device.copy_ if torch.is_tensor(value) else self.data_on_device.fill_
+        self.gpu.stream_of(self.index).launch(lambda: write(value))
 
     @classmethod
     def __torch_dispatch__(cls, op, types, args=(), kwargs=None):

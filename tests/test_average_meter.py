@@ -1,3 +1,4 @@
+import enum
 import gc
 import math
 import pickle
@@ -159,3 +160,29 @@ def test_bad_input_is_named_and_changes_nothing(place, read):
     with pytest.raises(ValueError, match="window=0"):
         AverageMeter(0)
     assert read(meter) == (0, 0, 0, 0, 0)
+
+
+def test_a_name_and_a_format_print_as_in_the_imagenet_example():
+    summary = enum.Enum("Summary", ["NONE", "AVERAGE", "SUM", "COUNT"])
+    expected = {
+        AverageMeter("Loss", ":.4e"): ("Loss 2.0000e+00 (1.7500e+00)", "Loss 1.750"),
+        AverageMeter("Time", ":6.3f", summary.NONE): ("Time  2.000 ( 1.750)", ""),
+        AverageMeter("Acc@1", summary_type=summary.SUM): (
+            "Acc@1 2.000000 (1.750000)",
+            "Acc@1 7.000",
+        ),
+        AverageMeter(name="{a}", fmt=".1f", window=1): ("{a} 2.0 (2.0)", "{a} 2.000"),
+        AverageMeter(1): ("2.0000 (avg: 2.0000)", "2.000"),
+    }
+    for meter, texts in expected.items():
+        meter.update(1.0)
+        meter.update(torch.tensor([2.0]), 3)
+        assert (str(meter), meter.summary()) == texts
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"), [(("Loss", "%.2f"), "fmt='%.2f'"), (("Loss", ":f", "max"), "'average'")]
+)
+def test_a_bad_format_or_summary_raises_at_once(arguments, said):
+    with pytest.raises(ValueError, match=said):
+        AverageMeter(*arguments)

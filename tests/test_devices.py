@@ -20,7 +20,7 @@ from tests.fake_device import Gpu
 
 @pytest.fixture
 def gpu(monkeypatch):
-    monkeypatch.setattr(arena, "_arenas", {})
+    monkeypatch.setattr(snapshots, "_pools", {})
     monkeypatch.setattr(snapshots, "_in_flight", deque())
     gpu = Gpu(monkeypatch)
     yield gpu
@@ -170,28 +170,55 @@ def test_a_batch_published_by_hand_weighs_device_values(gpu, run, points):
     assert (got["val/loss"], got["val/own"]) == ({0: 4}, {0: 3})
 
 
-def test_what_is_not_one_real_number_is_rejected_unread(gpu, run):
+def test_what_is_not_one_real_number_is_rejected_unread(gpu, run, points):
     with pytest.warns(RuntimeWarning, match="not one element"):
         run.log({"vector": gpu.tensor(1.0, shape=(3,))})
     with pytest.warns(RuntimeWarning, match="not real"):
-        run.log({"complex": gpu.tensor(1.0, torch.complex64)})
+        run.log({"complex": gpu.tensor(1.0, torch.complex64), "real": gpu.tensor(2.0)}, 1)
     with pytest.raises(TypeError, match="not a weight"):
         run.log({"x": 1.0}, n=gpu.tensor(1.0, shape=(3,)))
+    gpu.run()
+    assert points(run) == {"real": {1: 2}}
 
 
-def test_a_source_is_held_until_it_is_copied_and_freed_by_the_loop(gpu, run):
-    run.log({"x": gpu.tensor(1.0)})
-    source = weakref.ref(snapshots._in_flight[0]._sources[1][0])
-    run.log({"x": gpu.tensor(2.0)})
-    metrics = seen(run, evbus.Metric)
-    run.log({"x": 3.0})
-    assert source() is not None
+def test_no_tensor_is_held_once_its_copy_is_queued(gpu, run, points):
+    tensors = [gpu.tensor(1.0), gpu.tensor(2.0), gpu.tensor(3.0, shape=(2,)), gpu.tensor(4)]
     gpu.run()
-    until(lambda: metrics)
-    assert source() is not None
-    run.log({"x": gpu.tensor(4.0)})
-    assert source() is None
+    held = [weakref.ref(tensor) for tensor in tensors]
+    run.log({"a": tensors[0], "b": tensors[1], "v": evbus.Vector(tensors[2])}, n=tensors[3])
+    del tensors
+    assert [each() for each in held] == [None] * 4
     gpu.run()
+    assert points(run) == {"a": {0: 1}, "b": {0: 2}, "v/0": {0: 3}, "v/1": {0: 3}}
+
+
+def test_a_vector_is_one_copy_and_follows_the_rules_of_scalars(gpu, run, points):
+    loads = gpu.tensor(0, torch.int64, shape=(300,))
+    for index in run.steps(range(2), accumulate=2):
+        loads.write(torch.arange(300) * (1 + 4 * index))
+        gpu.launches.clear()
+        run.log({"load": evbus.Vector(loads)}, n=1 + 2 * index)
+        assert gpu.launches == ["copy", "copy"]  # and its echo
+        pair = evbus.Vector(gpu.tensor(torch.tensor([3, 5]), shape=(2,)), ["en", "de"])
+        run.count({"all": gpu.tensor(8), "tokens": pair, "host": 1})
+    loads.write(0)
+    gpu.run()
+    got = points(run)
+    assert [got[f"train/load/{index}"][1] for index in range(300)] == [*range(0, 1200, 4)]
+    counts = {"all": 16, "tokens/en": 6, "tokens/de": 10, "host": 2}
+    assert {name: got[f"train/{name}"][1] for name in counts} == counts
+    rates = {name: got[f"rate/train/{name}"][1] * got["time/train/step"][1] for name in counts}
+    assert rates == pytest.approx(counts)
+
+
+def test_the_same_keys_may_be_floats_and_tensors_of_any_dtype_in_turn(gpu, run, points):
+    kinds = [float, gpu.tensor, lambda x: gpu.tensor(x, torch.int64), torch.tensor]
+    for step in range(32):
+        run.log({"a": kinds[step % 4](step), "b": kinds[step // 4 % 4](-step)})
+        if step % 5 == 0:  # so that slots are used again
+            gpu.run()
+    gpu.run()
+    assert points(run) == {"a": {s: s for s in range(32)}, "b": {s: -s for s in range(32)}}
 
 
 def test_a_full_arena_drops_and_counts_then_recovers(gpu, run, points, monkeypatch):

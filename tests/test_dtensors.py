@@ -32,6 +32,7 @@ values = {
     "copied_sum": copied.sum(), "copied_norm": torch.linalg.vector_norm(copied),
     "mixed": placed(rank + 1.0, Partial("avg"), Partial("sum")),
 }
+loads = placed([rank + 1.0, 2.0], Partial("sum"), Partial("sum"))
 in_group = placed(rank + 1.0, Partial("sum"), mesh=grid["tp"])
 cubic = torch.linalg.vector_norm(vector, 3)
 with NoCollective():
@@ -43,6 +44,7 @@ with evbus.Run("run", sinks=[]) as run, NoCollective():
     loop = run.steps(range(2))
     for _ in loop:
         run.log({**values, "plain": 1.0}, n=rank + 1)
+        run.log({"load": evbus.Vector(loads), "own": evbus.Vector(torch.tensor([rank]))}, n=rank)
         run.log({"in_group": in_group}, n=placed(2.0, Replicate(), Replicate()))
         run.count({"tokens": values["sum"]})
     with warnings.catch_warnings(record=True) as caught:
@@ -52,6 +54,10 @@ with evbus.Run("run", sinks=[]) as run, NoCollective():
         with evbus.Run(None, sinks=[], ranks="local") as alone:
             alone.log({"alone": values["sum"], "fine": values["replicated"]})
     result = loop.result()
+meter = evbus.AverageMeter("Acc@1")
+meter.update(torch.tensor(float(rank)), rank)
+meter.all_reduce()
+assert (meter.sum, meter.count, meter.val) == (14, 6, rank)
 mark(f"rank{rank}", [whole, result, collectives, [str(each.message) for each in caught]])
 """
 
@@ -63,6 +69,7 @@ def test_dtensors_merge_to_their_whole_values_with_no_collective(jobs):  # noqa:
         whole, result, collectives, warned = job.marked(f"rank{rank}")
         assert collectives == []
         expected = {**whole, "plain": 1, "in_group": (3 + 7) / 2, "tokens": 4 * whole["sum"]}
+        expected |= {"load/0": 10, "load/1": 8, "own/0": 14 / 6}
         assert result == pytest.approx({**expected, "tokens": 2 * expected["tokens"]})
         assert [message.split("'")[1] for message in warned] == ["cubic", "peak", "alone"]
         assert all("full_tensor()" in message for message in warned)

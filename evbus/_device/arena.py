@@ -49,7 +49,7 @@ class Arena:
         }
 
     def take(self, size: int) -> Block | None:
-        """The block that has been free longest, so that no echo can still be on its way to it."""
+        """The block that has been free longest, so that no copy can still be on its way to it."""
         for each, free in self._free.items():
             if each >= size:
                 try:
@@ -60,11 +60,3 @@ class Arena:
 
     def give_back(self, block: Block) -> None:
         self._free[block.size].append(block.start)
-
-
-_arenas: dict[str, Arena] = {}
-
-
-def arena_for(kind: str) -> Arena:
-    """Call it with a device of that kind selected."""
-    return _arenas.get(kind) or _arenas.setdefault(kind, Arena())

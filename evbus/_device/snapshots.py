@@ -1,30 +1,32 @@
-"""Copying one device's scalars to the host in stream order, and seeing that they have arrived.
+"""Copying one device's values to the host in stream order, and seeing that they have arrived.
 
 Only the thread that logs may call the driver: a query from another one can ruin a graph capture.
 So arrival is read from memory. The last copy is made twice, and the second, the *echo*, cannot
-begin until all the values are there.
+begin until all the values are there. No tensor is kept: its stream cannot reuse its memory before
+the copy has run.
 """
 
 from __future__ import annotations
 
-import contextlib
 import os
 import struct
 import sys
 from collections import deque
-from collections.abc import Sequence
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
-from evbus._device.arena import FORMATS, Arena, Block, arena_for
-from evbus._device.backends import Device
+from evbus._device.arena import FORMATS, Arena, Block
+from evbus._values.scalars import NotScalar
 
-# What the slots hold beforehand. A value may look like an unwritten echo, but then the two are
-# equal, which they never are until the value is written.
+# What a slot holds beforehand. These differ, so the last copy and its echo are equal only once the
+# values are there.
 _NO_VALUE: Final = b"\xa5"
 _NO_ECHO: Final = b"\xdb"
 
 _ALIGN: Final = 8
 _MANY_IN_FLIGHT: Final = 64
+_MAX_LAYOUTS: Final = 256
+
+Layout = tuple[Any, ...]  # the dtype and the shape of each copy, one after another
 
 
 class Capturing(Exception):
@@ -35,140 +37,207 @@ class NoRoom(Exception):
     """The arena is full of values that have not arrived."""
 
 
-class _Group(NamedTuple):
-    """The tensors of one dtype."""
+class Slot:
+    """A block of the arena, laid out for some copies. It is used again, as its views are costly."""
 
-    positions: list[int]  # among the snapshot's tensors
-    code: str  # for `struct`
-    start: int  # in the block
-    end: int
+    def __init__(self, pool: Pool, layout: Layout) -> None:
+        self.pool, self.layout = pool, layout
+        self._parts: list[tuple[str, int, int]] = []  # each copy's format, start and length
+        start = end = 0
+        for dtype, shape in zip(layout[::2], layout[1::2], strict=True):
+            code, start = FORMATS[str(dtype).removeprefix("torch.")], _aligned(end)
+            self._parts.append((code, start, shape.numel()))
+            end = start + shape.numel() * struct.calcsize(f"={code}")
+        echo, size = _aligned(end), _aligned(end) + end - start
+        self.block = pool.take_block(size)
+        self._memory = pool.arena.memory[self.block.start : self.block.start + size]
+        self._last, self._echo = slice(start, end), slice(echo, size)
+        self._blank = _NO_VALUE * echo + _NO_ECHO * (end - start)
+        self.views: list[Any] = []
+        with sys.modules["torch"].inference_mode(False):
+            starts, whole = [*(part[1] for part in self._parts), echo], layout + layout[-2:]
+            for at, dtype, shape in zip(starts, whole[::2], whole[1::2], strict=True):
+                typed = pool.arena.tensors[dtype]
+                first = (self.block.start + at) // typed.element_size()
+                self.views.append(typed[first : first + shape.numel()].view(shape))
+
+    def clear(self) -> None:
+        self._memory[:] = self._blank
+
+    def read(self) -> bytes | None:
+        """None until the values are there."""
+        raw = self._memory.tobytes()
+        if raw[self._last] != raw[self._echo]:
+            return None
+        # Earlier copies may have landed just after their bytes were read.
+        return raw if len(self._parts) == 1 else self._memory.tobytes()  # type: ignore[no-any-return]
+
+    def may_await_echo(self, raw: bytes) -> bool:
+        """A value can look like an echo that is still to come."""
+        return raw[self._echo] == self._blank[self._echo]
+
+    def decode(self, raw: bytes) -> list[tuple[Any, ...]]:
+        decoded = []
+        for code, start, count in self._parts:
+            numbers = struct.unpack_from(f"={count}{code}", raw, start)
+            if code == FORMATS["bfloat16"]:
+                widened = struct.pack(f"={count}I", *[bits << 16 for bits in numbers])
+                numbers = struct.unpack(f"={count}f", widened)
+            decoded.append(numbers)
+        return decoded
+
+
+class Pool:
+    """The slots of one kind of device. It takes no lock: each operation on a list is atomic."""
+
+    def __init__(self) -> None:
+        self.arena = Arena()
+        self.dtypes = frozenset(self.arena.tensors)
+        self._spare: dict[Layout, list[Slot]] = {}
+
+    def take(self, layout: Layout) -> Slot:
+        spare = self._spare.get(layout)
+        try:
+            return spare.pop() if spare else Slot(self, layout)
+        except IndexError:  # another thread was faster
+            return Slot(self, layout)
+
+    def give_back(self, slot: Slot) -> None:
+        spare = self._spare.get(slot.layout)
+        if spare is None:
+            if len(self._spare) >= _MAX_LAYOUTS:
+                self._drop_spares()
+            spare = self._spare.setdefault(slot.layout, [])
+        spare.append(slot)
+
+    def take_block(self, size: int) -> Block:
+        block = self.arena.take(size)
+        if block is None:
+            self._drop_spares()
+            block = self.arena.take(size)
+        if block is None:
+            raise NoRoom
+        return block
+
+    def _drop_spares(self) -> None:
+        spares, self._spare = self._spare, {}
+        for spare in list(spares.values()):
+            while spare:
+                self.arena.give_back(spare.pop().block)
 
 
 class Snapshot:
     """`has_arrived` and `values` read plain memory, and so are safe on any thread."""
 
-    __slots__ = ("_arena", "_block", "_echo", "_groups", "_raw", "_sources")
-
-    def __init__(self, arena: Arena, block: Block, groups: list[_Group], sources: object) -> None:
-        self._arena, self._block, self._groups = arena, block, groups
-        self._echo = block.start + _aligned(groups[-1].end)
-        self._sources = sources  # memory from another stream could be reused under the copy
-        self._raw: bytes | None = None
+    def __init__(self, slot: Slot) -> None:
+        self._slot = slot
+        self._raw: Any = None
 
     def has_arrived(self) -> bool:
         if self._raw is None:
-            memory, start, last = self._arena.memory, self._block.start, self._groups[-1]
-            size = last.end - last.start
-            echo = bytes(memory[self._echo : self._echo + size])
-            if echo == _NO_ECHO * size and echo != memory[start + last.start : start + last.end]:
-                return self._raw is not None
-            raw = bytes(memory[start : start + last.end])
-            if self._raw is None:  # else another thread was faster, and the block may be reused
+            raw = self._slot.read()
+            if raw is not None and self._raw is None:  # else the slot may have been reused
                 self._raw = raw
-        return True
+        return self._raw is not None
 
-    def values(self) -> list[float]:
-        """Once they have arrived, in the order of the tensors."""
-        values = [0.0] * sum(len(group.positions) for group in self._groups)
-        for positions, code, start, _ in self._groups:
-            count = len(positions)
-            numbers = struct.unpack_from(f"={count}{code}", self._raw or b"", start)
-            if code == FORMATS["bfloat16"]:
-                widened = struct.pack(f"={count}I", *[bits << 16 for bits in numbers])
-                numbers = struct.unpack(f"={count}f", widened)
-            for position, number in zip(positions, numbers, strict=True):
-                values[position] = float(number)
-        return values
-
-    def _launch(self, stacks: list[Any]) -> None:
-        memory, start, last = self._arena.memory, self._block.start, self._groups[-1]
-        memory[start : start + last.end] = _NO_VALUE * last.end
-        memory[self._echo : self._echo + last.end - last.start] = _NO_ECHO * (last.end - last.start)
-        places = [start + group.start for group in self._groups]
-        for launched, (at, stack) in enumerate(
-            zip([*places, self._echo], [*stacks, stacks[-1]], strict=True)
-        ):
-            try:
-                typed, first = self._arena.tensors[stack.dtype], at // stack.element_size()
-                slot = typed[first : first + stack.numel()] if stack.ndim else typed[first]
-                slot.copy_(stack, non_blocking=True)
-            except Exception:
-                if not launched:  # else the device may yet write to the block
-                    self._release()
-                raise
+    def values(self) -> list[tuple[Any, ...]]:
+        """Once they have arrived: the numbers of each group."""
+        return self._slot.decode(self._raw)
 
     def _release(self) -> None:
-        self._sources = None
-        self._arena.give_back(self._block)
+        slot = self._slot
+        if slot.may_await_echo(self._raw):
+            slot.pool.arena.give_back(slot.block)
+        else:
+            slot.pool.give_back(slot)
 
 
+_pools: dict[str, Pool] = {}  # by kind of device
 _in_flight: deque[Snapshot] = deque()
 
 
-def take(device: Device, tensors: Sequence[Any]) -> Snapshot:
-    """One copy for each dtype, after a `stack` if it has several, and one copy more."""
-    with device.selected():
-        if device.is_capturing():
-            raise Capturing
-        release_arrived()
-        arena = arena_for(device.kind)
-        by_dtype: dict[Any, tuple[list[int], list[Any]]] = {}
-        for position, tensor in enumerate(tensors):
-            source = tensor.detach()
-            if source.dtype not in arena.tensors:
-                source = source.float() if source.is_floating_point() else source.long()
-            positions, sources = by_dtype.setdefault(source.dtype, ([], []))
-            positions.append(position)
-            sources.append(source.reshape(()) if source.ndim else source)
+def take(kind: str, number: int, groups: list[list[Any]]) -> Snapshot:
+    """A group is one 1-d tensor, or 0-d ones of one dtype.
 
-        groups, stacks, end = [], [], 0
-        for dtype, (positions, sources) in by_dtype.items():
-            stacks.append(_stacked(sources))
-            start = _aligned(end)
-            end = start + len(sources) * sources[0].element_size()
-            groups.append(_Group(positions, FORMATS[str(dtype)[len("torch.") :]], start, end))
-        size = _aligned(end) + end - groups[-1].start
-        if (block := arena.take(size)) is None:
-            raise NoRoom
-        snapshot = Snapshot(arena, block, groups, (by_dtype, stacks))
-        snapshot._launch(stacks)
+    It launches a `stack` for each group of several, a copy for each group, and one copy more.
+    """
+    torch = sys.modules["torch"]
+    api = getattr(torch, kind)
+    if api.current_device() != number:  # a call to the driver would put a context there
+        with api.device(number):
+            return take(kind, number, groups)
+    is_capturing = getattr(api, "is_current_stream_capturing", None)
+    if is_capturing is not None and is_capturing():
+        raise Capturing
+    pool = _pools.get(kind)
+    if pool is None:
+        pool = _pools.setdefault(kind, Pool())
+    _release_arrived()
+
+    # Detaching each tensor would cost as much as all the rest.
+    switches = torch._C
+    had_gradients = switches.is_grad_enabled()
+    try:
+        if had_gradients:
+            switches._set_grad_enabled(False)
+        if not switches._is_any_autocast_enabled():
+            return _launch(torch, pool, groups)
+        with switches._DisableAutocast():  # which may cast what is stacked, or refuse it
+            return _launch(torch, pool, groups)
+    finally:
+        if had_gradients:
+            switches._set_grad_enabled(True)
+
+
+def _launch(torch: Any, pool: Pool, groups: list[list[Any]]) -> Snapshot:
+    sources, layout = [], []
+    for group in groups:
+        source = group[0].contiguous() if len(group) == 1 else torch.stack(group)
+        if source.dtype not in pool.dtypes:
+            source = _widened(source)
+        sources.append(source)
+        layout.append(source.dtype)
+        layout.append(source.shape)
+    sources.append(sources[-1])
+    slot = pool.take(tuple(layout))
+    slot.clear()
+    for index in range(len(sources)):
+        try:
+            slot.views[index].copy_(sources[index], True)  # without blocking
+        except Exception:
+            if index == 0:  # else the device may yet write to the slot
+                pool.give_back(slot)
+            raise
+    snapshot = Snapshot(slot)
     _in_flight.append(snapshot)
     return snapshot
 
 
-def release_arrived() -> None:
-    """Let go of the tensors that have been copied. Freeing one may call the driver."""
-    with contextlib.suppress(IndexError):
-        while _in_flight:
-            snapshot = _in_flight.popleft()
-            if not snapshot.has_arrived():
-                # One stream that is stuck must not keep the tensors of all the others.
-                is_stuck = len(_in_flight) > _MANY_IN_FLIGHT
-                (_in_flight.append if is_stuck else _in_flight.appendleft)(snapshot)
-                return
-            snapshot._release()
+def _widened(tensor: Any) -> Any:
+    if tensor.is_complex():
+        raise NotScalar(f"its dtype {tensor.dtype} is not real; log a real number")
+    return tensor.float() if tensor.is_floating_point() else tensor.long()
 
 
-def _stacked(sources: list[Any]) -> Any:
-    if len(sources) == 1:
-        return sources[0]
-    torch = sys.modules["torch"]
-    with torch._C._DisableAutocast():  # which may cast the inputs, or refuse them
-        return torch.stack(sources)
+def _release_arrived() -> None:
+    """Free the slots that have been written, without waiting for the bus to get to them."""
+    in_flight = _in_flight
+    while in_flight:
+        try:
+            snapshot = in_flight.popleft()
+        except IndexError:  # another thread was faster
+            return
+        if not snapshot.has_arrived():
+            # One stream that is stuck must not keep the slots of all the others.
+            is_stuck = len(in_flight) > _MANY_IN_FLIGHT
+            (in_flight.append if is_stuck else in_flight.appendleft)(snapshot)
+            return
+        snapshot._release()
 
 
 def _aligned(size: int) -> int:
     return -(-size // _ALIGN) * _ALIGN
 
 
-_of_parent: list[Snapshot] = []
-
-
-def _in_forked_child() -> None:
-    """Pinned memory may not be mapped here, and the tensors cannot be freed from here."""
-    _of_parent.extend(_in_flight)
-    _in_flight.clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_in_forked_child)
+if hasattr(os, "register_at_fork"):  # pinned memory may not be mapped in the child
+    os.register_at_fork(after_in_child=_in_flight.clear)

@@ -10,7 +10,7 @@ from typing import Any, Final
 
 from evbus._bus.compact import LoopInfo, Measured
 from evbus._core import text
-from evbus._device import backends, snapshots
+from evbus._device import backends
 from evbus._device.stopwatch import Mark, Sample, Stopwatch
 from evbus._loop.state import Timeline
 from evbus._values import rules
@@ -194,10 +194,9 @@ class LoopTimer:
             # At first the host runs ahead of the device, and the pace looks faster than it is.
             self._stride = min(_stride(period_s, pace_s), 2 * self._stride)
             memory_stride = _stride(_MEMORY_PERIOD_S, pace_s)
-        if not self._stopwatch.is_capturing():
-            snapshots.release_arrived()
-            if self._info.drives and _is_sampled(self._number, memory_stride):
-                self._publish_memory()
+        is_due = self._info.drives and _is_sampled(self._number, memory_stride)
+        if is_due and not self._stopwatch.is_capturing():
+            self._publish_memory()
 
     def _publish_memory(self) -> None:
         names = "system/gpu/allocated_bytes", "system/gpu/reserved_bytes"

@@ -5,126 +5,155 @@ from __future__ import annotations
 import math
 import threading
 import time
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 from evbus._bus.compact import Logged
 from evbus._bus.internal import Pending
 from evbus._core import text
 from evbus._core.clock import Deadline
 from evbus._device import backends, dtensors, snapshots
+from evbus._device.reading import Reading
 from evbus._loop.state import RunState, Timeline
 from evbus._values import rules, scalars
+from evbus._values.scalars import Element
 
 _WAIT_S = 600.0  # for a wait with no limit; as long as NCCL waits by default
 _POLL_S: Final = 0.001
-_LOAD: Final = 100
+_LOAD: Final = 60
 
 
-class _Unread(NamedTuple):
-    key: object
-    tensor: Any
-    places: range | None  # of its value among the event's; None for the weight `n`
-    scale: float = 1.0
+def publish(state: RunState, event: Logged, unread: Any, weight: Any) -> None:
+    """Some of the event's values are tensors or `Element`s. `weight` is `n`, if that is unread."""
+    for tensor, places in unread.values():
+        for place in places:
+            event.values[place] = tensor
+    call = DeviceLog(state, event)
+    if not state.dispatcher.is_stopped:  # as in a forked child, where the device cannot be used
+        call.start(weight)
+    state.dispatcher.post(_Waiting(call), _LOAD + len(event.values))
 
 
-class _DeviceLog(Pending):
+class DeviceLog:
     """A call that gets its values once the copies from the device have arrived."""
 
-    def __init__(self, state: RunState, event: Logged, has_late_weight: bool) -> None:
-        self._state, self._event = state, event
-        self._copies: list[tuple[list[_Unread], snapshots.Snapshot]] = []
-        self._lost: set[int] = set()  # places
-        event.columns = list(event.columns)
-        if has_late_weight:
-            event.weight = math.nan
+    def __init__(self, state: RunState, event: Logged) -> None:
+        self._state = state
+        self._event = event
+        self.reading = Reading(event.values)
+        self._scales: dict[int, float] | None = None  # by place, for the parts of DTensors
 
-    def capture(self, values: list[_Unread]) -> None:
-        by_device: dict[backends.Device, list[_Unread]] = {}
-        for value in values:
-            try:
-                value = self._local(value) if scalars.is_dtensor(value.tensor) else value
-                if scalars.is_behind(value.tensor):
-                    device = backends.Device(value.tensor.device.type, value.tensor.device.index)
-                    by_device.setdefault(device, []).append(value)
-                else:
-                    self._fill(value, scalars.scalar(value.tensor))
-            except Exception as error:
-                self._drop([value])
-                self._state.names.reject(value.key, error)
-        for device, group in by_device.items():
-            self._copy(device, group)
-
-    def is_ready(self) -> bool:
-        return all(snapshot.has_arrived() for _, snapshot in self._copies)
+    def start(self, weight: Any) -> None:
+        values, place, plain = self.reading.values, 0, float
+        while place < len(values):
+            value = values[place]
+            if isinstance(value, Element):
+                place = self._add_vector(value.vector, place)
+                continue
+            if type(value) is not float:
+                if type(value) is plain or not scalars.is_dtensor(value):
+                    plain = type(value)  # so that the next of its type needs no check
+                    self.reading.add(value, place)
+                elif (local := self._local(value, [place])) is not None:
+                    self.reading.add(local, place)
+            place += 1
+        if weight is not None:  # it goes after the values
+            values.append(1.0)
+            self.reading.add(weight.tensor, place)
+        for places, error in self.reading.start():
+            if not report(self._state, len(places), error):
+                self._reject(places, error)
 
     def resolve(self) -> Logged:
-        for group, snapshot in self._copies:
-            if snapshot.has_arrived():
-                for value, number in zip(group, snapshot.values(), strict=True):
-                    self._fill(value, number)
-            else:
-                said = "a device did not finish its work in time, so values logged from it are lost"
-                self._drop(group, said)
-        event = self._event
-        kept = [place for place in range(len(event.values)) if place not in self._lost]
-        if not 0 <= event.weight < math.inf:
-            if kept:
+        event, values = self._event, self.reading.values
+        finish(self._state, self.reading)
+        if len(values) > len(event.columns):
+            weight = values.pop()
+            if weight is not None and 0 <= weight < math.inf:
+                event.weight = weight
+            elif lost := len(values) - values.count(None):
                 said = "values are lost as their weight n was lost, negative or not finite"
-                self._state.lose(len(kept), said)
-            kept = []
-        event.columns = [event.columns[place] for place in kept]
-        event.values = [event.values[place] for place in kept]
-        return self._event
+                self._state.lose(lost, said)
+                values[:] = [None] * len(values)
+        if self._scales is not None:
+            for place, scale in self._scales.items():
+                if values[place] is not None:
+                    values[place] *= scale
+        if scalars.has_unread(values):
+            kept = [place for place in range(len(values)) if values[place] is not None]
+            event.columns = [event.columns[place] for place in kept]
+            event.values = [values[place] for place in kept]
+        return event
 
-    def _copy(self, device: backends.Device, group: list[_Unread]) -> None:
+    def _add_vector(self, vector: Any, first: int) -> int:
+        """Gives the place after its last element."""
+        values, end = self.reading.values, first
+        while end < len(values) and type(values[end]) is Element and values[end].vector is vector:
+            end += 1
+        places, indexes = list(range(first, end)), [each.index for each in values[first:end]]
+        local = self._local(vector, places) if scalars.is_dtensor(vector) else vector
+        if local is not None:
+            self.reading.add_vector(local, places, indexes)
+        return end
+
+    def _local(self, dtensor: Any, places: list[int]) -> Any:
+        """This rank's part, which may need its own rule between ranks. None if it is refused."""
+        event, merges_all_ranks = self._event, self._state.merges_all_ranks
+        rule = event.columns[places[0]].rule
         try:
-            snapshot = snapshots.take(device, [value.tensor for value in group])
-            self._copies.append(([value._replace(tensor=None) for value in group], snapshot))
-        except snapshots.Capturing:
-            self._drop(group)
-            said = "tensors logged during graph capture are skipped; log after each replay"
-            self._state.lose(0, said)
-        except snapshots.NoRoom:
-            self._drop(group, "too many values are waiting for their device, so new ones are lost")
+            part = dtensors.local_part(
+                dtensor, rule.reduce, rule.across, merges_all_ranks=merges_all_ranks
+            )
         except Exception as error:
-            self._drop(group)
-            for value in group:
-                self._state.names.reject(value.key, error)
-
-    def _local(self, value: _Unread) -> _Unread:
-        """This rank's part of a DTensor, which may need a rule of its own between ranks."""
-        columns, places = self._event.columns, value.places or range(0)
-        rule, merges_all_ranks = columns[places[0]].rule, self._state.merges_all_ranks
-        part = dtensors.local_part(
-            value.tensor, rule.reduce, rule.across, merges_all_ranks=merges_all_ranks
-        )
+            self._reject(places, error)
+            return None
+        if self._scales is None:
+            self._scales, event.columns = {}, list(event.columns)  # other events share those
         for place in places:
-            old = columns[place].rule
+            column = event.columns[place]
+            old = column.rule
             new = rules.rule(old.reduce, part.across or old.across, old.role, old.is_evaluation)
-            columns[place] = columns[place].series.column(new)
-        return value._replace(tensor=part.tensor, scale=part.scale)
+            event.columns[place] = column.series.column(new)
+            self._scales[place] = part.scale
+        return part.tensor
 
-    def _fill(self, value: _Unread, number: float) -> None:
-        if value.places is None:
-            self._event.weight = number
-        for place in value.places or ():
-            self._event.values[place] = number * value.scale
-
-    def _drop(self, group: list[_Unread], reason: str | None = None) -> None:
-        self._lost.update(place for value in group for place in value.places or ())
-        if reason:
-            self._state.lose(len(group), reason)
+    def _reject(self, places: list[int], error: Exception) -> None:
+        """They share one fault, as a vector's elements do, so the warning names only the first."""
+        columns = self._event.columns
+        name = "n" if places[0] == len(columns) else columns[places[0]].series.name
+        for place in places:
+            self.reading.values[place] = None
+            if place == len(columns) or columns[place].rule.is_logged:
+                self._state.names.reject(name, error)
 
 
-def publish(
-    state: RunState, event: Logged, unread: dict[Any, tuple[Any, range]], weight: Any
-) -> None:
-    """`unread` has each key's tensor and places. `weight` is `n`, if that is on a device too."""
-    call = _DeviceLog(state, event, weight is not None)
-    if not state.dispatcher.is_stopped:  # as in a forked child, where the device cannot be used
-        values = [_Unread(key, *each) for key, each in unread.items()]
-        call.capture(values if weight is None else [*values, _Unread("n", weight.tensor, None)])
-    state.dispatcher.post(call, _LOAD + len(event.values))
+class _Waiting(Pending):
+    """A compiled class cannot be a `Pending` itself."""
+
+    def __init__(self, call: DeviceLog) -> None:
+        self._call = call
+
+    def is_ready(self) -> bool:
+        return self._call.reading.has_arrived()
+
+    def resolve(self) -> Logged:
+        return self._call.resolve()
+
+
+def report(state: RunState, count: int, error: Exception) -> bool:
+    """Say why so many values could not be copied, if that is no fault of their own."""
+    if isinstance(error, snapshots.Capturing):
+        state.lose(0, "tensors logged during graph capture are skipped; log after each replay")
+    elif isinstance(error, snapshots.NoRoom):
+        state.lose(count, "too many values are waiting for their device, so new ones are lost")
+    else:
+        return False
+    return True
+
+
+def finish(state: RunState, reading: Reading) -> None:
+    if missing := reading.finish():
+        said = "a device did not finish its work in time, so values logged from it are lost"
+        state.lose(missing, said)
 
 
 def wait_for_devices(timeline: Timeline, deadline: Deadline, *, needs_times: bool = True) -> bool:
@@ -141,7 +170,6 @@ def wait_for_devices(timeline: Timeline, deadline: Deadline, *, needs_times: boo
             waiting.pop()
         is_done = (times is None or times.poll() or not needs_times) and not waiting
         if is_done or deadline.passed:
-            snapshots.release_arrived()
             return is_done
         if error := backends.fault():
             state.lose(0, f"the device has failed: {text.describe(error)}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import sys
@@ -13,6 +14,7 @@ from evbus._core import checks
 from evbus._values import scalars
 
 _FOLD_EVERY: Final = 128  # so that an update launches one copy, and a share of a few kernels
+_SUMMARIES: Final = {"AVERAGE": "avg", "SUM": "sum", "COUNT": "count", "NONE": None}
 
 _Pair = tuple[Any, Any]  # a value and its weight: each a float, or a tensor that is not read yet
 _Totals = tuple[float, float, float]  # the weighted sum, the weight, and the non-finite updates
@@ -23,9 +25,35 @@ class AverageMeter:
 
     `update` copies a tensor on its device. Reading an attribute waits for that device.
     NaN and infinity show in `val` and `nonfinite`, and are left out of `sum`, `count` and `avg`.
+
+    `AverageMeter("Loss", ":.4e")` prints as the meter of PyTorch's ImageNet example does, and
+    `AverageMeter(50)` is short for `window=50`.
     """
 
-    def __init__(self, window: int | None = None) -> None:
+    name: str | None = None  # also for a meter that was pickled before it had these
+    fmt = ":.4f"
+    _summary = "AVERAGE"
+
+    def __init__(
+        self,
+        name: str | int | None = None,
+        fmt: str | None = None,
+        summary_type: object = "average",
+        *,
+        window: int | None = None,
+    ) -> None:
+        if isinstance(name, str):
+            self.name, self.fmt = name, ":f"
+        elif name is not None:
+            if window is not None:
+                raise TypeError(f"name={name!r} is not a name; pass a string such as 'Loss'")
+            window = name
+        if fmt is not None:
+            self.fmt = _checked_format(fmt)
+        self._summary = str(getattr(summary_type, "name", summary_type)).upper()
+        if self._summary not in _SUMMARIES:
+            choices = ", ".join(repr(each.lower()) for each in _SUMMARIES)
+            raise ValueError(f"summary_type={summary_type!r} is not a choice; use one of {choices}")
         self._window = checks.optional_whole("window", window, least=1)
         self.reset()
 
@@ -73,9 +101,28 @@ class AverageMeter:
     def nonfinite(self) -> int:
         return int(self._read()[2])
 
+    def summary(self) -> str:
+        """The name and the figure that `summary_type` chose."""
+        figure = _SUMMARIES[self._summary]
+        return f"{self.name or ''} {getattr(self, figure):.3f}".lstrip() if figure else ""
+
+    def all_reduce(self) -> None:
+        """Add up the totals of all ranks, which must all call it. With no job it does nothing."""
+        if self._window is not None:
+            raise ValueError("a meter with a window has no totals to add up; leave out window=")
+        job = sys.modules.get("torch.distributed")
+        if job and job.is_available() and job.is_initialized():
+            by_rank: list[Any] = [None] * job.get_world_size()
+            job.all_gather_object(by_rank, self._read())
+            total, count, nonfinite = map(math.fsum, zip(*by_rank, strict=True))
+            self._totals = total, count, nonfinite
+
     def __str__(self) -> str:
         left_out = f", {count} non-finite" if (count := self.nonfinite) else ""
-        return f"{self.val:.4f} (avg: {self.avg:.4f}{left_out})"
+        val, avg = (f"{{{self.fmt}}}".format(number) for number in (self.val, self.avg))
+        if self.name is None:
+            return f"{val} (avg: {avg}{left_out})"
+        return f"{self.name} {val} ({avg}{left_out})"
 
     def _read(self) -> _Totals:
         if self._window is not None:
@@ -98,6 +145,15 @@ class AverageMeter:
         for device, pairs in by_device.items():
             # Not in place, which a tensor made under `inference_mode` refuses outside it.
             self._on_device[device] = self._on_device.get(device, 0) + _device_totals(pairs)
+
+
+def _checked_format(fmt: object) -> str:
+    """With its colon, which may be left out."""
+    if isinstance(fmt, str):
+        with contextlib.suppress(ValueError):
+            format(0.0, fmt.removeprefix(":"))
+            return f":{fmt.removeprefix(':')}"
+    raise ValueError(f"fmt={fmt!r} is not a format for a float; pass one such as ':.4e'")
 
 
 def _snapshot(argument: str, value: Any, read: Callable[[Any], float]) -> Any:

@@ -1,5 +1,15 @@
+cimport cython
+
 cdef dict _readers
+
+@cython.final
+cdef class Element:
+    cdef readonly object vector
+    cdef readonly Py_ssize_t index
 
 cpdef dict flatten(values, reject, bint keeps_media, bint keeps_tensors, int depth=*)
 cpdef number_or_none(value)
+cpdef captured(value)
+cpdef bint has_unread(list values) except? -1
 cdef _reader(kind)
+cdef _from_tensor(tensor)

@@ -16,6 +16,7 @@ from typing import Any, Final
 
 from evbus._core import text
 from evbus._core.media import Media
+from evbus._values.vector import Vector
 
 # These devices run behind the host, and have pinned memory, streams and events of one shape. A
 # tensor on any other device is read at once.
@@ -31,8 +32,12 @@ class NotScalar(Exception):
     """Why a value cannot be logged, and the fix."""
 
 
-class _NotNow(Exception):
-    """Reading this tensor would wait for its device, or give only this rank's part of it."""
+class Element:
+    """One element of a `Vector` that is not read yet."""
+
+    def __init__(self, vector: Any, index: int) -> None:
+        self.vector = vector
+        self.index = index
 
 
 class LateWeight:
@@ -52,7 +57,8 @@ def flatten(
 ) -> dict[Any, Any]:
     """The scalars in `values` as floats, with nested keys joined by `/`. `None` is skipped.
 
-    `keeps_tensors` leaves DTensors, and tensors on a device that runs behind the host, unread.
+    `keeps_tensors` leaves DTensors and the tensors of other devices than the CPU unread. A `Vector`
+    of those gives an `Element` under each of its names.
     """
     if not isinstance(values, (dict, Mapping)):
         raise TypeError(f"values={brief(values)} is not a dict; pass one, such as {{'loss': loss}}")
@@ -63,22 +69,40 @@ def flatten(
             flat[key] = value
         elif read is not None:
             try:
-                try:
-                    flat[key] = read(value)
-                except _NotNow:
-                    flat[key] = value if keeps_tensors else _read_now(value)
+                number = read(value)
+                is_done = keeps_tensors or type(number) is float
+                flat[key] = number if is_done else _read_now(value)
             except Exception as error:
                 reject(key, error)
         elif value is not None and depth >= _MAX_DEPTH:
             reject(key, NotScalar("the dict contains itself or is nested too deeply; flatten it"))
         elif value is not None:
-            inner = flatten(_joined(key, value), reject, keeps_media, keeps_tensors, depth + 1)
+            if isinstance(value, Vector):
+                inner = _elements(key, value, reject, keeps_tensors)
+            else:
+                inner = flatten(_joined(key, value), reject, keeps_media, keeps_tensors, depth + 1)
             for name, number in inner.items():
                 if name in flat or name in values:
                     reject(name, NotScalar("the dict has it twice once flattened; rename one"))
                 else:
                     flat[name] = number
     return flat
+
+
+def _elements(key: object, vector: Any, reject: Reject, keeps_tensors: bool) -> dict[Any, Any]:
+    data, outer = vector._data, spelled(key)
+    names = [f"{outer}/{label}" for label in vector._labels or range(len(data))]
+    try:
+        if _reader(type(data)) is _read_tensor:
+            if keeps_tensors and (is_dtensor(data) or is_behind(data)):
+                return {name: Element(data, index) for index, name in enumerate(names)}
+            data = (data.to_local() if is_dtensor(data) else data).cpu()
+        items = data if isinstance(data, (list, tuple)) else data.tolist()
+        named = dict(zip(names, items, strict=True))
+    except Exception as error:
+        reject(key, error)
+        return {}
+    return flatten(named, reject, False, keeps_tensors, _MAX_DEPTH)
 
 
 def _joined(key: object, inner: Any) -> dict[str, Any]:
@@ -93,34 +117,45 @@ def spelled(key: object) -> object:
 
 def scalar(value: Any) -> float:
     """Raises for anything that is not one number. It waits for a device."""
-    try:
-        return float((_reader(type(value)) or _refuse)(value))
-    except _NotNow:
-        return _read_now(value)
+    number = (_reader(type(value)) or _refuse)(value)
+    return number if type(number) is float else _read_now(value)
 
 
 def number_or_none(value: Any) -> float | None:
     """None unless it is one number that can be read at once."""
+    number = captured(value)
+    return number if type(number) is float else None
+
+
+def captured(value: Any) -> Any:
+    """One number as a float, or as a tensor that is not to be read yet. Else None."""
     read = _reader(type(value))
     if read is None or read is _refuse:
         return None
     try:
-        return read(value)  # type: ignore[no-any-return]
+        return _from_tensor(value) if read is _read_tensor else read(value)
     except Exception:
         return None
+
+
+def has_unread(values: list[Any]) -> bool:
+    for value in values:  # noqa: SIM110  (compiled, this loop makes no call)
+        if type(value) is not float:
+            return True
+    return False
 
 
 def weight(n: Any, late: bool = False) -> Any:
     """The `n` of `log`, as a float. If `late`, one on a device gives a `LateWeight`."""
     try:
         number = (_reader(type(n)) or _refuse)(n)
-    except _NotNow:
-        whole = _whole_weight(n)
-        return LateWeight(whole) if late and is_behind(whole) else weight(_read_now(whole))
     except Exception:
         raise TypeError(
             f"n={brief(n)} is not a weight; pass one number, such as the batch size"
         ) from None
+    if type(number) is not float:
+        whole = _whole_weight(n)
+        return LateWeight(whole) if late and is_behind(whole) else weight(_read_now(whole))
     if not 0 <= number < math.inf:
         raise ValueError(f"n={number!r} is not a weight; pass a finite number, 0 or more")
     return number
@@ -162,7 +197,7 @@ def explain(error: Exception) -> str:
 
 
 def _reader(kind: Any) -> Any:
-    """The function that reads a value of this type. None for `None` and for mappings."""
+    """The function that reads a value of this type. None for `None`, mappings and vectors."""
     try:
         return _readers[kind]
     except KeyError:
@@ -171,9 +206,9 @@ def _reader(kind: Any) -> Any:
         return _readers.setdefault(kind, _choose_reader(kind))
 
 
-def _choose_reader(kind: type) -> Callable[[Any], float] | None:
+def _choose_reader(kind: type) -> Callable[[Any], Any] | None:
     torch = sys.modules.get("torch")
-    if kind is type(None) or issubclass(kind, Mapping):
+    if kind is type(None) or issubclass(kind, (Mapping, Vector)):
         return None
     if issubclass(kind, getattr(torch, "Tensor", ())):
         return _read_tensor
@@ -184,16 +219,21 @@ def _choose_reader(kind: type) -> Callable[[Any], float] | None:
     return _refuse
 
 
-def _read_tensor(tensor: Any) -> float:
-    if tensor.is_cpu and not tensor.ndim:
+def _read_tensor(tensor: Any) -> Any:
+    return _from_tensor(tensor)  # which is no Python object once it is compiled
+
+
+def _from_tensor(tensor: Any) -> Any:
+    """A float, or the tensor itself if reading it would wait, or give only this rank's part."""
+    if not tensor.ndim:
+        if not tensor.is_cpu:
+            return tensor
         try:
             return float(tensor.tolist())  # `item()` would give up the GIL
         except (RuntimeError, TypeError):  # a subclass, or a complex number
             pass
-    if (is_dtensor(tensor) or (not tensor.is_cpu and is_behind(tensor))) and tensor.numel() == 1:
-        if tensor.is_complex():
-            raise NotScalar(f"its dtype {tensor.dtype} is not real; log a real number")
-        raise _NotNow
+    if (not tensor.is_cpu or is_dtensor(tensor)) and tensor.numel() == 1:
+        return tensor
     return _read_now(tensor)
 
 
@@ -211,7 +251,7 @@ def _only_element(array: Any, size: int) -> float:
     if size != 1:
         raise NotScalar(
             f"it has shape {tuple(array.shape)}, not one element; reduce it first, as with .mean(),"
-            " or wrap it in evbus.Histogram, evbus.Image or evbus.Audio"
+            " or wrap it in evbus.Vector, evbus.Histogram, evbus.Image or evbus.Audio"
         )
     element = array.item()
     if not isinstance(element, numbers.Real):
@@ -228,5 +268,5 @@ def _refuse(value: object) -> float:
     elif type(value).__module__.startswith(("PIL.", "matplotlib.figure")):
         fix = "wrap it in evbus.Image"
     elif isinstance(value, (list, tuple)):
-        fix = "log one element, or a dict of them"
+        fix = "log one element, or a dict of them, or wrap it in evbus.Vector"
     raise NotScalar(f"{brief(value)} is a {type(value).__name__}, not a scalar; {fix}")

@@ -1,0 +1,38 @@
+cimport cython
+
+cdef class Pool
+
+@cython.final
+cdef class Slot:
+    cdef Pool pool
+    cdef tuple layout
+    cdef object block, _memory, _last, _echo
+    cdef bytes _blank
+    cdef list _parts, views
+    cdef clear(self)
+    cdef bytes read(self)
+    cdef bint may_await_echo(self, bytes raw) except? -1
+    cdef list decode(self, bytes raw)
+
+@cython.final
+cdef class Pool:
+    cdef object arena
+    cdef frozenset dtypes
+    cdef dict[object, list] _spare
+    cdef Slot take(self, tuple layout)
+    cdef give_back(self, Slot slot)
+
+@cython.final
+cdef class Snapshot:
+    cdef Slot _slot
+    cdef bytes _raw
+    cpdef bint has_arrived(self) except? -1
+    cpdef list values(self)
+    cdef _release(self)
+
+@cython.locals(pool=Pool)
+cpdef Snapshot take(kind, number, list groups)
+@cython.locals(index=Py_ssize_t, group=list)
+cdef Snapshot _launch(torch, Pool pool, list groups)
+@cython.locals(snapshot=Snapshot)
+cdef _release_arrived()
