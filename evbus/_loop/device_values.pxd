@@ -17,5 +17,5 @@ cdef class DeviceLog:
     @cython.locals(end=Py_ssize_t, values=list)
     cdef Py_ssize_t _add_vector(self, vector, Py_ssize_t first) except? -1
 
-cpdef publish(RunState state, Logged event, unread, weight)
+cpdef publish(RunState state, Logged event, weight)
 cpdef finish(RunState state, Reading reading)

@@ -22,11 +22,8 @@ _POLL_S: Final = 0.001
 _LOAD: Final = 60
 
 
-def publish(state: RunState, event: Logged, unread: Any, weight: Any) -> None:
+def publish(state: RunState, event: Logged, weight: Any) -> None:
     """Some of the event's values are tensors or `Element`s. `weight` is `n`, if that is unread."""
-    for tensor, places in unread.values():
-        for place in places:
-            event.values[place] = tensor
     call = DeviceLog(state, event)
     if not state.dispatcher.is_stopped:  # as in a forked child, where the device cannot be used
         call.start(weight)

@@ -6,7 +6,7 @@ from evbus._loop.spans cimport Span, span_event
 from evbus._loop.state cimport RunState
 from evbus._values.names cimport KeySet, Prefix
 from evbus._values.rules cimport Rule, parse
-from evbus._values.scalars cimport flatten
+from evbus._values.scalars cimport flatten, has_unread
 
 cdef object _MAX_STEP
 cdef Rule _MEAN
@@ -17,7 +17,7 @@ cdef class Recorder:
     cdef readonly object media_gate
     cdef RunState _state
     cdef object _reject
-    cdef dict[object, Span] _spans
+    cdef readonly dict[object, Span] spans
     cdef Prefix _last_prefix
     @cython.locals(weight=object)
     cpdef log(self, values, step, n, reduce, across, split, original=*)
@@ -26,7 +26,7 @@ cdef class Recorder:
     cdef Logged _new_event(self, Scope scope)
     cdef Prefix _prefix(self, split)
     cdef _capture(self, Logged event, values, Prefix prefix, Rule rule, bint is_count)
-    cdef _publish(self, Scope scope, Logged event, rest, late_weight)
+    cdef _publish(self, Scope scope, Logged event, media, late_weight)
 
 cdef long long _whole(argument, value) except -1
 cdef _split(split)

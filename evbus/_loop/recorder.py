@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 from evbus._bus.bus import post_event
 from evbus._bus.compact import Logged, stamp
@@ -21,7 +21,7 @@ from evbus._values import rules, scalars
 from evbus._values.names import KeySet, Prefix
 from evbus._values.points import Column
 from evbus._values.rules import Rule, parse
-from evbus._values.scalars import flatten
+from evbus._values.scalars import flatten, has_unread
 
 _MAX_STEP: Final = checks.MAX_STEP
 _MAX_SPANS: Final = 1_000
@@ -29,17 +29,12 @@ _EVENT_LOAD: Final = 24
 _MEAN: Final = parse("mean", None)
 
 
-class _Rest(NamedTuple):
-    media: dict[str, Media]
-    unread: dict[Any, tuple[Any, range]]  # each key's tensor, and its places among the values
-
-
 class Recorder:
     def __init__(self, state: RunState) -> None:
         self.media_gate = MediaGate(state)
         self._state = state
         self._reject = state.names.reject
-        self._spans: dict[str, Span] = {}
+        self.spans: dict[str, Span] = {}  # the program's own
         self._last_prefix: Prefix = state.names.prefix(None)
 
     def log(
@@ -60,9 +55,9 @@ class Recorder:
         event.weight = scope.weight if weight is None else weight if type(weight) is float else 1.0
         event.awaits_weight = n is None and scope.awaits_weight
         event.original = original
-        rest = self._capture(event, values, prefix, rule, False)
+        media = self._capture(event, values, prefix, rule, False)
         scope.place(event, -1 if step is None else _whole("step", step))
-        self._publish(scope, event, rest, None if type(weight) is float else weight)
+        self._publish(scope, event, media, None if type(weight) is float else weight)
 
     def count(self, values: Any, across: Any) -> None:
         scope = current(self._state)
@@ -71,11 +66,11 @@ class Recorder:
         self._publish(scope, event, self._capture(event, values, scope.prefix, rule, True), None)
 
     def span(self, name: Any) -> Span:
-        span = self._spans.get(name) if type(name) is str else None
+        span = self.spans.get(name) if type(name) is str else None
         if span is None:
             span = Span(self._state, checks.label("name", name, "forward"))
-            if len(self._spans) < _MAX_SPANS:
-                self._spans[name] = span
+            if len(self.spans) < _MAX_SPANS:
+                self.spans[name] = span
         return span
 
     def publish(self, event: Any) -> None:
@@ -114,8 +109,8 @@ class Recorder:
 
     def _capture(
         self, event: Logged, values: Any, prefix: Prefix, rule: Rule, is_count: bool
-    ) -> _Rest | None:
-        """Give the event its columns and numbers. What is no number yet is given back."""
+    ) -> dict[str, Media] | None:
+        """Give the event its columns and values, which may be unread tensors. Gives any media."""
         if event.in_pass is not None or prefix.is_evaluation:
             rule = rule.as_evaluation
         has_rates = is_count and prefix.split is not None
@@ -130,13 +125,13 @@ class Recorder:
         flat = flatten(values, self._reject, not is_count, True)
         return _look_up(event, flat, prefix, rule, has_rates)
 
-    def _publish(self, scope: Scope, event: Logged, rest: _Rest | None, late_weight: Any) -> None:
-        if rest is not None and rest.media:
-            self.media_gate.publish(event, rest.media)
+    def _publish(self, scope: Scope, event: Logged, media: Any, late_weight: Any) -> None:
+        if media:
+            self.media_gate.publish(event, media)
             if not event.values:
                 return
-        if late_weight is not None or (rest is not None and rest.unread):
-            device_values.publish(self._state, event, rest.unread if rest else {}, late_weight)
+        if late_weight is not None or has_unread(event.values):
+            device_values.publish(self._state, event, late_weight)
             scope.look_for_device()
         elif self._state.dispatcher.post(event, _EVENT_LOAD + len(event.values)):
             self._state.look_for_ranks()
@@ -160,28 +155,26 @@ class Recorder:
 
 def _look_up(
     event: Logged, flat: dict[Any, Any], prefix: Prefix, rule: Rule, has_rates: bool
-) -> _Rest | None:
+) -> dict[str, Media] | None:
     """Find each key's series, and remember the keys if they all have one."""
     rate_rule = rules.rule("mean", rule.across, "rate", rule.is_evaluation) if has_rates else rule
     columns: list[Column] = []
     numbers, keys = [], []
-    rest = _Rest({}, {})
+    media = {}
     for key, value in flat.items():
         if isinstance(value, Media):
             if name := prefix.media(key):
-                rest.media[name] = value
+                media[name] = value
         elif (series := prefix.value(key)) is not None:
             first = len(columns)
             keys.append(key)
             columns.append(series.column(rule))
             if has_rates and (rate := prefix.rate(series)) is not None:
                 columns.append(rate.column(rate_rule))
-            if type(value) is not float:  # a tensor that its device may not have computed yet
-                rest.unread[key], value = (value, range(first, len(columns))), 0.0
             numbers += [value] * (len(columns) - first)
     event.columns, event.values = columns, numbers
-    if rest.media or rest.unread:
-        return rest
+    if media:
+        return media
     is_known = any(known.columns == columns and known.keys == keys for known in prefix.recent)
     if len(columns) == len(keys) * (1 + has_rates) and not is_known:
         prefix.remember(KeySet(keys, columns, rule, has_rates))

@@ -45,6 +45,7 @@ from evbus._subscribers.steps import Steps
 from evbus._subscribers.system.rows import SystemRows
 from evbus._subscribers.system.sampler import Sampler
 from evbus._subscribers.trace import Trace
+from evbus._subscribers.update_ratios import UpdateRatios
 from evbus._values.names import Names
 from evbus.sinks._base import Sink
 
@@ -100,6 +101,7 @@ class Parts:
             # From those to the run's rows, over all ranks.
             across,
             self._mfu,
+            UpdateRatios(names),
             resume,
             meters,
             Drafts(emit, steps.unfinished, lambda: across.role.overdue()),

@@ -1,7 +1,7 @@
 cimport cython
 from evbus._values.points cimport Column, Series
 from evbus._values.rules cimport Rule
-from evbus._values.scalars cimport number_or_none
+from evbus._values.scalars cimport captured
 
 cdef extern from "Python.h":
     void untrack "PyObject_GC_UnTrack" (object container)

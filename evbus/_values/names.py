@@ -12,7 +12,7 @@ from evbus._core.warn import warn
 from evbus._values import scalars
 from evbus._values.points import EVALUATION_PREFIXES, RESERVED_KEYS, Column, Series
 from evbus._values.rules import Rule
-from evbus._values.scalars import number_or_none
+from evbus._values.scalars import captured
 
 try:
     import cython
@@ -100,8 +100,8 @@ class KeySet:
         self.rule = rule
         self.has_rates = has_rates
 
-    def read(self, values: dict[Any, Any]) -> list[float] | None:
-        """A number for each column, if these are the keys and each value can be read at once."""
+    def read(self, values: dict[Any, Any]) -> list[Any] | None:
+        """A float or an unread tensor for each column, if these are the keys and all are such."""
         if len(values) != len(self.keys):
             return None
         numbers: list[Any] = [None] * len(self.columns)
@@ -110,7 +110,7 @@ class KeySet:
         for key, value in values.items():
             if index == len(keys) or (key is not keys[index] and not _is_same(key, keys[index])):
                 return None
-            number = value if type(value) is float else number_or_none(value)
+            number = value if type(value) is float else captured(value)
             if number is None:
                 return None
             if self.has_rates:
