@@ -57,8 +57,8 @@ MODULES = {
         "RunInfo": "(directory, config, attempt=1, world_size=1, total_steps=None, "
         "extra_notes=<factory>)",
         "defaults": "()",
-        "Console": "()",
-        "LogFile": "()",
+        "Console": "(*, names=None)",
+        "LogFile": "(*, names=None)",
         "TensorBoard": "()",
         "Throttled": f"(sink, *, {EVERY}, per_minute=None)",
         "Comet": "(project=None, *, workspace=None, api_key=None, experiment_key=None, mode=None, "

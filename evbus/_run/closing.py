@@ -21,7 +21,7 @@ from evbus._subscribers.diagnosis.diagnoser import Diagnoser
 from evbus._subscribers.events import Ended, Ending, Traceback
 from evbus._subscribers.meters import Meters
 from evbus._subscribers.position import Position
-from evbus._subscribers.summary import summarise
+from evbus._subscribers.summary import summary_note
 from evbus._subscribers.system.sampler import Sampler
 from evbus.sinks._base import Note
 
@@ -122,10 +122,9 @@ class Closing:
         status, error, step = self._ended.status, self._ended.error, self._ended.step
         try:
             diagnosis, directory = self.diagnoser.last(), self.sinks.info.directory
-            summary = summarise(
-                self.meters, diagnosis, status=status, step=step, directory=directory
+            emit(
+                summary_note(self.meters, diagnosis, status=status, step=step, directory=directory)
             )
-            emit(Note("summary", step, summary))
         finally:
             said = f"The run has ended as {status}" + (f": {error}" if error else ".")
             emit(Note("end", step, said, {"status": status, "error": error}))
