@@ -58,8 +58,8 @@ MODULES = {
         "RunInfo": "(directory, config, attempt=1, world_size=1, total_steps=None, "
         "extra_notes=<factory>)",
         "defaults": "()",
-        "Console": "()",
-        "LogFile": "()",
+        "Console": "(*, names=None)",
+        "LogFile": "(*, names=None)",
         "TensorBoard": "()",
         "Webhook": "(url, kinds=None)",
         "Throttled": f"(sink, *, {EVERY}, per_minute=None)",
