@@ -149,4 +149,4 @@ def _checked_kinds(kinds: object) -> frozenset[str] | None:
         raise TypeError(f"kinds={kinds!r} is not a list of names; pass such as ['stall', 'end']")
     if not listed:
         raise ValueError("kinds is empty, so nothing would be posted; pass such as ['end']")
-    return frozenset(listed)
+    return frozenset(map(str, listed))

@@ -1,10 +1,12 @@
 """The Comet sink on the real SDK, which only child processes import.
 
-The SDK spends its time waiting, so all the programs run side by side.
+The SDK spends its time waiting, so the programs run side by side. Each wait is for something to
+happen, and the time limits are only there to end a test that hangs.
 """
 
 import json
 import re
+import signal
 import subprocess
 import sys
 import textwrap
@@ -14,20 +16,32 @@ from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 import evbus
 from evbus.sinks import Comet, Note, Row, RunInfo
-from evbus.sinks._trackers import base
+from evbus.sinks._trackers import base, outbox
+from tests import children
 from tests.children import programs, until
 from tests.comet_mock import METRICS, Archive, Backend
 from tests.own_sinks import FORMS
 
 KEY = "s3cretApiKey0123456789abc"
 SCENARIOS = {}
+PATIENCE_S = 900
 
 PRELUDE = """
+import functools
+from evbus._bus import worker
 from evbus.sinks import Comet
+
+worker._HANG_S = worker._LAST_MEDIA_S = 3600
+start = functools.partial(start, close_timeout_s=3600)
+
+def until_stopped():
+    while not os.path.exists("stop"):
+        time.sleep(0.05)
 
 def online(**arguments):
     return Comet("tests", online=True, api_key=os.environ["KEY"], **arguments)
@@ -65,6 +79,15 @@ class Stage:
         (self.program.folder / "stop").touch()
         self.program.succeeds()
 
+    def sdk_process(self):
+        children = psutil.Process(self.program.process.pid).children()
+        (found,) = [child for child in children if "serve()" in " ".join(child.cmdline())]
+        return found
+
+    def alerts(self):
+        """Without those that a busy machine can cause."""
+        return sorted(set(re.findall(r"evbus \[(\w*)", self.program.err)) - {"slowdown"})
+
     def archive(self, folder="run/comet"):
         (path,) = (self.program.folder / folder).glob("*.zip")
         return Archive(path)
@@ -88,8 +111,20 @@ def outcomes(tmp_path_factory, request):
     chosen = {
         getattr(item, "callspec", None) and item.callspec.id for item in request.session.items
     }
-    with programs(tmp_path_factory.mktemp("comet")) as launch, ThreadPoolExecutor(16) as pool:
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        programs(tmp_path_factory.mktemp("comet")) as launch,
+        ThreadPoolExecutor(8) as pool,
+    ):
+        patch.setattr(children, "PATIENCE_S", PATIENCE_S)
         yield {name: pool.submit(play, name) for name in SCENARIOS if name in chosen}
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def every_step(count):
@@ -124,6 +159,7 @@ def a_stream_arrives_while_training_through_an_outage(stage):
     backend.faults.clear()
     before = len(backend.bodies(METRICS))
     until(lambda: len(backend.bodies(METRICS)) > before)
+    stage.said("sink Comet works again")
     stage.stop()
     _, steps = stage.program.recorded()
     sent = sorted({step for step, _ in backend.points("train/loss")})
@@ -138,8 +174,7 @@ def a_429_is_reported_and_loses_nothing(stage):
     stage.start("""
         with start("run", online()) as run:
             train(run, 10)
-            while not os.path.exists("stop"):
-                time.sleep(0.05)
+            until_stopped()
     """)
     stage.said("Comet is rate-limiting")
     stage.backend.faults.clear()
@@ -150,8 +185,8 @@ def a_429_is_reported_and_loses_nothing(stage):
 
 @scenario
 def an_archive_has_everything_and_the_host_is_left_alone(stage):
-    program = stage.start("""
-        import random
+    stage.start("""
+        import psutil, random
         import numpy as np
 
         def host():
@@ -173,14 +208,14 @@ def an_archive_has_everything_and_the_host_is_left_alone(stage):
                 "picture": evbus.Image(np.eye(4), caption="an eye"),
                 "sound": evbus.Audio(np.zeros(80), 8000),
                 "weights": evbus.Histogram([0, 1e-30, 1, 2, 1e30, float("nan")]),
-                "sample": evbus.Text("héllo"),
+                "sample": type("Own", (evbus.Text,), {})("héllo"),
             })
-            assert run.flush(60)
+            assert run.flush()
             assert host() == before, [i for i, x in enumerate(host()) if x != before[i]]
         assert host() == before
-        assert sys.modules["comet_ml"].get_running_experiment() is None
+        assert "comet_ml" not in sys.modules and not psutil.Process().children()
     """).succeeds()
-    assert sorted(re.findall(r"evbus \[(\w*)", program.err)) == ["nonfinite", "spike"]
+    assert stage.alerts() == ["nonfinite", "spike"]
     archive = stage.archive()
     loss = dict(archive.points("train/loss"))
     assert len(loss) < 30
@@ -240,12 +275,10 @@ def a_wrapped_subclass_rejoins_as_comet_does(stage):
 def a_crash_without_close_sends_the_last_points_even_while_the_sdk_starts(stage):
     program = stage.start("""
         run = train(start("run", online(every_steps=100)))
-        if (3, 12) <= sys.version_info < (3, 12, 3):  # no thread starts once the script has ended
-            run.flush(60)
         raise RuntimeError("out of luck")
     """)
     assert program.wait() == 1
-    assert "evbus [" not in program.err
+    assert not stage.alerts()
     assert [step for step, _ in stage.backend.points("train/loss")][-1] == 37
     assert stage.backend.statuses() == ["failed"]
     assert [body["hasCrashed"] for body in stage.backend.bodies("update-status")] == [True]
@@ -256,7 +289,7 @@ def exit_handlers_can_still_log(stage):
     stage.start("""
         import atexit
         run = train(start("run", online()), 10)
-        assert run.flush(60)
+        assert run.flush()
         atexit.register(run.log, {"late": 7, "sample": evbus.Text("goodbye")})
     """).succeeds()
     assert stage.backend.points("train/loss") == every_step(10)
@@ -300,14 +333,74 @@ def a_hung_server_does_not_hold_the_exit(stage):
     program = stage.start("""
         run = train(start("run", online(), close_timeout_s=2))
         run.log({"sample": evbus.Text("stuck")})
-        while not os.path.exists("stop"):
-            time.sleep(0.05)
+        run.flush()
+        ready()
+        until_stopped()
     """)
     until(lambda: stage.backend.refused)
+    program.until_ready()
+    sdk = stage.sdk_process()
     stage.backend.faults["/"] = "hang"
     stage.stop()
     assert "sink Comet did not finish in time" in program.err
     assert program.recorded() == ("finished", 37)
+    until(lambda: has_ended(sdk))
+
+
+@scenario
+def a_killed_program_leaves_no_sdk_even_beside_a_loader_worker(stage):
+    program = stage.start("""
+        run = start("run", online())
+        assert run.flush()
+        if not os.fork():
+            idle()
+        ready()
+        idle()
+    """).until_ready()
+    sdk = stage.sdk_process()
+    program.send(signal.SIGKILL)
+    until(lambda: has_ended(sdk))
+
+
+@scenario
+def an_sdk_that_dies_rejoins_and_one_that_is_signalled_stays(stage):
+    stage.backend.faults[METRICS] = 429  # so that the first SDK dies holding the points
+    program = stage.start("""
+        run = train(start("run", online(mode="create")), 10)
+        ready()
+        idle()
+    """)
+    until(lambda: stage.backend.refused)
+    first = stage.sdk_process()
+    first.kill()
+    stage.backend.faults.clear()
+    stage.said("sink Comet works again")
+    until(lambda: (10, 10) in stage.backend.points("train/loss"))
+    second = stage.sdk_process()
+    assert second != first
+    second.terminate()  # as a scheduler does, to every process of the job
+    assert program.send(signal.SIGTERM).wait() == -signal.SIGTERM
+    assert has_ended(second)
+    (key,) = stage.backend.keys
+    assert stage.backend.points("train/loss", key) == every_step(10)
+    assert len(stage.backend.bodies("logger/get/run")) == 1
+    assert stage.backend.statuses() == ["interrupted"]
+
+
+@scenario
+def an_archive_is_whole_though_its_sdk_died(stage):
+    stage.start("""
+        import psutil
+        with start("run", Comet(online=False), config={"lr": 0.5}) as run:
+            train(run, 10)
+            assert run.flush()
+            time.sleep(0.6)  # the gap between two bursts
+            assert run.flush()
+            psutil.Process().children()[0].kill()
+            train(run, 10)
+    """).succeeds()
+    assert stage.archive().points("train/loss") == every_step(20)
+    assert stage.archive().parameters() == {"lr": 0.5}
 
 
 @scenario
@@ -316,14 +409,13 @@ def a_refused_start_is_reported_and_tried_again(stage):
     stage.start("""
         with start("run", online()) as run:
             train(run, 10)
-            while not run.flush(60):
+            while not run.flush():
                 time.sleep(0.5)
         stats = run.stats()["sinks"]["Comet"]
         assert stats["errors"] and not stats["dropped"], stats
 
         ready()
-        while not os.path.exists("stop"):
-            time.sleep(0.05)
+        until_stopped()
         with start("run/rejected", online()) as run:
             train(run, 10)
     """)
@@ -340,6 +432,7 @@ def a_refused_start_is_reported_and_tried_again(stage):
     assert len(stage.backend.refused) == 1
 
 
+@pytest.mark.timeout(2 * PATIENCE_S)
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_with_the_real_sdk(name, outcomes):
     outcomes[name].result()
@@ -372,8 +465,9 @@ class Listener:
 
 @pytest.fixture
 def listener(clock, monkeypatch):
-    fake = SimpleNamespace(monotonic=clock, sleep=clock.sleep)
+    fake = SimpleNamespace(monotonic=clock, sleep=clock.sleep, time=clock)
     monkeypatch.setattr(base, "time", fake)
+    monkeypatch.setattr(outbox, "time", fake)
     monkeypatch.setattr(evbus._core.clock, "time", fake)
     return Listener(clock)
 
@@ -467,8 +561,14 @@ def test_a_missing_key_names_the_fix(home):
 def test_the_key_is_found_where_the_sdk_looks_and_is_in_no_repr(home, file, content):
     (home / file).write_text(content)
     sink = Comet(online=True)
-    assert sink._settings.api_key == KEY
-    assert KEY not in repr(sink) + repr(vars(sink))
+    assert sink._client._settings.api_key == KEY
+    assert KEY not in repr(sink) + repr(vars(sink)) + repr(vars(sink._client))
+
+
+def test_a_frozen_program_is_not_run_again_as_if_it_were_python(monkeypatch):
+    monkeypatch.setattr(sys, "frozen", True, raising=False)
+    with pytest.raises(RuntimeError, match="pass it as experiment"):
+        Comet(online=False)
 
 
 def test_a_missing_package_names_the_fix():

@@ -7,6 +7,7 @@ from typing import Any
 from benchmarks import readback
 from benchmarks.contenders import offline
 from benchmarks.contenders.base import LoopContender
+from benchmarks.contenders.helpers import Helpers
 from benchmarks.readback import Output
 from benchmarks.values import Values
 
@@ -59,12 +60,24 @@ class Evbus(LoopContender):
 
 
 class EvbusComet(Evbus):
-    """The default sinks, and an offline `Comet` with its default throttle."""
+    """The default sinks, and an offline `Comet` with its default throttle and its own process."""
 
     name = "evbus-comet"
     title = "evbus + Comet"
     can_flush = False
     requires = ("comet_ml",)
+
+    def __init__(self, directory: Path) -> None:
+        super().__init__(directory)
+        self._run.flush()  # by when the SDK's process has started
+        self._helpers = Helpers()
+
+    def close(self) -> None:
+        super().close()
+        self._helpers.stop()
+
+    def helpers_cpu_s(self) -> float:
+        return self._helpers.cpu_s()
 
     def _sinks(self) -> list[Any]:
         from evbus import sinks

@@ -1,1 +1,1 @@
-"""Comet, W&B and MLflow, on their own SDKs."""
+"""Comet, W&B and MLflow. For each, a sink checks the arguments, and a client calls the SDK."""

@@ -1,109 +1,100 @@
-"""What the sinks for experiment trackers share. A subclass only talks to its SDK."""
+"""What the sinks for experiment trackers share. A subclass checks arguments and makes a client."""
 
 from __future__ import annotations
 
 import json
-import sys
+import os
 import time
-from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Final
 
+from evbus._bus.retry import Backoff
+from evbus._bus.worker import LeftOut
 from evbus._core import checks
 from evbus._core.clock import Deadline
 from evbus._exit.endings import impatient
 from evbus.sinks._base import Note, Row, RunInfo, Sink
 from evbus.sinks._config import flatten
 from evbus.sinks._throttle.throttle import Throttle
-
-STATUS: Final = "evbus/status"
+from evbus.sinks._trackers.child import Child, Died
+from evbus.sinks._trackers.client import Client, Start, TrackerError
+from evbus.sinks._trackers.outbox import Outbox
 
 _BURST_GAP_S: Final = 0.5  # an SDK may pass nothing on until its queue has been quiet
 _THROTTLE_SHARE: Final = 0.8  # of a limit; the rest is for the points that always get through
-_BACKLOG_MINUTES: Final = 10
-
-
-class TrackerError(Exception):
-    """Not an `OSError`, for which the run would offer the same rows again."""
+_LAST_TRIES_S = 20.0  # within a run's usual time for closing, so that the loss can be told
 
 
 class Tracker(Sink):
-    """Throttles, sends in bursts, and keeps the experiment's id in `<_NAME>.json` for a resume."""
+    """Throttles, sends in bursts, and keeps the remote run's id in `<_NAME>.json` for a resume.
+
+    Once it is open, `write` never raises. Rows wait out an outage in the outbox, where they are
+    already thinned, and each tick raises for as long as the outage lasts.
+    """
 
     _NAME: ClassVar[str]
-    _PER_MINUTE: int | None = None  # the service's limits, in values
+    _PER_MINUTE: ClassVar[int]  # values
+    _IS_SERVICES_LIMIT: ClassVar[bool] = True  # so it also holds for a backlog and a replay
     _PER_NAME: ClassVar[int | None] = None
+    _ENDS_BEFORE_ATEXIT: ClassVar[bool] = True  # the SDK does, with a run that the program started
 
     def __init__(
         self,
+        client: Client,
         *,
+        is_given: bool,
+        doubt_s: float,
         place: Sequence[str | None] | None,
         every_steps: int | None,
         every_samples: int | None,
         every_s: float | None,
     ) -> None:
-        """A resume rejoins only in the same `place`, such as a project, and never with None."""
+        """The client runs in a child process, unless the remote run `is_given` by the program.
+
+        If that child dies, the values of its last `doubt_s` seconds are sent again. A resume
+        rejoins only in the same `place`, such as a project, and never with None.
+        """
+        self._client, self._is_given = client, is_given
+        self._doubt_s = 0.0 if is_given else doubt_s
         self._place = None if place is None else list(place)
         self._every_steps = checks.optional_whole("every_steps", every_steps, least=1)
         self._every_samples = checks.optional_whole("every_samples", every_samples, least=1)
         self._every_s = None if every_s is None else checks.seconds("every_s", every_s, zero=False)
-        self._is_replay = self._is_connected = self._is_rejoined = False
-        self._status: str | None = None
+        self._link: Client | Child | None = None  # while it is connected
+        self._is_replay = False
+        self._started: float | None = None
+        self._ended: float | None = None
         self._refusal: str | None = None  # to connect: asking again would only fill the terminal
-        self._complaint: str | None = None  # for `_trouble` to tell
-        impatient.add(self)
-
-    # A subclass's part. All of it runs on the sink's thread.
-
-    def _connect(self, info: RunInfo, earlier_id: str | None) -> str:
-        """Start an experiment or rejoin that one, and give its id. It is retried if it raises."""
-        raise NotImplementedError
-
-    def _send_config(self, config: Mapping[str, Any]) -> None:
-        """Take the flattened entries that are new or changed."""
-        raise NotImplementedError
-
-    def _send_values(self, row: Row) -> None:
-        raise NotImplementedError
-
-    def _send_media(self, name: str, media: Any, step: int) -> None:
-        raise NotImplementedError
-
-    def _disconnect(self, status: str | None) -> None:
-        """End the experiment. With None, leave its status as it was."""
-        raise NotImplementedError
-
-    def _trouble(self) -> str | None:
-        """A failure that the SDK did not raise, and that has not been told yet."""
-        complaint, self._complaint = self._complaint, None
-        return complaint
-
-    # The run's part.
+        self._ask_to_close_early()
 
     def open(self, info: RunInfo) -> None:
-        impatient.add(self)
+        self._ask_to_close_early()
         info.extra_notes.update(("tick", "flush"))
-        self._info, self._config = info, info.config
+        self._info, self._config, self._status = info, info.config, "finished"
+        self._started = self._started or time.time()  # of the first try
+        self._folder: str | None = None  # that relative paths start from, also in a later child
+        with suppress(OSError):
+            self._folder = os.getcwd()
         self._row_time = 0.0
         self._throttle = self._new_throttle()
-        self._outbox: deque[Row] = deque()
-        self._allowance = _Allowance(self._PER_MINUTE)
-        self._next_burst = Deadline(0)
-        self._join(self._recall())
+        self._outbox = Outbox(self._PER_MINUTE if self._IS_SERVICES_LIMIT else None, self._doubt_s)
+        self._next_burst, self._backoff = Deadline(0), Backoff()
+        self._outage: str | None = None
+        self._untold: Exception | None = None  # the first fault since the last tick
+        self._id = self._recall()
+        self._is_rejoined = self._id is not None  # and it may yet prove to train from the start
+        self._join()
 
     def write(self, rows: Sequence[Row]) -> None:
-        if not self._is_connected:
-            self._join(None)
-        if not self._is_replay:
-            self._outbox.extend(self._throttle.take(rows))
-        else:
+        if self._is_replay:
             for second in _by_second(rows):
                 self._row_time = max(self._row_time, second[-1].time)
-                self._outbox.extend(self._throttle.take(second))
-        if self._next_burst.passed or self._is_replay:
+                self._outbox.add(self._throttle.take(second))
+            self._send_all(ends=False)
+        else:
+            self._outbox.add(self._throttle.take(rows))
             self._burst()
 
     def note(self, note: Note) -> None:
@@ -114,38 +105,44 @@ class Tracker(Sink):
             self._go_back(note)
         elif note.kind == "end":
             self._status = note.data["status"]
-        elif note.kind in ("tick", "flush") and self._is_connected:
+        elif note.kind in ("tick", "flush"):
             # Only what is due: a loop that flushes at every step would otherwise not be thinned.
-            self._outbox.extend(self._throttle.due())
-            if self._next_burst.passed:
-                self._burst()
-            if note.kind == "tick" and (trouble := self._trouble()):
-                raise TrackerError(trouble)
+            self._outbox.add(self._throttle.due())
+            self._burst()
+            if note.kind == "tick":
+                self._tell()
 
     def close(self) -> None:
-        status, self._status = self._status or "finished", None
+        self._is_rejoined = False
         try:
-            if not self._is_connected:
-                self._join(None)
-            try:
-                self._outbox.extend(self._throttle.drain())
-                self._burst(is_last=True)
-            finally:
-                self._is_connected = False
-                self._disconnect(status)
+            self._outbox.add(self._throttle.drain())
+            self._send_all(ends=True)
+        except (ConnectionError, TrackerError) as error:
+            if (lost := self._outbox.unsent() + self._outbox.take_lost()) and not self._is_replay:
+                raise LeftOut(lost, f"{error}; `evbus export` can send the run later") from None
+            raise TrackerError(str(error)) from None
         finally:
+            self._unlink()
+            self._started = None
             impatient.discard(self)
+        self._outage = None
+        if not isinstance(self._untold, TrackerError):  # an outage that is over cost nothing
+            self._untold = None
+        self._tell()
 
-    def _replay(self) -> None:
-        """Before `open`: the rows are a stored run's, and go to an experiment of their own.
+    def _replay(self, started: float | None = None, ended: float | None = None) -> None:
+        """Before `open`: the rows are a stored run's, and go to a remote run of their own.
 
         They are thinned by their own times, and `write` waits for the service's rate limit.
         """
-        self._is_replay = True
+        self._is_replay, self._started, self._ended = True, started, ended
+
+    def _ask_to_close_early(self) -> None:
+        if self._is_given and self._ENDS_BEFORE_ATEXIT:
+            impatient.add(self)
 
     def _must_close_early(self) -> bool:
-        """Whether `atexit` is too late. From Python 3.12, an SDK can start no thread by then."""
-        return sys.version_info >= (3, 12) and (self._is_rejoined or not self._is_connected)
+        return True
 
     def _go_back(self, note: Note) -> None:
         was_rejoined, self._is_rejoined = self._is_rejoined, False
@@ -153,81 +150,121 @@ class Tracker(Sink):
             self._throttle.cut(note.step)
         elif was_rejoined and note.step == 0:
             # Training starts again. A tracker cannot hide the old curves, so they keep their page.
-            self._is_connected = False
-            self._disconnect(None)
+            with suppress(ConnectionError):
+                self._call("disconnect", None, time.time())
+            self._unlink()
+            self._id = None
 
     def _new_throttle(self) -> Throttle:
-        per_minute = None if self._is_replay else self._PER_MINUTE
         throttle = Throttle(
             every_steps=self._every_steps,
             every_samples=self._every_samples,
             every_s=self._every_s,
-            per_minute=per_minute and int(per_minute * _THROTTLE_SHARE),
+            per_minute=None if self._is_replay else int(self._PER_MINUTE * _THROTTLE_SHARE),
             per_name=self._PER_NAME,
             clock=(lambda: self._row_time) if self._is_replay else time.monotonic,
         )
         throttle.total_steps = self._info.total_steps
         return throttle
 
-    def _join(self, earlier_id: str | None) -> None:
+    def _join(self) -> None:
+        """Each try has a new child, as an SDK that has failed to start leaves threads behind."""
         if self._refusal:
             raise TrackerError(self._refusal)
-        experiment_id = self._connect(self._info, earlier_id)
-        self._is_connected, self._is_rejoined = True, earlier_id is not None
-        self._sent_config: Mapping[str, Any] | None = None
-        self._remember(experiment_id)
+        directory = self._info.directory and self._info.directory.resolve()
+        name, started = directory.name if directory else None, self._started or time.time()
+        start = Start(self._id, started, name, None if self._is_replay else directory)
+        self._link = self._client if self._is_given else Child(self._client, self._folder)
+        try:
+            self._id = self._link.call("connect", start)
+        except BaseException as error:
+            self._unlink()
+            self._refusal = str(error) if isinstance(error, TrackerError) else None
+            raise
+        self._sent_config: Mapping[str, Any] = {}
+        self._remember()
 
-    def _burst(self, *, is_last: bool = False) -> None:
-        # Until a rejoined run shows what it does, its config may belong to a new experiment.
-        has_config = self._config is not self._sent_config and (is_last or not self._is_rejoined)
-        if not (has_config or self._outbox):
+    def _unlink(self) -> None:
+        link, self._link = self._link, None
+        if isinstance(link, Child):
+            link.stop()
+
+    def _call(self, method: str, *arguments: object) -> None:
+        """What the tracker refuses is lost, and what follows must still go."""
+        try:
+            if self._link:
+                self._link.call(method, *arguments)
+        except TrackerError as error:
+            if not isinstance(self._untold, TrackerError):
+                self._untold = error
+        except Died:
+            self._unlink()
+            raise
+
+    def _burst(self) -> None:
+        if not self._next_burst.passed:
             return
         try:
-            if has_config:
-                sent, self._sent_config = dict(flatten(self._sent_config or {})), self._config
-                entries = flatten(self._config)
-                self._send_config({k: v for k, v in entries if k not in sent or sent[k] != v})
-            self._send_outbox(is_last=is_last and not self._is_replay)
-        except OSError as error:
-            raise TrackerError(str(error)) from None
-        finally:
+            self._send(is_last=False)
+            self._call("check")
+        except (ConnectionError, TrackerError) as error:
+            self._outage, self._untold = str(error), self._untold or error
+            self._backoff.wait_longer(error)
+            self._next_burst = self._backoff.due
+        else:
+            self._outbox.confirm()
+            self._outage, self._backoff = None, Backoff()
             self._next_burst = Deadline(_BURST_GAP_S)
 
-    def _send_outbox(self, *, is_last: bool) -> None:
-        """What the limit allows. The last points go in any case, as no later minute will come."""
-        outbox = self._outbox
-        while outbox:
-            room = sys.maxsize if is_last else self._allowance.left()
-            if not room:
-                if not self._is_replay:
-                    self._bound_outbox()
+    def _send_all(self, *, ends: bool) -> None:
+        patience = None
+        while True:
+            try:
+                self._send(is_last=not self._is_replay)
+                if not self._outbox.rows:
+                    if ends:
+                        self._call("disconnect", self._status, self._ended or time.time())
                     return
-                time.sleep(_BURST_GAP_S)
-                continue
-            row = outbox.popleft()
-            if len(row.values) > room:
-                values = list(row.values.items())
-                outbox.appendleft(Row(row.step, row.time, dict(values[room:])))
-                row = replace(row, values=dict(values[:room]))
-            self._allowance.spend(len(row.values))
-            self._send_values(row)
-            for name, media in row.media.items():
-                self._send_media(name, media, row.step)
+                patience = None
+            except ConnectionError:
+                patience = patience or Deadline(_LAST_TRIES_S)
+                if patience.passed:
+                    raise
+            time.sleep(_BURST_GAP_S)
 
-    def _bound_outbox(self) -> None:
-        """Media is not what the limit counts, and is too large to wait."""
-        outbox, held = self._outbox, 0
-        for index, row in enumerate(list(outbox)):
-            held += len(row.values)
-            if row.media:
-                outbox[index] = replace(row, media={})
-                for name, media in row.media.items():
-                    self._send_media(name, media, row.step)
-        most = _BACKLOG_MINUTES * (self._PER_MINUTE or 0)
-        if held > most:
-            while held > most:
-                held -= len(outbox.popleft().values)
-            raise TrackerError("more values wait than the rate limit allows; the oldest are lost")
+    def _send(self, *, is_last: bool) -> None:
+        """What the limit allows. After a `ConnectionError`, what did not go is still waiting."""
+        outbox = self._outbox
+        if self._link is None:
+            outbox.resend()
+            self._join()
+        # Until a rejoined run shows what it does, its config may belong to a new remote run.
+        if self._config is not self._sent_config and not self._is_rejoined:
+            sent, entries = dict(flatten(self._sent_config)), flatten(self._config)
+            if changed := {k: v for k, v in entries if k not in sent or sent[k] != v}:
+                self._call("send_config", changed)
+            self._sent_config = self._config
+        while batch := outbox.batch(is_last=is_last):
+            try:
+                self._call("send_values", batch)
+            except ConnectionError:
+                outbox.put_back(batch)
+                raise
+            outbox.sent(batch)
+        while outbox.media:
+            try:
+                self._call("send_media", *outbox.media[0])
+            except Died:  # perhaps of this item, as when memory runs out
+                outbox.drop_first_media()
+                raise
+            outbox.drop_first_media()
+
+    def _tell(self) -> None:
+        if lost := self._outbox.take_lost():
+            raise LeftOut(lost, f"too much is waiting for {self._client.TITLE}")
+        untold, self._untold = self._untold, None
+        if untold or self._outage:
+            raise untold or ConnectionError(self._outage)
 
     def _memory(self) -> Path | None:
         directory = self._info.directory
@@ -243,31 +280,12 @@ class Tracker(Sink):
                     return memory["id"]
         return None
 
-    def _remember(self, experiment_id: str) -> None:
+    def _remember(self) -> None:
         if path := self._memory():
             with suppress(OSError):  # the run's own files report a disk that fails
                 temporary = path.with_name(f".{path.name}.tmp")
-                temporary.write_text(json.dumps({"id": experiment_id, "place": self._place}))
+                temporary.write_text(json.dumps({"id": self._id, "place": self._place}))
                 temporary.replace(path)
-
-
-class _Allowance:
-    """How many more values fit in the last minute."""
-
-    _WINDOW_S: Final = 65.0  # the SDK's batching can move values a few seconds closer together
-
-    def __init__(self, per_minute: int | None) -> None:
-        self._left = per_minute or sys.maxsize
-        self._spent: deque[tuple[float, int]] = deque()
-
-    def left(self) -> int:
-        while self._spent and self._spent[0][0] <= time.monotonic() - self._WINDOW_S:
-            self._left += self._spent.popleft()[1]
-        return max(self._left, 0)
-
-    def spend(self, values: int) -> None:
-        self._left -= values
-        self._spent.append((time.monotonic(), values))
 
 
 def _by_second(rows: Sequence[Row]) -> Iterator[list[Row]]:

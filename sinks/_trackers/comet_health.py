@@ -7,6 +7,7 @@ import time
 from typing import Any, Final
 
 from evbus._core.clock import Deadline
+from evbus.sinks._trackers.client import TrackerError
 
 _LONGEST: Final = 300
 _RECONNECT_S: Final = 5.0  # the SDK pings every two seconds
@@ -20,10 +21,8 @@ class Health(logging.Handler):
         # The SDK drops what follows a `*`, which names the server.
         self._secrets = [api_key, api_key.partition("*")[0]] if api_key else []
         self._complaint: str | None = None
-        self._state: str | None = None
 
     def listen(self) -> None:
-        self._complaint = self._state = None
         logging.getLogger("comet_ml").addHandler(self)
 
     def stop(self) -> None:
@@ -45,36 +44,41 @@ class Health(logging.Handler):
         complaint, self._complaint = self._complaint, None
         return complaint and self.clean(complaint)
 
-    def news(self, experiment: Any) -> str | None:
-        """Each trouble once, when it begins. After its end, `experiment` is None."""
-        before, self._state = self._state, _state(experiment)
-        if self._state and self._state != before:
-            return self._state
-        complaint = self.complaint()
-        return complaint and f"Comet's SDK says: {complaint}"
+    def check(self, experiment: Any) -> None:
+        if streamer := _online_streamer(experiment):
+            if not streamer.has_connection_to_server():
+                self._complaint = None  # which says no more than that
+                raise ConnectionError("Comet cannot be reached; its SDK keeps the points")
+            if streamer.retry_incidents_manager.has_active_incidents():
+                self._complaint = None
+                raise ConnectionError("Comet is rate-limiting this experiment; the points wait")
+        self.check_faults(experiment)
+
+    def check_faults(self, experiment: Any) -> None:
+        """Those that do not pass. After the sink has ended it, `experiment` is None."""
+        if _has_ended(experiment):
+            raise TrackerError(
+                "the Comet experiment has ended and takes no more; close the run before ending it"
+            )
+        if complaint := self.complaint():
+            raise TrackerError(f"Comet's SDK says: {complaint}")
 
 
-def await_connection(experiment: Any) -> None:
+def await_connection(experiment: Any) -> bool:
     """Ended before it has seen that the server is back, the SDK only writes an archive."""
-    if streamer := _online_streamer(experiment):
-        deadline = Deadline(_RECONNECT_S)
-        while not (streamer.has_connection_to_server() or deadline.passed):
-            time.sleep(0.1)
+    streamer, deadline = _online_streamer(experiment), Deadline(_RECONNECT_S)
+    while streamer and not streamer.has_connection_to_server():
+        if deadline.passed:
+            return False
+        time.sleep(0.1)
+    return True
 
 
 def _online_streamer(experiment: Any) -> Any:
-    streamer = getattr(experiment, "streamer", None)
+    streamer = None if _has_ended(experiment) else getattr(experiment, "streamer", None)
     return streamer if hasattr(streamer, "server_connection_monitor") else None
 
 
-def _state(experiment: Any) -> str | None:
-    if getattr(experiment, "disabled", False):
-        return None
-    if getattr(experiment, "ended", False) or not getattr(experiment, "alive", True):
-        return "the Comet experiment has ended and takes no more; close the run before ending it"
-    if streamer := _online_streamer(experiment):
-        if not streamer.has_connection_to_server():
-            return "Comet cannot be reached; its SDK keeps the points for when it is back"
-        if streamer.retry_incidents_manager.has_active_incidents():
-            return "Comet is rate-limiting this experiment; its SDK will send the points again"
-    return None
+def _has_ended(experiment: Any) -> bool:
+    is_over = getattr(experiment, "ended", False) or not getattr(experiment, "alive", True)
+    return bool(is_over and not getattr(experiment, "disabled", False))

@@ -1,16 +1,16 @@
-"""Checks and names that the W&B and MLflow sinks share. Nothing here imports an SDK."""
+"""Checks and names that the trackers share. Nothing here imports an SDK."""
 
 from __future__ import annotations
 
-import importlib
 import importlib.util
 import os
 import re
 import sys
 import zlib
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Final
+
+STATUS: Final = "evbus/status"
 
 _LONGEST_NAME: Final = 200
 _PASSWORD: Final = re.compile(r"(?<=://)[^/\s]+@")
@@ -33,10 +33,6 @@ def is_installed(package: str) -> bool:
 def require(package: str, *, extra: str) -> None:
     if not is_installed(package):
         raise ImportError(f"{package} is not installed; run: pip install 'evbus-ml[{extra}]'")
-    # The SDKs import these, which fails once a short script's main thread has ended.
-    for module in ("concurrent.futures.thread", "concurrent.futures.process"):
-        with suppress(RuntimeError):
-            importlib.import_module(module)
 
 
 def check_texts(arguments: Mapping[str, object]) -> None:

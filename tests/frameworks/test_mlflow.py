@@ -1,22 +1,27 @@
-"""The real SDK on a SQLite store, read back with its client."""
+"""The real SDK on a SQLite store and against its own server, read back with its client."""
 
+import functools
 import json
 import math
 import runpy
 import shutil
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import mlflow
 import numpy as np
+import psutil
 import pytest
 
 import evbus
 from evbus._cli import main
-from evbus.sinks import MLflow, Note, Row, RunInfo
-from evbus.sinks._trackers.base import TrackerError
-from tests.children import Program
+from evbus.sinks import LogFile, MLflow
+from evbus.sinks._trackers import base, outbox
+from evbus.testing import CaptureSink
+from tests.children import Program, until
+from tests.frameworks.mlflow_server import Server
 
 # MLflow's own use of SQLAlchemy.
 pytestmark = pytest.mark.filterwarnings("ignore::sqlalchemy.exc.SADeprecationWarning")
@@ -37,6 +42,27 @@ def client(empty_store, tmp_path, monkeypatch):
     uri = f"sqlite:///{shutil.copy(empty_store, tmp_path)}"
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
     return mlflow.MlflowClient(uri)
+
+
+@pytest.fixture
+def make_run(make_run):
+    return functools.partial(make_run, close_timeout_s=600)  # an SDK loads slowly on a busy machine
+
+
+@pytest.fixture
+def server(client, tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with Server(client.tracking_uri, tmp_path) as server:
+        yield server
+
+
+def told(sink, kind):
+    return [note.text for note in sink.notes[:] if note.data.get("kind") == kind]
+
+
+def train(run, steps):
+    for step in steps:
+        run.log({"a": step}, step)
 
 
 def runs(client, experiment="e"):
@@ -106,20 +132,52 @@ def test_the_programs_own_run_stays_open(client, make_run):
     assert series(client, got, "train/loss") == [(4, 2)]
 
 
-def test_points_outlast_an_outage_whose_report_has_no_password(client, tmp_path, monkeypatch):
+def test_outages_of_the_server_and_of_the_sdk_lose_nothing(client, server, make_run, tmp_path):
+    sink = MLflow("e", tracking_uri=f"http://me:hunter2@{server.address}")
+    run = make_run(tmp_path / "run", sinks=[sink, LogFile(), heard := CaptureSink()])
+    train(run, range(1, 42))
+    assert run.flush()
+    server.down()
+    train(run, range(42, 83))
+    run.update_config({"lr": 0.1})
+    run.log({"sample": evbus.Text("in the dark")}, 82)
+    until(lambda: told(heard, "sink_failed"))
+    [sdk] = [child for child in psutil.Process().children() if "serve()" in str(child.cmdline())]
+    sdk.kill()
+    assert not told(heard, "sink_back")
+    server.up()
+    until(lambda: told(heard, "sink_back"))
+    [got] = runs(client)
+    assert (len(series(client, got, "a")), got.data.params) == (82, {"lr": "0.1"})
+
+    server.down()  # and it is back only when the run is closing
+    train(run, range(83, 124))
+    with ThreadPoolExecutor() as pool:
+        closed = pool.submit(run.close)
+        until(lambda: heard.closed)
+        server.up()
+        closed.result()
+    [got] = runs(client)
+    assert series(client, got, "a") == [(step, step) for step in range(1, 124)]
+    assert (got.info.status, run.stats()["dropped"]) == ("FINISHED", 0)
+    [sample] = (tmp_path / "artifacts").rglob("00000082.txt")
+    assert sample.read_text() == "in the dark"
+    assert not [p for p in (tmp_path / "run").iterdir() if b"hunter2" in p.read_bytes()]
+
+
+def test_what_an_endless_outage_costs_is_counted(client, make_run, monkeypatch, capsys):
     def fail(*_, **__):
         raise mlflow.MlflowException("no answer from https://me:hunter2@server/api")
 
-    monkeypatch.setattr("evbus.sinks._trackers.mlflow._METRICS_PER_REQUEST", 2)
-    sink = MLflow("e")
-    sink.open(RunInfo(tmp_path, {}))
-    with monkeypatch.context() as patch:
-        patch.setattr(mlflow.MlflowClient, "log_batch", fail)
-        sink.write([Row(step, 1e9, {"a": step}) for step in range(1, 6)])
-        with pytest.raises(TrackerError, match=r"https://\*\*\*@server"):
-            sink.note(Note("tick", 5, ""))
-    sink.close()
-    assert series(client, runs(client)[0], "a") == [(step, step) for step in range(1, 6)]
+    monkeypatch.setattr(base, "_LAST_TRIES_S", 0)
+    monkeypatch.setattr(outbox, "_MOST_WAITING", 7)
+    monkeypatch.setattr(mlflow.MlflowClient, "log_batch", fail)
+    own = client.create_run(client.create_experiment("e"))
+    with make_run(sinks=[MLflow(run=own), heard := CaptureSink()]) as run:
+        train(run, range(1, 11))
+        until(lambda: told(heard, "dropped") and told(heard, "sink_failed"))
+    assert "https://***@server" in told(heard, "sink_failed")[0]
+    assert "sink MLflow left 10 of 10 rows undelivered" in capsys.readouterr().err
 
 
 def test_what_is_missing_or_wrong_raises_at_once(monkeypatch):
@@ -148,36 +206,31 @@ def test_the_example_and_its_export(client, capsys, monkeypatch):
     loss = evbus.read("runs/mlflow")["train/loss"]
     assert series(client, replayed, "train/loss") == list(zip(loss.steps, loss.values, strict=True))
     assert live.data.metrics["train/loss"] == pytest.approx(loss.values[-1])
+    [attempt] = json.loads(Path("runs/mlflow/run.json").read_text())["attempts"]
+    period = replayed.info.start_time, replayed.info.end_time
+    assert period == (int(attempt["started"] * 1000), int(attempt["ended"] * 1000))
     assert (replayed.data.params, replayed.info.status) == ({"lr": "0.02"}, "FINISHED")
 
 
 def test_a_script_with_no_close_loses_nothing_and_outlives_a_silent_server(client, tmp_path):
     source = """
-        import atexit, logging, random, warnings
-        warnings.simplefilter("ignore", DeprecationWarning)
-        handler, state = logging.FileHandler("mine.log", "w"), random.getstate()
-
-        @atexit.register
-        def report():
-            while not sink._is_connected:
-                time.sleep(0.02)
-            is_alone = sys.modules["mlflow"].active_run() is None and random.getstate() == state
-            print("alone", is_alone and handler.stream is not None)
-
+        import atexit
+        atexit.register(lambda: print("alone", "mlflow" not in sys.modules))
         sink = evbus.sinks.MLflow("e")
         silent = evbus.sinks.MLflow(tracking_uri="http://me:hunter2@127.0.0.1:%d")
-        assert "mlflow" not in sys.modules
         train(start("silent", silent, close_timeout_s=0.5))
-        train(start("run", sink, close_timeout_s=60))
+        while not os.path.exists("asked"):
+            time.sleep(0.02)
+        train(start("run", sink, close_timeout_s=600))
     """
     with socket.create_server(("127.0.0.1", 0)) as server:
         program = Program(tmp_path, source % server.getsockname()[1])
         try:
-            assert program.process.wait(60) == 0, program.err
+            with server.accept()[0]:
+                (tmp_path / "asked").touch()
+                assert program.process.wait() == 0, program.err
         finally:
             program.process.kill()
-        server.settimeout(0)
-        server.accept()[0].close()  # it was asked
     [got] = runs(client)
     assert (series(client, got, "train/loss")[-1], got.info.status) == ((37, 37), "FINISHED")
     assert "alone True" in program.out, program.err

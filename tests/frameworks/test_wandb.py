@@ -5,6 +5,7 @@ import math
 import runpy
 import struct
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 import evbus
 from evbus._cli import main
 from evbus.sinks import Row, RunInfo, WandB
-from tests.children import Program
+from tests.children import Program, until
 
 KEY = "0123456789" * 4
 
@@ -160,7 +161,7 @@ def test_what_is_missing_or_wrong_raises_at_once(tmp_path, monkeypatch):
         WandB(online=True)
     (tmp_path / "netrc").write_text(f"machine api.wandb.ai login user password {KEY}")
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
-    assert WandB(online=True)._mode == "online"  # never opened
+    assert WandB(online=True)._client._arguments["mode"] == "online"  # never opened
     with pytest.raises(ValueError, match="'a/b'"):
         WandB("a/b")
     with pytest.raises(TypeError, match="run_id"):
@@ -199,22 +200,47 @@ def test_the_host_is_left_alone_and_a_stuck_service_does_not_hold_the_exit(tmp_p
         def host():
             return sys.exit, sys.excepthook, sys.stdout.write, sys.stderr.write, random.getstate()
         sink = evbus.sinks.WandB()
-        assert "wandb" not in sys.modules
-        run = start("run", sink, close_timeout_s=0.5)
         before = host()
-        while not sink._is_connected:
-            time.sleep(0.02)
-        assert host() == before and sys.modules["wandb"].run is None
-        [service] = [child for child in psutil.Process().children() if "wandb" in child.name()]
-        print("service", service.pid, flush=True)
+        run = start("run", sink, close_timeout_s=0.5)
+        assert train(run).flush()
+        assert host() == before and "wandb" not in sys.modules
+        [sdk] = psutil.Process().children()
+        [service] = sdk.children()
+        with open("pids", "w") as file:
+            print(sdk.pid, service.pid, file=file)
         service.suspend()
-        train(run)
     """
     program = Program(tmp_path, source)
     try:
-        assert program.process.wait(60) == 0, program.err
+        assert program.process.wait() == 0, program.err
+        sdk, service = map(int, (tmp_path / "pids").read_text().split())
+        until(lambda: has_ended(sdk))
+        psutil.Process(service).resume()
+        until(lambda: has_ended(service))
     finally:
         program.process.kill()
-        if program.out.startswith("service"):
-            psutil.Process(int(program.out.split()[1])).kill()
     assert evbus.read(tmp_path / "run")["train/loss"].steps[-1] == 37
+
+
+def test_an_sdk_that_dies_is_started_again_and_rejoins(tmp_path, make_run):
+    with make_run(sinks=[WandB(every_steps=1)], close_timeout_s=600) as run:
+        for step in range(1, 21):
+            run.log({"a": step}, step)
+            if step == 10:
+                time.sleep(0.6)  # the gap between two bursts
+                assert run.flush()
+                [sdk] = [c for c in psutil.Process().children() if "serve()" in str(c.cmdline())]
+                [service] = sdk.children()
+                sdk.kill()
+    until(lambda: has_ended(service.pid))
+    _, second = written(tmp_path)
+    assert len({path.name for path in tmp_path.glob("wandb/offline-run-*/*.wandb")}) == 1  # the id
+    assert second["a"] == [(step, step) for step in range(1, 21)]
+    assert second.exit_code == 0
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

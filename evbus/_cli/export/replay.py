@@ -11,7 +11,8 @@ from evbus._cli.export.job import Job, say, writing
 from evbus._cli.export.stored import Stored
 from evbus.sinks._base import Note, RunInfo
 from evbus.sinks._rows import Rows
-from evbus.sinks._trackers.base import Tracker, TrackerError
+from evbus.sinks._trackers.base import Tracker
+from evbus.sinks._trackers.client import TrackerError
 
 _POINTS: Final = 2_000  # at a time: a rate limit takes seconds over these
 
@@ -29,7 +30,7 @@ def replay(job: Job, make: Callable[[], Tracker], place: str) -> None:
 
 
 def _send(run: Stored, sink: Tracker, job: Job) -> None:
-    sink._replay()
+    sink._replay(*run.period())
     sink.open(RunInfo(job.directory, run.history.config, total_steps=run.last_step or None))
     try:
         for rows in run.batches(_POINTS):

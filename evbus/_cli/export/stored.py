@@ -27,6 +27,7 @@ _LOG_S: Final = 10.0
 class Stored:
     def __init__(self, job: Job) -> None:
         self.history = loading.load(job.directory, job.attempt)
+        self._attempt = job.attempt
         self.names = [Series(text.encodable(name), at) for at, name in enumerate(self.history)]
         series: list[tuple[NDArray[Any], ...]]
         series = [(np.empty(0, np.int64), np.empty(0), np.empty(0), np.empty(0, np.int32))]
@@ -44,6 +45,19 @@ class Stored:
 
     def __str__(self) -> str:
         return f"{text.counted(self.size, 'point')} of {len(self.names):,} series"
+
+    def period(self) -> tuple[float | None, float | None]:
+        """When it started and ended, by its attempts, or where those don't say, by its points."""
+        attempts = self.history._manifest["attempts"]
+        if self._attempt is not None:
+            attempts = attempts[self._attempt - 1 : self._attempt]
+        else:  # a restart has hidden all that came before it
+            restarts = [at for at, each in enumerate(attempts) if each.get("replaces_from") == 0]
+            attempts = attempts[max(restarts, default=0) :]
+        noted = [each.get(key) for each in attempts for key in ("started", "ended")]
+        times = np.append(self._time, [time for time in noted if type(time) in (int, float)])
+        times = times[np.isfinite(times) & (times > 0)]
+        return (float(times.min()), float(times.max())) if len(times) else (None, None)
 
     def batches(self, points: int) -> Iterator[list[StepRow]]:
         """Whole steps, of about that many points together. Progress goes to stderr."""

@@ -6,7 +6,7 @@ from evbus._cli.errors import CommandError
 from evbus._cli.export.job import Job
 from evbus._cli.export.replay import replay
 from evbus.sinks._trackers.wandb import WandB
-from evbus.sinks._trackers.wandb_host import configured, has_key
+from evbus.sinks._trackers.wandb_settings import configured, has_key
 
 
 def export(job: Job) -> None:

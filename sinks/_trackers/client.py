@@ -1,0 +1,71 @@
+"""The part of a tracker's sink that calls the SDK, in a child process or in this one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from evbus._core.media import Media
+from evbus.sinks._trackers import sdks
+
+Values = tuple[int, float, Mapping[str, float]]  # a step, its time, and its values by name
+
+
+class TrackerError(Exception):
+    """A fault that another try would not mend, unlike a `ConnectionError`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Start:
+    earlier_id: str | None  # of a remote run to rejoin
+    time: float
+    name: str | None  # of the run's directory
+    directory: Path | None  # for the SDK's files, unless the sink was given another
+
+
+class Client:
+    """It is pickled before `connect`, so until then it holds only its settings.
+
+    A method raises `ConnectionError` to be given the same again later.
+    """
+
+    TITLE: ClassVar[str]
+    ENVIRONMENT: ClassVar[Mapping[str, str]] = {}  # for the child, where the program has no other
+
+    def connect(self, start: Start) -> str:
+        """Start a remote run or rejoin one, and give its id."""
+        raise NotImplementedError
+
+    def send_config(self, config: Mapping[str, Any]) -> None:
+        """Take the flattened entries that are new or changed."""
+        raise NotImplementedError
+
+    def send_values(self, rows: Sequence[Values]) -> None:
+        """Take at most a thousand values."""
+        raise NotImplementedError
+
+    def send_media(self, name: str, media: Media, step: int) -> None:
+        raise NotImplementedError
+
+    def check(self) -> None:
+        """Raise what has gone wrong in the SDK's background. An outage is raised while it lasts."""
+
+    def disconnect(self, status: str | None, time: float) -> None:
+        """End the remote run. With None, leave its status as it was."""
+        raise NotImplementedError
+
+    def reason(self, error: BaseException) -> str:
+        """An SDK's error as text with no credentials, as it is bound for the run's files."""
+        return sdks.reason(error)
+
+    def call(self, method: str, *arguments: object) -> Any:
+        """Call a method. Only `ConnectionError` and `TrackerError` come out, with safe text."""
+        try:
+            return getattr(self, method)(*arguments)
+        except Exception as error:
+            if type(error) in (ConnectionError, TrackerError):
+                raise
+            what = method.replace("_", " ")
+            raise TrackerError(f"{self.TITLE} did not {what}: {self.reason(error)}") from None
