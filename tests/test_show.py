@@ -1,6 +1,8 @@
 """`evbus show` and `evbus compare`, and the reading by column beneath them."""
 
-import io
+# ruff: noqa: F811
+
+import itertools
 import json
 import math
 import os
@@ -17,12 +19,12 @@ import pytest
 from rich.cells import cell_len
 
 import evbus
-from evbus._cli import loading, main
+from evbus._cli import families, loading
 from evbus._cli.show import follow
 from evbus._rundir import scan
+from tests.terminal import HOSTILE, command, write  # noqa: F401
 
 FORMAT_1 = Path(__file__).parent / "formats" / "1"
-HOSTILE = "[bold]\x1b[2J\x1b]0;x\x07\u202e\n漢字"
 DIAGNOSIS = {
     "wall_s": 10,
     "overhead_s": 0.01,
@@ -31,44 +33,6 @@ DIAGNOSIS = {
     "ranks": [{"rank": rank, "phases": {"data": rank + 1}} for rank in range(20)],
     "verdict": {"kind": "straggler", "text": "Rank 19 is slow. " * 9, "rank": 19},
 }
-
-
-class Output(io.TextIOWrapper):
-    def __init__(self, encoding, terminal):
-        super().__init__(io.BytesIO(), encoding, write_through=True)
-        self.isatty = lambda: terminal
-
-    def text(self):
-        return self.buffer.getvalue().decode(self.encoding)
-
-
-@pytest.fixture
-def command(monkeypatch):
-    """Gives the exit status, stdout and stderr."""
-
-    def call(*arguments, encoding="utf-8", terminal=False, columns=80):
-        out, err = Output(encoding, terminal), Output("utf-8", terminal)
-        with monkeypatch.context() as patch:
-            for name, value in {"COLUMNS": columns, "LINES": 24, "TERM": "xterm"}.items():
-                patch.setenv(name, str(value))
-            patch.delenv("NO_COLOR", raising=False)
-            patch.setattr(sys, "stdout", out)
-            patch.setattr(sys, "stderr", err)
-            return main(list(map(str, arguments))), out.text(), err.text()
-
-    return call
-
-
-def write(directory, rows, alerts=(), **manifest):
-    directory.mkdir(exist_ok=True)
-    attempt = {"status": "finished", **manifest}
-    (directory / "run.json").write_text(json.dumps({"format": 1, "attempts": [attempt], **attempt}))
-    lines = [{"_step": n, "_time": n, "_attempt": 1, **row} for n, row in enumerate(rows, 1)]
-    alerts = [{"step": 1, "time": 1, "attempt": 1, **alert} for alert in alerts]
-    for name, entries in ("metrics.jsonl", lines), ("alerts.jsonl", alerts):
-        text = "".join(json.dumps(entry, separators=",:") + "\n" for entry in entries)
-        (directory / name).write_text(text)
-    return directory
 
 
 def test_json_has_the_documented_keys_and_is_strict(command):
@@ -81,7 +45,7 @@ def test_json_has_the_documented_keys_and_is_strict(command):
         "alerts": [{"kind": "nonfinite", "step": 4, "text": "train/loss is NaN"}],
         "verdict": {
             "kind": "unknown",
-            "text": "No diagnosis is stored for this run.",
+            "text": "Diverged: train/loss is -inf.",
             "rank": None,
         },
     }
@@ -121,12 +85,16 @@ def test_any_text_and_any_number_stay_tidy(command, tmp_path, encoding, columns)
     odd = [
         {text: 1e308 * sign, "nan": "NaN", "flat": 0.1, "tiny": 5e-324} for sign in (1, -1) * 200
     ]
-    odd[-1] |= {f"layer/{n}": n for n in range(1000)}
+    odd[-1] |= {f"layer/{''.join(name)}": 1 for name in itertools.product("bdghjknqvx", repeat=3)}
+    odd[-1] |= {f"layers/{text}/{text}{n}": [1, "NaN"][n % 2] for n in range(8)}
     times = {text: 1, **dict.fromkeys("abcdefghijkl", 2)}
     diagnosis = {"parts": times, "spans": times, "verdict": {"kind": text, "text": text}}
     diagnosis["ranks"] = [{"rank": rank, "phases": times} for rank in (0, 1)]
     alerts = [{"kind": text, "text": text}] * 12
-    a = write(tmp_path / "a", odd, alerts, diagnosis=diagnosis, config={text: text}, status=text)
+    stored = {"diagnosis": diagnosis, "config": {text: text}, "status": text}
+    stored["error"] = {"type": text, "message": text * 9}
+    stored |= {"git": {"commit": text, "branch": text}, "packages": {text: text}}
+    a = write(tmp_path / "a", odd, alerts, **stored)
     for arguments in ("show", a), ("compare", a, FORMAT_1):
         status, out, err = command(*arguments, encoding=encoding, columns=columns, terminal=True)
         plain = re.sub(r"\x1b\[[\d;]+m", "", out)
@@ -135,7 +103,7 @@ def test_any_text_and_any_number_stay_tidy(command, tmp_path, encoding, columns)
         assert "[bold]\\x1b[2J" in plain
         assert re.search(r"and 97\d more", plain)
         assert max(map(cell_len, plain.splitlines())) <= columns
-    out = command("show", a, "-n", "layer", encoding=encoding)[1]
+    out = command("show", a, "-n", "layer/", encoding=encoding)[1]
     assert (out.count("layer/"), "\x1b" in out) == (1000, False)
 
 
@@ -268,6 +236,155 @@ def test_compare_real_runs(command, make_run, clock, tmp_path):
     ):
         assert re.search(pattern, out), out
     assert "same" not in out.partition("Config")[2]
+
+
+def test_a_failure_leads_the_page_and_the_verdict(command, make_run, clock, tmp_path):
+    def train():
+        with make_run() as run:
+            for step in run.steps(range(1, 99)):
+                clock.sleep(0.1)
+                run.log({"loss": 1 if step < 20 else math.nan})
+                if step == 30:
+                    raise RuntimeError("CUDA out of memory")
+
+    with pytest.raises(RuntimeError):
+        train()
+    said = ["Failed at step 30: RuntimeError: CUDA out of memory", "Diverged: train/loss is NaN."]
+    out = command("show", tmp_path)[1]
+    assert out.splitlines()[1:3] == said
+    assert re.search(rf"Verdict ─+\n +failed +{said[0]}\n +{said[1]}\n +The model takes", out)
+    assert "nan" not in out.replace(str(tmp_path), "")
+    shown = json.loads(command("show", tmp_path, "--json")[1])
+    assert shown["error"] == evbus.read(tmp_path).error
+    assert shown["verdict"]["text"].startswith(said[0])
+    assert said[0] in command("compare", FORMAT_1, tmp_path)[1].partition("\nB  ")[2]
+
+
+def test_a_run_that_failed_before_its_first_step_gets_no_advice(command, make_run, tmp_path):
+    with pytest.raises(KeyError), make_run():
+        raise KeyError("data")
+    out = command("show", tmp_path)[1]
+    assert out.splitlines()[1] == "Failed before its first step: KeyError: 'data'"
+    assert "run.steps" not in out
+
+
+@pytest.mark.parametrize(
+    ("status", "error", "said"),
+    [
+        ("interrupted", {"signal": "SIGTERM", "step": 1200}, "Interrupted at step 1,200: SIGTERM"),
+        (
+            "failed",
+            {"type": "OSError", "step": 5, "rank": 3},
+            "Failed at step 5 on rank 3: OSError",
+        ),
+        ("failed", "damaged", "Failed, and no cause was recorded."),
+        ("killed", None, "Killed: its process vanished"),
+        ("finished", None, "step 1"),
+    ],
+)
+def test_the_second_line_says_how_it_ended(command, tmp_path, status, error, said):
+    write(tmp_path, [{"grad_norm": "NaN", "loss_scale": "Infinity"}], status=status, error=error)
+    out = command("show", tmp_path)[1]
+    assert (out.splitlines()[1].startswith(said), "Diverged" in out) == (True, False)
+
+
+def test_a_long_message_keeps_its_start_and_its_end(command, tmp_path):
+    message = "\n".join(f"frame {n}" for n in range(500))
+    write(tmp_path, [], status="failed", error={"type": "ValueError", "message": message})
+    out = command("show", tmp_path)[1]
+    assert ("frame 0\n" in out, "frame 499\n" in out, out.count("\n") < 40) == (True, True, True)
+
+
+def test_the_best_values_and_their_steps(command, tmp_path):
+    rows = [{"val/loss": abs(step - 3), "val/acc": -abs(step - 5), "lr": 1} for step in range(1, 9)]
+    rows[0]["val/loss"] = "-Infinity"
+    best = command("show", write(tmp_path, rows))[1].partition("Best")[2].split("\n\n")[0]
+    assert [line.split() for line in best.splitlines()[1:]] == [
+        ["val/loss", "0", "at", "step", "3"],
+        ["val/acc", "0", "at", "step", "5"],
+    ]
+
+
+def test_a_family_is_one_line_until_it_is_asked_for(command, tmp_path):
+    row = {f"norm/block{n}": n + 1 for n in range(24)}
+    row |= {"layers/grad_norm/stem.weight": 2, "layers/grad_norm/head.bias": "NaN", "val/acc": 0.5}
+    out = command("show", write(tmp_path, [row] * 3))[1]
+    assert re.search(r"norm/block\* +24 +1 +24 +in 23\n", out)
+    assert re.search(r"layers/grad_norm/\* +2 +2 +2 +NaN in head.bias\n", out)
+    assert (out.count("norm/"), out.split("\n\n")[1].split()[0]) == (2, "val/acc")
+    listed = command("show", tmp_path, "--names", "norm/block*")[1].partition("Values")[2]
+    assert listed.count("norm/block") == 24
+
+
+@pytest.mark.parametrize(
+    ("names", "found"),
+    [
+        ([f"l2/{n}/x" for n in (10, 9, 2, 1, 0, 11)], {"l2/*/x": ["0", "1", "2", "9", "10", "11"]}),
+        (
+            [f"b{n}.fc{k}" for n in range(3) for k in (1, 2)],
+            {"b*.fc*": ["0.fc1", "0.fc2", "1.fc1", "1.fc2", "2.fc1", "2.fc2"]},
+        ),
+        (
+            ["layers/rms/stem", "layers/rms/head", "layers/max/stem"],
+            {"layers/rms/*": ["stem", "head"]},
+        ),
+        ([f"train/g/{c}.bias" for c in "fedcba"], {"train/g/*": [f"{c}.bias" for c in "fedcba"]}),
+        (["val/top1", "val/top5", *(f"train/{c}.loss" for c in "abcdef")], {}),
+        ([f"train/loss/{c}" for c in "abcdef"], {}),
+    ],
+)
+def test_what_makes_a_family(names, found):
+    assert {f.pattern: list(f.members.values()) for f in families.find(names)} == found
+
+
+def test_show_and_ls_give_the_verdicts_step_time(command, make_run, clock, tmp_path):
+    with make_run() as run:
+        for step in run.steps(range(100)):
+            clock.sleep(0.05 if step < 9 else 0.016)
+    out = " ".join(command("show", tmp_path)[1].split())
+    [quoted] = re.findall(r"of each (\S+ ms) step", out)
+    assert f"{quoted} a step" in out.partition("Values")[0]
+    assert quoted in command("ls", tmp_path)[1]
+
+
+def test_the_commit_and_what_differs_in_the_code(command, tmp_path):
+    git = {"commit": "a" * 40, "branch": "main", "dirty": False}
+    a = write(tmp_path / "a", [], git=git, packages={"torch": "2.1", "numpy": "2.0"})
+    git = {"commit": "b" * 40, "branch": None, "dirty": True}
+    b = write(tmp_path / "b", [], git=git, packages={"torch": "2.6", "numpy": "2.0", "timm": "1"})
+    assert "\ncommit aaaaaaaaaa on main\n" in command("show", a)[1]
+    assert "\ncommit bbbbbbbbbb, with uncommitted changes\n" in command("show", b)[1]
+    code = command("compare", a, b)[1].partition("Code differences")[2].split("\n\n")[0]
+    assert [" ".join(line.split()) for line in code.splitlines()[2:]] == [
+        "commit aaaaaaaaaa bbbbbbbbbb",
+        "branch main -",
+        "uncommitted changes no yes",
+        "timm - 1",
+        "torch 2.1 2.6",
+    ]
+    for other in a, FORMAT_1:
+        assert "Code differences" not in command("compare", a, other)[1]
+
+
+def test_compare_takes_each_value_at_a_step_that_both_reached(command, tmp_path):
+    def rows(last, every):
+        found = [{"loss": 1000 - step} for step in range(1, last + 1)]
+        for name, steps in every.items():
+            for step in steps:
+                found[step - 1][name] = step
+        return found
+
+    a = rows(100, {"acc": range(30, 100, 30), "apart": [1, 97], "test": [100], "mine": [100]})
+    b = rows(500, {"acc": range(20, 500, 20), "apart": [1, 89, 178], "test": [500]})
+    out = command("compare", write(tmp_path / "a", a), write(tmp_path / "b", b))[1]
+    values = out.partition("Values at step 100, the last that both reached")[2].split("\n\n")[0]
+    assert {" ".join(line.split()) for line in values.splitlines()[1:]} == {
+        "loss 900 900",
+        "acc at 60 60 60",
+        "apart at 97 and 89 97 89",
+        "test at 100 and 500 100 500",
+        "mine 100 -",
+    }
 
 
 def test_downsampling_keeps_extremes_and_non_finite_points():

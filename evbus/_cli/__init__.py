@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from evbus._cli import compare, demo, export, report, show
+from evbus._cli import compare, demo, export, ls, report, show
 from evbus._cli.errors import CommandError
 from evbus._compiled import IS_COMPILED
 from evbus._core.text import one_line
@@ -47,6 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"evbus {VERSION} ({build})")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands")
     demo.register(commands)
+    ls.register(commands)
     show.register(commands)
     compare.register(commands)
     report.register(commands)

@@ -18,7 +18,7 @@ class Difference(NamedTuple):
 
 def differences(configs: Iterable[object]) -> list[Difference]:
     """The keys whose value is not the same in all configs, in the order that they first appear."""
-    flat = [dict(leaves(each)) if isinstance(each, dict) else {(): each} for each in configs]
+    flat = [dict(leaves(each)) if isinstance(each, dict) else {} for each in configs]
     found = []
     for path in dict.fromkeys(path for config in flat for path in config):
         values = [config.get(path, MISSING) for config in flat]

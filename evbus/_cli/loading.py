@@ -6,7 +6,7 @@ import os
 import sys
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -31,10 +31,10 @@ def load(directory: str | os.PathLike[str], attempt: int | None = None) -> Histo
 
 def readings(directory: str | os.PathLike[str], attempt: int | None = None) -> Iterator[History]:
     """The run as it is at each `next`, which reads only what is new."""
-    with _explained(directory):
+    with explained(directory):
         reader = Reader(directory, attempt)
     while True:
-        with _explained(directory), _progress() as progress:
+        with explained(directory), _progress() as progress:
             history = reader.read(progress)
         yield history
 
@@ -64,6 +64,21 @@ def diagnosis(history: History) -> dict[str, Any]:
         ],
         "verdict": _verdict(_mapping(stored.get("verdict"))),
     }
+
+
+def stored_step_s(attempts: Sequence[Mapping[str, Any]]) -> float | None:
+    """The step time that the verdict quotes, from the latest attempt that trained."""
+    stored = (_seconds(_mapping(each.get("diagnosis")).get("step_s")) for each in attempts[::-1])
+    return next((seconds for seconds in stored if seconds is not None), None)
+
+
+def code(history: History) -> tuple[dict[str, Any], dict[str, str]]:
+    """The `git` state and the `packages` that the run stored. Each is empty if it stored none."""
+    git, packages = (_mapping(history._shown.get(key)) for key in ("git", "packages"))
+    return (
+        dict(git) if isinstance(git.get("commit"), str) else {},
+        {name: str(version) for name, version in packages.items()},
+    )
 
 
 def downsample(steps: Ints, values: Floats, buckets: int) -> tuple[Ints, Floats]:
@@ -107,7 +122,8 @@ def _progress() -> Iterator[Progress | None]:
 
 
 @contextmanager
-def _explained(directory: str | os.PathLike[str]) -> Iterator[None]:
+def explained(directory: str | os.PathLike[str]) -> Iterator[None]:
+    """Turn an error in reading into a `CommandError`, and each warning into a line on stderr."""
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
         try:
@@ -119,8 +135,8 @@ def _explained(directory: str | os.PathLike[str]) -> Iterator[None]:
             raise CommandError(f"cannot read {path} ({error.strerror})") from None
         except (ValueError, RuntimeError) as error:
             raise CommandError(str(error)) from None
-    for warning in warned:
-        print(one_line(str(warning.message)), file=sys.stderr)
+    for message in dict.fromkeys(str(warning.message) for warning in warned):
+        print(one_line(message), file=sys.stderr)
 
 
 def _verdict(stored: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,27 +1,28 @@
-"""What `show` and `compare` say about a run, before any layout."""
+"""What `show`, `compare` and `ls` say about a run, before any layout."""
 
 from __future__ import annotations
 
 import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any, Final
 
 import numpy as np
 
-from evbus._cli import loading
+from evbus._cli import families, loading, trouble
 from evbus._cli.errors import CommandError
 from evbus._cli.screen import BOLD, CYAN, GREEN, RED, YELLOW, Piece
 from evbus._core import text
+from evbus._rundir import summary
 from evbus._rundir.arrays import Floats, Ints
 from evbus._rundir.history import History
+from evbus._values import best
 
 STEP_TIME: Final = "time/train/step"
 MOST_NAMES: Final = 30  # unless the user has chosen some
 
-_OURS: Final = ("rate", "time", "span", "device", "system")
+_OURS: Final = ("rate", "time", "span", "device", "system", "layers")
 _STATUS_COLORS: Final = {"running": CYAN, "finished": GREEN, "interrupted": YELLOW}
 _WARM_UP_SHARE: Final = 0.1
 _STRETCHES: Final = (5, 25)
@@ -36,23 +37,48 @@ class Overview:
         self.status = str(history.status)
         self.last = loading.last_points(history)
         self.step = max((point.step for point in self.last.values()), default=0)
-        self.names = ordered(name for name in history if _matches(name, patterns))
+        self.names = ordered(
+            name for name in history if not patterns or text.matches(name, patterns)
+        )
+        # Names that the user has chosen are listed one by one.
+        self.singles, self.families = (self.names, []) if patterns else apart(self.names)
         self.diagnosis = loading.diagnosis(history)
-        self.verdict: dict[str, Any] = self.diagnosis["verdict"]
+        self.trouble = trouble.find(self.status, history.error, history, self._last_value)
         self.wall_s: float = self.diagnosis["wall_s"] or sum(self.diagnosis["parts"].values())
 
     def curve(self, name: str) -> tuple[Ints, Floats]:
         steps, _, values = loading.arrays(self.history, name)
         return steps, values
 
+    def summary(self, name: str) -> summary.Summary:
+        return summary.of_series(*self.curve(name))
+
+    def best(self, name: str) -> tuple[float, int] | None:
+        return self.summary(name).best(name) if best.direction(name) else None
+
     def typical(self, name: str) -> float | None:
-        return _typical(self.curve(name)[1]) if name in self.history else None
+        return typical(self.history, name)
 
     def typical_rate(self, name: str) -> float | None:
         """By the time per item, as a mean of rates would favour the quick steps."""
         rates = self.curve(name)[1] if name in self.history else np.empty(0)
         seconds = _typical(1 / rates[rates > 1e-300])
         return 1 / seconds if seconds else None
+
+    @cached_property
+    def step_s(self) -> float | None:
+        """The verdict's figure, so that the page gives one step time."""
+        stored = loading.stored_step_s(self.attempts)
+        return self.typical(STEP_TIME) if stored is None else stored
+
+    @cached_property
+    def verdict(self) -> dict[str, Any]:
+        """The stored one, after what went wrong. A run that broke needs no advice to run longer."""
+        stored: dict[str, Any] = self.diagnosis["verdict"]
+        if self.trouble is None or self.trouble.kind not in ("failed", "diverged"):
+            return stored
+        rest = "" if stored["kind"] == "unknown" else f"\n{stored['text']}"
+        return {**stored, "kind": self.trouble.kind, "text": self.trouble.text + rest}
 
     @cached_property
     def attempts(self) -> list[Mapping[str, Any]]:
@@ -69,26 +95,32 @@ class Overview:
             return ended - started
         return None
 
-    def styled_status(self) -> Piece:
-        return self.status, f"{BOLD};{_STATUS_COLORS.get(self.status, RED)}"
-
+    @cached_property
     def json(self) -> str:
-        summary = {
+        described = {
             "status": self.status,
+            **({"error": self.history.error} if self.history.error else {}),
             "step": self.step,
             "last": {name: _strict(self.last[name].value) for name in self.names},
             "alerts": [
                 {"kind": a.kind, "step": a.step, "text": a.text} for a in self.history.alerts
             ],
-            "verdict": self.verdict,
+            # For a program, `kind` says only what limits the speed.
+            "verdict": {**self.verdict, "kind": self.diagnosis["verdict"]["kind"]},
         }
-        return json.dumps(summary, allow_nan=False)
+        return json.dumps(described, allow_nan=False)
+
+    def _last_value(self, name: str) -> float:
+        return self.last[name].value
 
 
-def require_match(*runs: Overview) -> None:
-    known = [name for run in runs for name in run.history]
-    for pattern in runs[0].patterns:
-        if not any(_matches(name, [pattern]) for name in known):
+def styled(status: str) -> Piece:
+    return status, f"{BOLD};{_STATUS_COLORS.get(status, RED)}"
+
+
+def require_match(patterns: Sequence[str], known: list[str]) -> None:
+    for pattern in patterns:
+        if not any(text.matches(name, [pattern]) for name in known):
             hint = text.suggest(pattern, known)
             hint = hint if hint.endswith("?") else "; list them all with --names '*'"
             raise CommandError(f"no name matches {pattern!r}{hint}")
@@ -111,14 +143,23 @@ def ordered(names: Iterable[str]) -> list[str]:
     return sorted(names, key=place)
 
 
-def formatted(name: str, value: float) -> str:
-    if not math.isfinite(value):
-        return "NaN" if math.isnan(value) else str(value)
-    if is_ours(name) and name.startswith(("time/", "span/", "device/")) and value >= 0:
-        return f"{value * 1e9:.3g} ns" if 0 < value < 0.9995e-6 else text.duration(value)
-    if is_ours(name) and name.endswith("_bytes"):
-        return f"{value / 2**30:.3g} GiB" if value >= 999.5 * 2**20 else f"{value / 2**20:.3g} MiB"
-    return text.number(value)
+def apart(names: list[str]) -> tuple[list[str], list[families.Family]]:
+    """The names that are in no family, and the families."""
+    found = families.find(names)
+    members = {name for family in found for name in family.members}
+    return [name for name in names if name not in members], found
+
+
+def key_results(names: list[str]) -> list[str]:
+    """Losses and scores, with those of evaluation first. Else whatever the program logged."""
+    singles, found = apart([name for name in names if not is_ours(name)])
+    judged = [name for name in singles if best.direction(name)]
+    judged.sort(key=lambda name: not name.startswith(("val", "eval", "test")))
+    return judged or [*singles, *(name for family in found for name in family.members)]
+
+
+def typical(history: History, name: str) -> float | None:
+    return _typical(loading.arrays(history, name)[2]) if name in history else None
 
 
 def _typical(values: Floats) -> float | None:
@@ -134,10 +175,6 @@ def _typical(values: Floats) -> float | None:
     count = min(max(len(values) // _STRETCH_STEPS, _STRETCHES[0]), _STRETCHES[1], len(values))
     means = sorted(float(stretch.mean()) for stretch in np.array_split(values, count))
     return (means[count // 2] + means[(count - 1) // 2]) / 2
-
-
-def _matches(name: str, patterns: Sequence[str]) -> bool:
-    return not patterns or any(each in name or fnmatchcase(name, each) for each in patterns)
 
 
 def _strict(value: float) -> float | str:

@@ -22,8 +22,9 @@ RED, GREEN, YELLOW, MAGENTA, CYAN = "31", "32", "33", "35", "36"
 Piece = tuple[str, str]  # text, and its style
 Line = list[Piece]
 
+GAP: Final = 2  # before each column of a table
 _WIDTHS: Final = (40, 120)
-_GAP: Final = 2
+_BOUNDLESS: Final = 1_000_000
 _NARROWEST: Final = 8
 
 
@@ -43,8 +44,9 @@ _ASCII: Final = Glyphs("-", "=", "-", "|", "+", ", ", "~", "_.-~^")
 
 
 class Screen:
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
+    def __init__(self, stream: TextIO, *, is_wide: bool = False) -> None:
+        """One that `is_wide` uses the whole of a terminal, and sets a pipe no limit."""
+        self._stream, self._is_wide = stream, is_wide
         self._encoding = stream.encoding or "utf-8"
         self.is_terminal = stream.isatty() and os.environ.get("TERM") != "dumb"
         self._has_color = self.is_terminal and not os.environ.get("NO_COLOR")
@@ -56,9 +58,13 @@ class Screen:
     def measure(self) -> None:
         self._columns, self.height = shutil.get_terminal_size()
         self.width = min(max(self._columns, _WIDTHS[0]), _WIDTHS[1])
+        if self._is_wide:
+            self.width = max(self._columns, self.width) if self.is_terminal else _BOUNDLESS
 
     def text(self, text: str) -> str:
         """`text` as it will be written, which is what must be measured."""
+        if text.isascii() and text.isprintable():
+            return text
         line = one_line(text).replace("\u2028", "\\u2028").replace("\u2029", "\\u2029")
         return line.encode(self._encoding, "backslashreplace").decode(self._encoding)
 
@@ -69,6 +75,16 @@ class Screen:
             return text
         end = _first_cells(text[::-1], (width - 1) // 2)[::-1]
         return _first_cells(text, width - 1 - cell_len(end)) + self.glyphs.ellipsis + end
+
+    def crop(self, text: str, width: int) -> str:
+        """At most `width` cells. The end goes, as a sentence says most at its start."""
+        text = self.text(text)
+        if cell_len(text) <= width:
+            return text
+        return _first_cells(text, width - 1) + self.glyphs.ellipsis
+
+    def widest(self, texts: Iterable[str]) -> int:
+        return max((cell_len(self.text(text)) for text in set(texts)), default=0)
 
     def heading(self, title: str) -> list[Line]:
         rule = self.glyphs.rule * (self.width - cell_len(title) - 1)
@@ -82,12 +98,8 @@ class Screen:
         self, rows: Sequence[Sequence[Piece]], align: str, shrink: Sequence[int]
     ) -> list[Line]:
         """`align` has < or > for each column. Those in `shrink` give way to the screen's width."""
-        widths = [
-            max((cell_len(self.text(row[n][0])) for row in rows), default=0)
-            for n in range(len(align))
-        ]
-        widths = [min(width, self.width) for width in widths]
-        for _ in range(sum(widths) + _GAP * len(widths) - self.width):
+        widths = [min(self.widest(r[n][0] for r in rows), self.width) for n in range(len(align))]
+        for _ in range(sum(widths) + GAP * len(widths) - self.width):
             widest = max(shrink, key=widths.__getitem__)
             widths[widest] -= widths[widest] > _NARROWEST
         lines = []
@@ -96,7 +108,7 @@ class Screen:
             for (text, style), width, side in zip(row, widths, align, strict=True):
                 text = self.fit(text, width)
                 cell = [(text, style), (" " * (width - cell_len(text)), PLAIN)]
-                line += [(" " * _GAP, PLAIN), *(cell if side == "<" else cell[::-1])]
+                line += [(" " * GAP, PLAIN), *(cell if side == "<" else cell[::-1])]
             lines.append(line)
         return lines
 

@@ -15,8 +15,9 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     parser = commands.add_parser(
         "compare",
         help="print two runs side by side",
-        description="Print two runs' pace, last values, time breakdown and config differences "
-        "side by side. Each change is from A to B.",
+        description="Print two runs side by side: their pace, their values at the last step that "
+        "both reached, where their time went, and what differs in their config and code. "
+        "Each change is from A to B.",
         epilog="example: evbus compare runs/main runs/branch --fail-slower 5",
     )
     parser.add_argument("a", metavar="A", help="the baseline's directory")
@@ -40,7 +41,7 @@ def _execute(arguments: argparse.Namespace) -> None:
     from evbus._cli.screen import Screen
 
     a, b = (Overview(d, loading.load(d), arguments.names) for d in (arguments.a, arguments.b))
-    require_match(a, b)
+    require_match(arguments.names, [*a.history, *b.history])
     screen = Screen(sys.stdout)
     screen.print(page.page(a, b, screen))
     if (limit := arguments.fail_slower) is None:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import json
 import math
 from typing import Final
 
-from evbus._cli.overview import MOST_NAMES, STEP_TIME, Overview, formatted, is_ours, ordered
+import numpy as np
+
+from evbus._cli import configs, loading
+from evbus._cli.overview import MOST_NAMES, STEP_TIME, Overview, apart, is_ours, ordered, styled
 from evbus._cli.screen import BOLD, DIM, GREEN, PLAIN, RED, Line, Piece, Screen
-from evbus._cli.show.page import more_names
+from evbus._cli.show.page import COMMIT_LENGTH, more_names, trouble_lines
 from evbus._core.breakdown import MOST_LISTED, longest_first
-from evbus._core.text import duration
-from evbus.sinks._config import leaves
+from evbus._core.text import duration, value_of
 
 _Row = list[Piece]
 
@@ -29,33 +30,47 @@ _PACE: Final = {
 
 def page(a: Overview, b: Overview, screen: Screen) -> list[Line]:
     names = ordered(dict.fromkeys([*a.names, *b.names]))
-    names = names if a.patterns else [name for name in names if not is_ours(name)]
+    if not a.patterns:
+        singles, families = apart([name for name in names if not is_ours(name)])
+        names = [*singles, *(name for family in families for name in family.members)]
+    step = min(a.step, b.step)
+    values = f"Values at step {step:,}"
+    values += ", the last that both reached" if a.step != b.step and screen.width > 55 else ""
     most = len(names) if a.patterns else MOST_NAMES
     sections = {
         "": _runs(a, b),
         "Pace of a typical step": _pace(a, b),
-        "Last values": [_value(name, a, b) for name in names[:most]],
+        values: [_value(name, a, b, step) for name in names[:most]],
         "Where the time went": _times(a, b),
     }
     # One table, so that the columns line up through all sections.
     rows = [row for section in sections.values() for row in section]
     table = iter(screen.table(rows, "<>>>", shrink=[0, 1, 2]))
-    lines: list[Line] = [
-        [(f"{letter}  ", DIM), (screen.fit(run.title, screen.width - 3), BOLD)]
-        for letter, run in (("A", a), ("B", b))
-    ]
+    lines: list[Line] = []
+    for letter, run in ("A", a), ("B", b):
+        lines.append([(f"{letter}  ", DIM), (screen.fit(run.title, screen.width - 3), BOLD)])
+        lines += trouble_lines(run, screen, [("   ", PLAIN)])
     for title, section in sections.items():
         if section:
             lines += screen.heading(title) if title else [[]]
             lines += [next(table) for _ in section]
-            lines += more_names(len(names) - most, screen) if title == "Last values" else []
-    return lines + screen.heading("Config differences") + _config(a, b, screen)
+            lines += more_names(len(names) - most, screen) if title == values else []
+    if code := _code(a, b):
+        lines += screen.heading("Code differences") + _differences(code, screen)
+    config = [
+        [
+            (key, PLAIN),
+            *(_MISSING if v is configs.MISSING else (configs.spelled(v), PLAIN) for v in pair),
+        ]
+        for key, pair in configs.differences([a.history.config, b.history.config])
+    ]
+    return lines + screen.heading("Config differences") + _differences(config, screen)
 
 
 def _runs(a: Overview, b: Overview) -> list[_Row]:
     def column(run: Overview) -> list[Piece]:
         return [
-            run.styled_status(),
+            styled(run.status),
             (f"{run.step:,}", PLAIN),
             _MISSING if run.elapsed_s is None else (duration(run.elapsed_s), PLAIN),
             (f"{len(run.history.alerts):,}", PLAIN),
@@ -78,14 +93,29 @@ def _pace(a: Overview, b: Overview) -> list[_Row]:
     return [row for row in rows if row[1:3] != [_MISSING, _MISSING]]
 
 
-def _value(name: str, a: Overview, b: Overview) -> _Row:
-    x, y = (run.last[name].value if name in run.last else None for run in (a, b))
-    return _row(name, name, x, y, better=0)
+def _value(name: str, a: Overview, b: Overview, step: int) -> _Row:
+    """At the last step where both runs logged the name. The title says so if that is not `step`."""
+    curves = [run.curve(name) if name in run.history else None for run in (a, b)]
+    logged = [curve[0] for curve in curves if curve]
+    # Each run's last point by `step`, or else its first.
+    at = [int(steps[max(int(steps.searchsorted(step, "right")) - 1, 0)]) for steps in logged]
+    if at[0] != at[-1]:
+        shared = np.intersect1d(logged[0], logged[1], assume_unique=True)
+        # Two schedules may meet only near the start, which says nothing of how the runs ended.
+        if len(shared) and 2 * shared[-1] >= min(at):
+            at = [int(shared[-1])]
+    x, y = (
+        curve[1].item(curve[0].searchsorted(each)) if curve else None
+        for curve, each in zip(curves, (at[0], at[-1]), strict=True)
+    )
+    if at[0] != at[-1]:
+        return [*_row(f"{name} at {at[0]:,} and {at[1]:,}", name, x, y, better=0)[:-1], _BLANK]
+    return _row(name if at[0] == step else f"{name} at {at[0]:,}", name, x, y, better=0)
 
 
 def _row(title: str, name: str, x: float | None, y: float | None, *, better: int) -> _Row:
     """`better` is the sign of a change for the better, or 0 where only the user knows."""
-    cells = [_MISSING if value is None else (formatted(name, value), PLAIN) for value in (x, y)]
+    cells = [_MISSING if value is None else (value_of(name, value), PLAIN) for value in (x, y)]
     if not x or y is None or not _UNSEEN <= abs(change := (y - x) / abs(x)) < math.inf:
         return [(title, PLAIN), *cells, _BLANK]
     gain = change * better
@@ -111,16 +141,27 @@ def _times(a: Overview, b: Overview) -> list[_Row]:
     ]
 
 
-def _config(a: Overview, b: Overview, screen: Screen) -> list[Line]:
-    xs, ys = (_as_json(run.history.config) for run in (a, b))
-    rows = [
-        [
-            (".".join(key), PLAIN),
-            *((each[key], PLAIN) if key in each else _MISSING for each in (xs, ys)),
-        ]
-        for key in {**xs, **ys}
-        if xs.get(key) != ys.get(key)
-    ]
+def _code(a: Overview, b: Overview) -> list[_Row]:
+    """What only one of the runs has recorded is not known to differ."""
+    (git_a, packages_a), (git_b, packages_b) = (loading.code(run.history) for run in (a, b))
+    found: list[tuple[str, object, object]] = []
+    if git_a and git_b:
+        if git_a["commit"] != git_b["commit"]:
+            found.append(
+                ("commit", git_a["commit"][:COMMIT_LENGTH], git_b["commit"][:COMMIT_LENGTH])
+            )
+        if git_a.get("branch") != git_b.get("branch"):
+            found.append(("branch", git_a.get("branch"), git_b.get("branch")))
+        if git_a.get("dirty") or git_b.get("dirty"):  # two dirty trees may differ too
+            x, y = ("yes" if git.get("dirty") else "no" for git in (git_a, git_b))
+            found.append(("uncommitted changes", x, y))
+    if packages_a and packages_b:
+        pairs = ((n, packages_a.get(n), packages_b.get(n)) for n in sorted(packages_a | packages_b))
+        found += [(name, x, y) for name, x, y in pairs if x != y]
+    return [[_MISSING if each is None else (str(each), PLAIN) for each in row] for row in found]
+
+
+def _differences(rows: list[_Row], screen: Screen) -> list[Line]:
     if not rows:
         return [[("  None.", DIM)]]
     # A value that was cut to fit could lose the very part that differs.
@@ -135,9 +176,3 @@ def _config(a: Overview, b: Overview, screen: Screen) -> list[Line]:
             long += screen.paragraph([(f"    {letter}  ", BOLD)], *cell)
     header = [[_BLANK, ("A", BOLD), ("B", BOLD)]] if short else []
     return screen.table(header + short, "<<<", shrink=[0]) + long
-
-
-def _as_json(config: object) -> dict[tuple[str, ...], str]:
-    """Each leaf as JSON, which tells 1 from "1" and from true."""
-    found = leaves(config) if isinstance(config, dict) else [((), config)]
-    return {path: json.dumps(leaf, ensure_ascii=False, sort_keys=True) for path, leaf in found}

@@ -10,8 +10,8 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     parser = commands.add_parser(
         "show",
         help="print a run's status, curves, alerts and verdict",
-        description="Print a run's status, curves, last values, where its time went, its alerts "
-        "and its verdict. The run may still be going on.",
+        description="Print a run's status or cause of failure, its curves, its last and best "
+        "values, where its time went, its alerts and its verdict. The run may still be going on.",
         epilog="example: evbus show runs/a --follow --names loss 'val/*'",
     )
     parser.add_argument("directory", metavar="DIR", help="the directory that was given to Run")
@@ -24,8 +24,8 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     parser.add_argument(
         "--json",
         action="store_true",
-        help="print one line of JSON with status, step, last, alerts and verdict; with --follow, "
-        "a line for each change",
+        help="print one line of JSON with status, step, last, alerts, verdict and any error; "
+        "with --follow, a line for each change",
     )
     parser.add_argument(
         "--attempt",
@@ -65,8 +65,8 @@ def _execute(arguments: argparse.Namespace) -> None:
         follow.follow(runs, screen, as_json=arguments.json)
         return
     run = next(runs)
-    require_match(run)
+    require_match(run.patterns, list(run.history))
     if arguments.json:
-        print(run.json())
+        print(run.json)
     else:
         screen.print(page.page(run, screen))

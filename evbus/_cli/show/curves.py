@@ -6,8 +6,8 @@ from typing import Final, NamedTuple
 
 import numpy as np
 
-from evbus._cli.overview import formatted
 from evbus._cli.screen import BOLD, DIM, PLAIN, RED, Line, Screen, length
+from evbus._core.text import value_of
 from evbus._rundir.arrays import Floats, Ints, Mask
 
 _BRAILLE: Final = 0x2800
@@ -47,7 +47,7 @@ def chart(
     indent = (" " * (_LABEL_WIDTH + 2), PLAIN)
     lines: list[Line] = [[indent, (screen.fit(name, cells), BOLD)]]
     for row in range(rows):
-        label = formatted(name, labels[row]) if row in labels else ""
+        label = value_of(name, labels[row]) if row in labels else ""
         label = label if len(label) <= _LABEL_WIDTH else f"{labels[row]:.1e}"
         axis = screen.glyphs.tick if label else screen.glyphs.axis
         drawn = "".join(

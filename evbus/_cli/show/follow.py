@@ -6,9 +6,10 @@ import time
 from collections.abc import Iterator
 from typing import Final
 
-from evbus._cli.overview import Overview, formatted
+from evbus._cli.overview import Overview
 from evbus._cli.screen import PLAIN, Screen
 from evbus._cli.show import page
+from evbus._core.text import value_of
 
 _INTERVAL_S: Final = 1.0
 _VALUES_A_LINE: Final = 4
@@ -19,11 +20,11 @@ def follow(runs: Iterator[Overview], screen: Screen, *, as_json: bool) -> None:
     before: Overview | None = None
     for run in runs:
         is_live = run.status == "running"
-        is_new = before is None or run.json() != before.json()
+        is_new = before is None or run.json != before.json
         screen.measure()
         if as_json:
             if is_new:
-                print(run.json(), flush=True)
+                print(run.json, flush=True)
         elif not is_live:
             screen.print([[]] * (before is not None and not screen.is_terminal))
             screen.print(page.page(run, screen))
@@ -40,8 +41,8 @@ def follow(runs: Iterator[Overview], screen: Screen, *, as_json: bool) -> None:
 def _print_news(run: Overview, before: Overview | None, screen: Screen) -> None:
     known = set(map(id, before.history.alerts if before else []))  # the reader keeps its alerts
     screen.print(page.alert_lines([a for a in run.history.alerts if id(a) not in known], screen))
-    names = run.names if run.patterns else run.names[:_VALUES_A_LINE]
-    values = [f"{name} {formatted(name, run.last[name].value)}" for name in names]
+    names = run.names if run.patterns else run.singles[:_VALUES_A_LINE]
+    values = [f"{name} {value_of(name, run.last[name].value)}" for name in names]
     screen.print([[("  ".join([f"step {run.step:,}", *values]), PLAIN)]])
 
 

@@ -6,21 +6,27 @@ import math
 from collections import Counter
 from typing import Final, NamedTuple
 
-import numpy as np
-
-from evbus._cli.overview import MOST_NAMES, STEP_TIME, Overview, formatted, is_ours
+from evbus._cli import loading
+from evbus._cli.families import Family
+from evbus._cli.overview import MOST_NAMES, STEP_TIME, Overview, is_ours, key_results, styled
 from evbus._cli.screen import BOLD, CYAN, DIM, GREEN, MAGENTA, PLAIN, RED, YELLOW, Line, Screen
 from evbus._cli.show import curves
 from evbus._core.breakdown import MOST_LISTED, longest_first
 from evbus._core.events import Alert
-from evbus._core.text import counted, duration
+from evbus._core.text import counted, duration, value_of
+from evbus._rundir import summary
+
+COMMIT_LENGTH: Final = 10
 
 _CHART_WIDTH: Final = 38
 _SPARK_WIDTH: Final = 16
 _BAR_WIDTH: Final = 30
 _MOST_RANKS: Final = 8
 _PHASE_WIDTH: Final = 12
-_VERDICT_COLORS: Final = {"compute_bound": GREEN, "unknown": DIM}
+_MOST_FAMILIES: Final = 12
+_MOST_BESTS: Final = 6
+_TROUBLE_LINES: Final = 8
+_VERDICT_COLORS: Final = {"compute_bound": GREEN, "unknown": DIM, "failed": RED, "diverged": RED}
 
 
 class _Room(NamedTuple):
@@ -54,8 +60,8 @@ def facts(run: Overview) -> list[str]:
     found = [f"step {run.step:,}"]
     if run.elapsed_s is not None:
         found.append(f"{duration(run.elapsed_s)} elapsed")
-    if (step_s := run.typical(STEP_TIME)) is not None:
-        found.append(f"{duration(step_s)} a step")
+    if run.step_s is not None:
+        found.append(f"{duration(run.step_s)} a step")
     if run.status == "running" and "time/eta" in run.last:
         found.append(f"ETA {duration(run.last['time/eta'].value)}")
     environment = run.attempts[-1].get("environment")
@@ -77,16 +83,41 @@ def alert_lines(alerts: list[Alert], screen: Screen) -> list[Line]:
     ]
 
 
+def trouble_lines(run: Overview, screen: Screen, lead: Line) -> list[Line]:
+    if run.trouble is None:
+        return []
+    return _brief(screen.paragraph(lead, run.trouble.text, styled(run.trouble.kind)[1]), screen)
+
+
+def _brief(lines: list[Line], screen: Screen) -> list[Line]:
+    """An exception's message can run to pages. Its start and its end say most."""
+    if len(lines) <= _TROUBLE_LINES:
+        return lines
+    gap = f"{screen.glyphs.ellipsis} --json has all of it"
+    return [*lines[: _TROUBLE_LINES - 3], [(gap, DIM)], *lines[-2:]]
+
+
 def _page(run: Overview, screen: Screen, room: _Room) -> list[Line]:
-    status, style = run.styled_status()
+    status, style = styled(run.status)
     status = screen.fit(status, 16)
     title = screen.fit(run.title, screen.width - len(status) - 2)
     lines: list[Line] = [[(title, BOLD), ("  ", PLAIN), (status, style)]]
-    lines += screen.paragraph([], screen.glyphs.dot.join(facts(run)))
+    lines += trouble_lines(run, screen, [])
+    lines += screen.paragraph([], screen.glyphs.dot.join(facts(run))) + _commit(run, screen)
     lines += _charts(run, screen, room) + _values(run, screen, room.names)
+    lines += _families(run, screen, min(room.names // 2, _MOST_FAMILIES))
     if room.has_times:
-        lines += _times(run, screen) + _ranks(run, screen)
+        lines += _bests(run, screen) + _times(run, screen) + _ranks(run, screen)
     return lines + _alerts(run, screen, room.alerts) + _verdict(run, screen)
+
+
+def _commit(run: Overview, screen: Screen) -> list[Line]:
+    if not (git := loading.code(run.history)[0]):
+        return []
+    said = f"commit {git['commit'][:COMMIT_LENGTH]}"
+    said += f" on {git['branch']}" if git.get("branch") else ""
+    said += ", with uncommitted changes" if git.get("dirty") else ""
+    return [[(screen.fit(said, screen.width), DIM)]]
 
 
 def _charts(run: Overview, screen: Screen, room: _Room) -> list[Line]:
@@ -101,9 +132,9 @@ def _charts(run: Overview, screen: Screen, room: _Room) -> list[Line]:
         names = with_curves(run.names, room.charts)
     else:
         pace = with_curves([STEP_TIME], room.charts)
-        names = (
-            with_curves([n for n in run.names if not is_ours(n)], room.charts - len(pace)) + pace
-        )
+        own = [name for name in run.singles if not is_ours(name)]
+        own = own or [name for name in run.names if not is_ours(name)]  # all are in families
+        names = with_curves(own, room.charts - len(pace)) + pace
     across = 2 if len(names) > 1 and screen.width >= 2 * _CHART_WIDTH else 1
     size = (screen.width // across, room.chart_rows)
     charts = [curves.chart(screen, name, run.curve(name), size, _color(name)) for name in names]
@@ -123,23 +154,64 @@ def _values(run: Overview, screen: Screen, most: int) -> list[Line]:
     lines = screen.heading("Values")
     if not run.names:
         return [*lines, [("  None match." if run.last else "  Nothing has been logged.", DIM)]]
+    if not run.singles:
+        return []
     is_wide = screen.width >= 2 * _CHART_WIDTH
     rows = [[(title, DIM) for title in ("", "last", "min", "max", "")]]
-    for name in run.names[:most]:
-        curve, last = run.curve(name), run.last[name].value
-        finite = curve[1][np.isfinite(curve[1])]
-        ends = [formatted(name, f(finite)) if len(finite) else "" for f in (np.min, np.max)]
+    for name in run.singles[:most]:
+        curve = run.curve(name)
+        last, _, low, _, high, _ = summary.of_series(*curve)
+        ends = ["" if end is None else value_of(name, end) for end in (low, high)]
         rows.append(
             [
                 (name, PLAIN),
-                (formatted(name, last), BOLD if math.isfinite(last) else f"{BOLD};{RED}"),
+                (value_of(name, last), BOLD if math.isfinite(last) else f"{BOLD};{RED}"),
                 *((end, DIM) for end in ends),
                 (curves.sparkline(screen, curve, _SPARK_WIDTH), _color(name)),
             ]
         )
     align = "<>>><" if is_wide else "<>"
     lines += screen.table([row[: len(align)] for row in rows], align, shrink=[0])
-    return lines + more_names(len(run.names) - most, screen)
+    return lines + more_names(len(run.singles) - most, screen)
+
+
+def _families(run: Overview, screen: Screen, most: int) -> list[Line]:
+    if not run.families:
+        return []
+    rows = [[(title, DIM) for title in ("", "names", "lowest", "highest", "")]]
+    rows += [_family(run, family) for family in run.families[:most]]
+    align = "<>>><" if screen.width >= 2 * _CHART_WIDTH else "<>>>"
+    table = screen.table([row[: len(align)] for row in rows], align, [0, 4][: len(align) - 3])
+    more = sum(len(family.members) for family in run.families[most:])
+    return screen.heading("Families, by their last values") + table + more_names(more, screen)
+
+
+def _family(run: Overview, family: Family) -> Line:
+    """The last cell names the highest member, or the first that is not finite."""
+    last = {name: run.last[name].value for name in family.members}
+    finite = {name: value for name, value in last.items() if math.isfinite(value)}
+    top = max(finite, key=finite.__getitem__, default="")
+    ends = [value_of(top, f(finite.values())) if finite else "" for f in (min, max)]
+    if broken := [name for name in last if name not in finite]:
+        first, others = broken[0], f" and {len(broken) - 1:,} more" if broken[1:] else ""
+        note = f"{value_of(first, last[first])} in {family.members[first]}{others}", f"{BOLD};{RED}"
+    else:
+        note = f"in {family.members[top]}", DIM
+    return [(family.pattern, PLAIN), (f"{len(last):,}", DIM), *((e, BOLD) for e in ends), note]
+
+
+def _bests(run: Overview, screen: Screen) -> list[Line]:
+    names = run.names if run.patterns else key_results(run.singles)[:_MOST_BESTS]
+    rows = [
+        [
+            (name, PLAIN),
+            (value_of(name, point[0]), BOLD),
+            (f"at step {point[1]:,}", PLAIN),
+        ]
+        for name in names
+        if (point := run.best(name))
+    ]
+    return screen.heading("Best") + screen.table(rows, "<><", shrink=[0]) if rows else []
 
 
 def more_names(count: int, screen: Screen) -> list[Line]:
@@ -207,7 +279,8 @@ def _alerts(run: Overview, screen: Screen, most: int) -> list[Line]:
 def _verdict(run: Overview, screen: Screen) -> list[Line]:
     kind = screen.fit(run.verdict["kind"], 16)
     lead = [("  ", PLAIN), (kind, f"{BOLD};{_VERDICT_COLORS.get(kind, YELLOW)}"), ("  ", PLAIN)]
-    return screen.heading("Verdict") + screen.paragraph(lead, run.verdict["text"])
+    lines = screen.paragraph(lead, run.verdict["text"])
+    return screen.heading("Verdict") + (_brief(lines, screen) if run.trouble else lines)
 
 
 def _color(name: str) -> str:

@@ -1,0 +1,134 @@
+"""Which runs `evbus ls` lists, and in what order."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Final, NamedTuple
+
+from evbus._cli import configs, loading, overview, trouble
+from evbus._cli.errors import CommandError
+from evbus._core import text
+from evbus._rundir import many, reader
+
+_OWN_KEYS: Final = ("path", "status", "step", "age", "pace")
+
+
+class Listed(NamedTuple):
+    title: str
+    entry: many.Entry
+    trouble: trouble.Trouble | None
+    fields: dict[str, Any]  # what `--sort` and `--where` can name
+
+
+def gather(directories: Sequence[str]) -> list[Listed]:
+    folders = [Path(os.path.expanduser(each)) for each in directories]
+    for folder in folders:
+        if not os.path.exists(folder):
+            raise CommandError(f"{folder} does not exist; give a folder that holds runs")
+    if not any(map(os.path.isdir, folders)):  # but `runs/*` may well match a file or two
+        raise CommandError(f"{folders[0]} is a file; give a folder that holds runs")
+    with loading.explained(folders[0]):
+        paths = [path for folder in folders if folder.is_dir() for path in many.find(folder)]
+        entries = [many.entry(p) for p in (many.distinct(paths) if len(folders) > 1 else paths)]
+        paces = [_step_s(entry) for entry in entries]
+    now, runs = time.time(), []
+    for entry, pace, fields in zip(entries, paces, many.records(entries, _OWN_KEYS), strict=True):
+        is_inside = len(folders) == 1 and entry.path != folders[0]
+        title = str(entry.path.relative_to(folders[0]) if is_inside else entry.path)
+        fields |= {"path": title, "status": entry.status, "step": entry.step}
+        fields |= {"age": _age_s(entry, now), "pace": pace}
+        found = trouble.find(entry.status, entry.error, entry.summaries, entry.last.__getitem__)
+        runs.append(Listed(title, entry, found, fields))
+    return runs
+
+
+def chosen(runs: list[Listed], conditions: Sequence[tuple[str, str]]) -> list[Listed]:
+    """A run must meet a condition on each key. Several on one key are alternatives."""
+    wanted: dict[str, list[str]] = {}
+    for key, value in conditions:
+        # Where `lr` is both logged and configured, a condition means the config's.
+        is_shadowed = any(f"config.{key}" in run.fields for run in runs) and key not in _OWN_KEYS
+        key = _known("--where", f"config.{key}" if is_shadowed else key, runs)
+        wanted.setdefault(key, []).append(value)
+    return [
+        run
+        for run in runs
+        if all(any(_has(run, key, value) for value in values) for key, values in wanted.items())
+    ]
+
+
+def in_order(
+    runs: list[Listed], found: list[Listed], key: str | None, *, reverse: bool
+) -> list[Listed]:
+    """Runs that lack the key, or have a NaN there, come last either way."""
+    if key is None:
+        return runs[::-1] if reverse else runs
+    key = _known("--sort", key, found)
+    ranks = [(_rank(run.fields.get(key)), run) for run in runs]
+    ranked = sorted((each for each in ranks if each[0]), key=lambda each: each[0], reverse=reverse)
+    return [run for _, run in ranked] + [run for rank, run in ranks if not rank]
+
+
+def names(runs: list[Listed], found: list[Listed], patterns: Sequence[str]) -> list[str]:
+    """The names that `runs` have logged and `patterns` match, if there are any."""
+    if found:
+        overview.require_match(patterns, list({n: 0 for r in found for n in r.entry.summaries}))
+    logged = {name: 0 for run in runs for name in run.entry.summaries}
+    return overview.ordered(n for n in logged if not patterns or text.matches(n, patterns))
+
+
+def _age_s(entry: many.Entry, now: float) -> float | None:
+    started = entry.attempts[0].get("started") if entry.attempts else None
+    return max(now - started, 0.0) if type(started) is float and math.isfinite(started) else None
+
+
+def _step_s(entry: many.Entry) -> float | None:
+    stored = loading.stored_step_s(entry.attempts)
+    if stored is None and overview.STEP_TIME in entry.summaries:
+        # The run is a few seconds old, or from a release that stored no pace.
+        with suppress(OSError, ValueError, RuntimeError):
+            return overview.typical(reader.load(entry.path, None), overview.STEP_TIME)
+    return stored
+
+
+def _known(option: str, key: str, runs: list[Listed]) -> str:
+    for each in key, key.removeprefix("config."):
+        if not runs or any(each in run.fields for run in runs):
+            return each
+    known = list({each: 0 for run in runs for each in run.fields})
+    close = [each for each in known if each.endswith(f".{key}")]
+    hint = f"; did you mean {close[0]!r}?" if close else text.suggest(key, known)
+    hint = hint if hint.endswith("?") else "; --json lists the names and the config keys"
+    raise CommandError(f"no run has {key!r} for {option}{hint}")
+
+
+def _has(run: Listed, key: str, wanted: str) -> bool:
+    """`1e-3` matches 0.001, `True` matches true, and a string needs no quotes."""
+    if key == "status" and run.trouble and run.trouble.kind == wanted:
+        return True
+    if key not in run.fields:
+        return False
+    value = run.fields[key]
+    if value is None or isinstance(value, bool):
+        return wanted.lower() in (str(value).lower(), configs.spelled(value))
+    with suppress(ValueError):
+        if isinstance(value, float):
+            return value == float(wanted) or (math.isnan(value) and math.isnan(float(wanted)))
+    with suppress(ValueError, RecursionError):
+        return value == wanted or bool(value == json.loads(wanted))
+    return False
+
+
+def _rank(value: object) -> tuple[Any, ...]:
+    """Numbers come before text. It is empty for what has no place in an order."""
+    if isinstance(value, int | float):
+        return () if value != value else (0, value)
+    if value is None:
+        return ()
+    return 1, many.text_order(value if isinstance(value, str) else configs.spelled(value))

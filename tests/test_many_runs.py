@@ -1,0 +1,314 @@
+"""`evbus ls` and `evbus.read_all`, and the sweep among the examples."""
+
+# ruff: noqa: F811
+
+import json
+import math
+import os
+import re
+import runpy
+import shutil
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from rich.cells import cell_len
+
+import evbus
+from evbus._rundir import scan
+from tests.terminal import HOSTILE, command, write  # noqa: F401
+
+ROOT = Path(__file__).parents[1]
+FORMATS = ROOT / "tests" / "formats"
+
+
+@pytest.fixture
+def runs(tmp_path):
+    def add(name, losses, lr, optimizer, **manifest):
+        config = {"seed": 0, "lr": lr, "optimizer": {"name": optimizer}, "amp": lr > 0.005}
+        rows = [{"val/loss": loss, "lr": lr / 2} for loss in losses]
+        write(tmp_path / "runs" / name, rows, config=config, **manifest)
+
+    add("run10", [3, 0.5, 2], 0.1, "sgd", started=time.time() - 7200)
+    add("run2", [3, 1], 0.001, "adam")
+    add("old/nan", [3, "NaN"], 10.0, "sgd")
+    error = {"type": "OutOfMemoryError", "message": "CUDA out of memory", "step": 1}
+    add("oom", [], 0.01, "adam", status="failed", error=error)
+    return tmp_path / "runs"
+
+
+@pytest.fixture
+def listed(command, runs):
+    def paths(*options):
+        status, out, err = command("ls", runs, "--json", *options)
+        assert (status, err) == (0, "")
+        return [Path(each["path"]).relative_to(runs).as_posix() for each in json.loads(out)]
+
+    return paths
+
+
+def plain(out):
+    return re.sub(r"\x1b\[[\d;]+m", "", out)
+
+
+def test_the_sweep_names_its_best_run_and_the_cause_of_its_crash(command, tmp_path):
+    torch = pytest.importorskip("torch")
+    seen, threads = [], torch.get_num_threads()
+    sweep = runpy.run_path(str(ROOT / "examples" / "sweep.py"))["sweep"]
+    try:
+        sweep(tmp_path, lambda: seen.append(command("ls", tmp_path, "--sort", "val/loss")))
+    finally:
+        torch.set_num_threads(threads)
+    [(status, out, err)] = seen
+    assert (status, err) == (0, "")
+    head, *rows, _, counts, best = out.splitlines()
+    assert head.split()[5:] == ["val/loss", "val/acc", "train/loss", "lr", "width", "batch_size"]
+    rows = {row.split()[0]: row for row in rows}
+    assert counts == "12 runs: 9 finished, 1 running, 1 failed, 1 diverged."
+    assert rows["usual"].split()[1:3] == ["running", "48"]
+    assert rows["lr5000"].split()[1] == "diverged"
+    assert "Failed at step 8: ValueError: Expected more than 1 value per channel" in rows["batch73"]
+
+    histories = evbus.read_all(tmp_path)
+    curves = {name: histories[name]["val/loss"] for name in rows if name.startswith("lr0")}
+    assert next(iter(rows)) == min(curves, key=lambda name: curves[name].values[-1])
+    loss, step, name = min(
+        (loss, step, name)
+        for name, curve in curves.items()
+        for loss, step in zip(curve.values, curve.steps, strict=True)
+    )
+    assert best == f"Best val/loss: {loss:.4g}, at step {step} of {name}"
+
+
+def test_a_pipe_gets_a_whole_row_for_each_run(command, runs):
+    assert [" ".join(line.split()) for line in command("ls", runs)[1].splitlines()] == [
+        "run status step age pace val/loss lr optimizer.name amp",
+        "old/nan diverged 2 - - NaN 10.0 sgd true Diverged: val/loss is NaN.",
+        "oom OutOfMemoryError 0 - - - 0.01 adam true "
+        "Failed at step 1: OutOfMemoryError: CUDA out of memory",
+        "run2 finished 2 - - 1 0.001 adam false",
+        "run10 finished 3 2h 00m - 2 0.1 sgd true",
+        "",
+        "4 runs: 2 finished, 1 diverged, 1 failed.",
+        "Best val/loss: 0.5, at step 2 of run10",
+    ]
+
+
+def test_a_narrow_terminal_keeps_what_was_asked_for_and_names_the_rest(command, runs):
+    out = plain(command("ls", runs, "--sort", "amp", terminal=True, columns=50)[1])
+    assert out.splitlines()[0].split() == ["run", "status", "step", "val/loss", "amp"]
+    assert "\n    Failed at step 1: OutOfMemoryError: CUDA out" in out
+    assert "No room for age, pace, lr, optimizer.name." in out
+
+
+def test_json_is_strict_and_its_paths_can_be_read(command, runs):
+    write(runs / "a", [], config={"clip": math.inf})
+    found = json.loads(command("ls", runs, "--json", "-n", "loss")[1], parse_constant=pytest.fail)
+    assert found[0]["config"] == {"clip": "Infinity"}
+    assert found[1]["last"] == {"val/loss": "NaN"}
+    assert found[2]["error"] == evbus.read(found[2]["path"]).error
+    assert found[4] == {
+        "path": str(runs / "run10"),
+        "status": "finished",
+        "error": None,
+        "step": 3,
+        "config": {"seed": 0, "lr": 0.1, "optimizer": {"name": "sgd"}, "amp": True},
+        "last": {"val/loss": 2},
+        "best": {"val/loss": {"value": 0.5, "step": 2}},
+    }
+
+
+def test_sort(listed):
+    assert listed("--sort", "val/loss") == ["run2", "run10", "old/nan", "oom"]
+    assert listed("--sort", "val/loss", "--reverse") == ["run10", "run2", "old/nan", "oom"]
+    assert listed("--sort", "lr") == ["run2", "run10", "old/nan", "oom"]
+    assert listed("--sort", "config.lr") == ["run2", "oom", "run10", "old/nan"]
+    assert listed("--sort", "optimizer.name") == ["oom", "run2", "old/nan", "run10"]
+    assert listed("--sort", "step") == ["oom", "old/nan", "run2", "run10"]
+    assert listed("--reverse") == listed()[::-1] == listed("--sort", "path", "--reverse")
+
+
+def test_values_of_any_type_can_be_sorted(command, tmp_path):
+    values = [None, "b10", [1], 10**400, "b9", 2.5, {}]
+    for number, value in enumerate(values):
+        write(tmp_path / str(number), [], config={"x": value})
+    found = json.loads(command("ls", tmp_path, "--json", "--sort", "x")[1])
+    assert [each["config"]["x"] for each in found] == [2.5, 10**400, [1], "b9", "b10", {}, None]
+
+
+@pytest.mark.parametrize(
+    ("conditions", "kept"),
+    [
+        (["lr=1e-3"], ["run2"]),
+        (["lr=10"], ["old/nan"]),
+        (["amp=False"], ["run2"]),
+        (["optimizer.name=adam"], ["oom", "run2"]),
+        (["optimizer.name=adam", "amp=true"], ["oom"]),
+        (["status=failed", "status=diverged"], ["old/nan", "oom"]),
+        (["seed=0.0", "config.amp=false"], ["run2"]),
+        (["seed=zero"], []),
+    ],
+)
+def test_where(listed, conditions, kept):
+    assert listed(*(f"--where={each}" for each in conditions)) == kept
+
+
+def test_names_choose_the_columns_and_only_the_listed_runs_configs_count(command, runs):
+    out = command("ls", runs, "--where", "optimizer.name=sgd", "--names", "lr")[1]
+    assert out.splitlines()[0].split()[5:] == ["lr", "config.lr"]
+
+
+def test_each_problem_is_one_line(command, runs):
+    for arguments, words in [
+        ([runs, runs / "nowhere"], "nowhere does not exist"),
+        ([runs / "oom" / "run.json"], "is a file"),
+        (["x" * 5000], "does not exist"),
+        ([runs, "--sort", "loss"], "did you mean 'val/loss'?"),
+        ([runs, "--where", "name=sgd"], "did you mean 'optimizer.name'?"),
+        ([runs, "--names", "val/lost"], "did you mean 'val/loss'?"),
+    ]:
+        status, out, err = command("ls", *arguments)
+        assert (status, out, err.count("\n"), words in err) == (1, "", 1, True), err
+    with pytest.raises(SystemExit, match="2"):
+        command("ls", runs, "--where", "lr")
+
+
+def test_having_no_runs_is_no_error(command, runs, tmp_path):
+    (empty := tmp_path / "empty").mkdir()
+    assert command("ls", empty) == (0, f"No runs are in {empty}.\n", "")
+    assert command("ls", empty, "--json", "--sort", "loss", "--where", "a=1") == (0, "[]\n", "")
+    assert command("ls", runs, "--where", "lr=7") == (0, "No run matches, of the 4 found.\n", "")
+    assert evbus.read_all(empty).to_pandas().shape == (0, 3)
+
+
+@pytest.mark.parametrize("content", [b"", b"{", b"[]", b"\xff\0", b'{"format": 99}', b"[" * 10**5])
+def test_a_damaged_run_is_one_marked_row(command, runs, content):
+    (runs / "run2" / "run.json").write_bytes(content)
+    status, out, err = command("ls", runs)
+    [row] = [line for line in out.splitlines() if "run2" in line]
+    assert (status, err, row.split()[1], "seed" in out) == (0, "", "damaged", False)
+    [found] = json.loads(command("ls", runs, "--json", "--where", "status=damaged")[1])
+    assert found["damage"] in row
+    assert evbus.read_all(runs).to_pandas().loc["run2", "error"] == found["damage"]
+
+
+def test_which_folders_are_runs(command, runs, tmp_path):
+    for name in "run2/eval", "run2/ranks/1", ".trash/run":
+        write(runs / name, [])
+    (write(runs / "lost", [{"loss": 1}]) / "run.json").unlink()
+    (runs / "other").mkdir()
+    (runs / "other" / "metrics.jsonl").write_text('{"loss": 1}\n')
+    (runs / "notes.txt").touch()
+    links = {"best": runs / "run2", "loop": runs, "broken": "x", "far": write(tmp_path / "b", [])}
+    for name, target in links.items():
+        (runs / name).symlink_to(target)
+    expected = ["far", "lost", "old/nan", "oom", "run2", "run2/eval", "run10"]
+    assert list(evbus.read_all(runs)) == expected
+    given = runs / "run10", runs / "notes.txt", runs / "old", runs / "loop" / "run10"
+    out = command("ls", *given)[1]
+    assert re.findall(r"^  (/\S+)", out, re.M) == [f"{runs}/run10", f"{runs}/old/nan"]
+
+
+def test_a_folder_that_cannot_be_searched_is_named(command, runs, monkeypatch):
+    def scandir(path, real=os.scandir):  # root may read any folder
+        if Path(path).name == "old":
+            raise PermissionError(13, "Permission denied", str(path))
+        return real(path)
+
+    monkeypatch.setattr(os, "scandir", scandir)
+    status, out, err = command("ls", runs)
+    assert (status, "3 runs" in out, f"{runs / 'old'} (Permission denied)" in err) == (0, 1, 1)
+    assert command("ls", runs / "old")[0] == 1
+
+
+def test_runs_of_the_first_release_are_listed(command):
+    before = sorted(FORMATS.rglob("*"))
+    for each in json.loads(command("ls", FORMATS, "--json")[1]):
+        shown = json.loads(command("show", each["path"], "--json")[1])
+        assert all(each[key] == shown[key] for key in ("status", "step", "last"))
+    [pace] = re.findall(r"(\S+ ms) a step", command("show", FORMATS / "1-ranks")[1])
+    assert re.search(rf"1-ranks +finished +24 .* {pace} ", command("ls", FORMATS)[1])
+    assert sorted(FORMATS.rglob("*")) == before
+
+
+def test_a_run_whose_process_vanished_is_killed(command, run, tmp_path, tmp_path_factory):
+    run.log({"loss": 1})
+    run.flush()
+    copy = shutil.copytree(tmp_path, tmp_path_factory.mktemp("copy") / "run")
+    found = json.loads(command("ls", tmp_path, copy, "--json")[1])
+    assert [(each["status"], each["last"]) for each in found] == [
+        ("running", {"loss": 1}),
+        ("killed", {"loss": 1}),
+    ]
+
+
+@pytest.mark.parametrize(("encoding", "columns"), [("utf-8", 200), ("ascii", 80), ("cp1252", 44)])
+def test_any_text_stays_text_and_fits(command, tmp_path, encoding, columns):
+    text = HOSTILE + "long" * 20
+    error = {"type": text, "message": text * 99}
+    write(tmp_path / text.replace("/", ""), [{text: 1}], config={text: text}, error=error)
+    write(tmp_path / "b", [{f"loss {text}": 1}], config={text: [text]}, status=text, started="x")
+    for terminal in True, False:
+        arguments = "ls", tmp_path, "--names", "*", "--sort", text
+        status, out, err = command(
+            *arguments, encoding=encoding, columns=columns, terminal=terminal
+        )
+        assert (status, err, plain(out) != out) == (0, "", terminal)
+        assert not set(plain(out)) & set("\x1b\x07\u202e")
+        assert "[bold]\\x1b[2J" in out
+        assert not terminal or max(map(cell_len, plain(out).splitlines())) <= columns
+
+
+def test_read_all_reads_a_run_only_when_it_is_asked_for(runs, monkeypatch):
+    parsed, parse = [], scan._parse
+    monkeypatch.setattr(scan, "_parse", lambda line: parsed.append(line) or parse(line))
+    monkeypatch.chdir(runs.parent)
+    found = evbus.read_all("runs")
+    monkeypatch.chdir(runs)
+    assert (len(found), "oom" in found, "old" in found, parsed) == (4, True, False, [])
+    assert repr(found) == "<4 runs in runs>"
+    assert dict(found["run10"]) == dict(evbus.read("run10"))
+    assert found["oom"].error["message"] == "CUDA out of memory"
+    assert list(evbus.read_all("run2")) == ["."]
+
+
+def test_read_all_names_the_mistake(runs, monkeypatch):
+    with pytest.raises(FileNotFoundError, match="nowhere does not exist"):
+        evbus.read_all(runs / "nowhere")
+    with pytest.raises(NotADirectoryError, match="is a file"):
+        evbus.read_all(runs / "oom" / "run.json")
+    with pytest.raises(KeyError, match="did you mean 'old/nan'"):
+        evbus.read_all(runs)["nan"]
+    monkeypatch.setitem(sys.modules, "pandas", None)
+    with pytest.raises(ImportError, match="pip install pandas"):
+        evbus.read_all(runs).to_pandas()
+
+
+def test_to_pandas_has_a_row_for_each_run(runs):
+    write(runs / "z", [{"step": 7}], config={"status": "mine", "sizes": [1, 2]})
+    frame = evbus.read_all(runs).to_pandas()
+    assert (frame.index.name, list(frame.index)) == (
+        "path",
+        ["old/nan", "oom", "run2", "run10", "z"],
+    )
+    assert frame.loc["run10"].dropna().to_dict() == {
+        "status": "finished",
+        "step": 3,
+        "seed": 0,
+        "config.lr": 0.1,
+        "optimizer.name": "sgd",
+        "amp": True,
+        "val/loss": 2,
+        "lr": 0.05,
+    }
+    assert frame.loc["z"].dropna().to_dict() == {
+        "status": "finished",
+        "step": 1,
+        "config.status": "mine",
+        "sizes": [1, 2],
+        "last.step": 7,
+    }
+    assert list(frame.columns[-3:]) == ["val/loss", "lr", "last.step"]
+    assert frame.loc["oom", "error"] == "OutOfMemoryError: CUDA out of memory"
+    assert frame["val/loss"].idxmin() == "run2"
