@@ -252,12 +252,28 @@ def test_a_failure_leads_the_page_and_the_verdict(command, make_run, clock, tmp_
     said = ["Failed at step 30: RuntimeError: CUDA out of memory", "Diverged: train/loss is NaN."]
     out = command("show", tmp_path)[1]
     assert out.splitlines()[1:3] == said
-    assert re.search(rf"Verdict ─+\n +failed +{said[0]}\n +{said[1]}\n +The model takes", out)
+    verdict = " ".join(out.partition("Verdict")[2].split()[1:])
+    assert (verdict.startswith("failed "), verdict.count("CUDA out of memory")) == (True, 1)
     assert "nan" not in out.replace(str(tmp_path), "")
     shown = json.loads(command("show", tmp_path, "--json")[1])
     assert shown["error"] == evbus.read(tmp_path).error
-    assert shown["verdict"]["text"].startswith(said[0])
     assert said[0] in command("compare", FORMAT_1, tmp_path)[1].partition("\nB  ")[2]
+
+
+def test_the_verdict_of_an_old_run_says_first_that_it_broke(command, tmp_path):
+    diagnosis = {"verdict": {"kind": "compute_bound", "text": "The model takes 99%."}}
+    write(tmp_path, [{"loss": "NaN"}], status="failed", diagnosis=diagnosis)
+    assert " ".join(command("show", tmp_path)[1].split()).endswith(
+        "failed Failed, and no cause was recorded. Diverged: loss is NaN. The model takes 99%."
+    )
+
+
+def test_a_loss_that_exploded_has_diverged(command, run, tmp_path):
+    for step in run.steps(range(9)):
+        run.log({"loss": 10.0**step})
+    run.close()
+    said = "Diverged: train/loss grew from 1 to 100,000,000 by step 9.\n"
+    assert (said in command("show", tmp_path)[1], said in command("ls", tmp_path)[1]) == (1, 1)
 
 
 def test_a_run_that_failed_before_its_first_step_gets_no_advice(command, make_run, tmp_path):
@@ -283,7 +299,8 @@ def test_a_run_that_failed_before_its_first_step_gets_no_advice(command, make_ru
     ],
 )
 def test_the_second_line_says_how_it_ended(command, tmp_path, status, error, said):
-    write(tmp_path, [{"grad_norm": "NaN", "loss_scale": "Infinity"}], status=status, error=error)
+    row = {"loss_scale": "Infinity", "aux_loss": "NaN", "val/loss": "NaN", "loss": 1}
+    write(tmp_path, [row], status=status, error=error)
     out = command("show", tmp_path)[1]
     assert (out.splitlines()[1].startswith(said), "Diverged" in out) == (True, False)
 

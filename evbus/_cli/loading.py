@@ -62,8 +62,16 @@ def diagnosis(history: History) -> dict[str, Any]:
             for each in map(_mapping, ranks if isinstance(ranks, list) else [])
             if type(each.get("rank")) is int
         ],
-        "verdict": _verdict(_mapping(stored.get("verdict"))),
+        "verdict": verdict(history._shown),
     }
+
+
+def verdict(attempt: Mapping[str, Any]) -> dict[str, Any]:
+    stored = _mapping(_mapping(attempt.get("diagnosis")).get("verdict"))
+    kind, text, rank = stored.get("kind"), stored.get("text"), stored.get("rank")
+    if not (isinstance(kind, str) and isinstance(text, str)):
+        return {"kind": "unknown", "text": "No diagnosis is stored for this run.", "rank": None}
+    return {"kind": kind, "text": text, "rank": rank if type(rank) is int else None}
 
 
 def stored_step_s(attempts: Sequence[Mapping[str, Any]]) -> float | None:
@@ -137,13 +145,6 @@ def explained(directory: str | os.PathLike[str]) -> Iterator[None]:
             raise CommandError(str(error)) from None
     for message in dict.fromkeys(str(warning.message) for warning in warned):
         print(one_line(message), file=sys.stderr)
-
-
-def _verdict(stored: Mapping[str, Any]) -> dict[str, Any]:
-    kind, text, rank = stored.get("kind"), stored.get("text"), stored.get("rank")
-    if not (isinstance(kind, str) and isinstance(text, str)):
-        return {"kind": "unknown", "text": "No diagnosis is stored for this run.", "rank": None}
-    return {"kind": kind, "text": text, "rank": rank if type(rank) is int else None}
 
 
 def _mapping(value: object) -> Mapping[str, Any]:

@@ -24,6 +24,7 @@ MOST_NAMES: Final = 30  # unless the user has chosen some
 
 _OURS: Final = ("rate", "time", "span", "device", "system", "layers")
 _STATUS_COLORS: Final = {"running": CYAN, "finished": GREEN, "interrupted": YELLOW}
+_BROKEN: Final = ("failed", "diverged")
 _WARM_UP_SHARE: Final = 0.1
 _STRETCHES: Final = (5, 25)
 _STRETCH_STEPS: Final = 8
@@ -43,7 +44,9 @@ class Overview:
         # Names that the user has chosen are listed one by one.
         self.singles, self.families = (self.names, []) if patterns else apart(self.names)
         self.diagnosis = loading.diagnosis(history)
-        self.trouble = trouble.find(self.status, history.error, history, self._last_value)
+        self.trouble = trouble.find(
+            self.status, history.error, self.diagnosis["verdict"], history, self._last_value
+        )
         self.wall_s: float = self.diagnosis["wall_s"] or sum(self.diagnosis["parts"].values())
 
     def curve(self, name: str) -> tuple[Ints, Floats]:
@@ -73,9 +76,9 @@ class Overview:
 
     @cached_property
     def verdict(self) -> dict[str, Any]:
-        """The stored one, after what went wrong. A run that broke needs no advice to run longer."""
+        """The stored one. If that does not say what went wrong, as an old run's, this does."""
         stored: dict[str, Any] = self.diagnosis["verdict"]
-        if self.trouble is None or self.trouble.kind not in ("failed", "diverged"):
+        if self.trouble is None or self.trouble.kind not in _BROKEN or stored["kind"] in _BROKEN:
             return stored
         rest = "" if stored["kind"] == "unknown" else f"\n{stored['text']}"
         return {**stored, "kind": self.trouble.kind, "text": self.trouble.text + rest}
@@ -105,7 +108,7 @@ class Overview:
             "alerts": [
                 {"kind": a.kind, "step": a.step, "text": a.text} for a in self.history.alerts
             ],
-            # For a program, `kind` says only what limits the speed.
+            # A program gets the kind that was stored.
             "verdict": {**self.verdict, "kind": self.diagnosis["verdict"]["kind"]},
         }
         return json.dumps(described, allow_nan=False)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
-from typing import Final, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Final, NamedTuple
 
 from evbus._core import cause, text
-from evbus._values import best
+from evbus._subscribers.prominence import is_loss
+from evbus._values.points import EVALUATION_PREFIXES
 
 _UNEXPLAINED: Final = {
     "failed": "Failed, and no cause was recorded.",
@@ -21,12 +22,14 @@ class Trouble(NamedTuple):
 
 
 def find(
-    status: str, error: cause.Cause | None, names: Iterable[str], last: Callable[[str], float]
+    status: str,
+    error: cause.Cause | None,
+    verdict: Mapping[str, Any],
+    names: Iterable[str],
+    last: Callable[[str], float],
 ) -> Trouble | None:
-    """`last` gives a name's last value. A run has diverged if that of a loss is not finite."""
-    losses = (name for name in names if "loss" in name.lower() and best.direction(name) == "min")
-    broken = next((name for name in losses if not math.isfinite(last(name))), None)
-    diverged = "" if broken is None else f"Diverged: {broken} is {text.number(last(broken))}."
+    """`verdict` is the one that the run stored, and `last` gives a name's last value."""
+    diverged = _divergence(verdict, names, last)
     if error:
         kind = "interrupted" if status == "interrupted" else "failed"
         where = f"at step {error['step']:,}" if error["step"] else "before its first step"
@@ -37,3 +40,19 @@ def find(
     else:
         return Trouble("diverged", diverged) if diverged else None
     return Trouble(kind, f"{ended}\n{diverged}" if diverged else ended)
+
+
+def _divergence(
+    verdict: Mapping[str, Any], names: Iterable[str], last: Callable[[str], float]
+) -> str:
+    """A verdict may be old, so the main loss counts too. Other losses may be NaN by design."""
+    if verdict["kind"] == "diverged":
+        return f"Diverged: {verdict['text'].partition('. ')[0].removesuffix('.')}."
+
+    def place(name: str) -> tuple[bool, bool]:
+        return name.startswith(EVALUATION_PREFIXES), name.lower().rpartition("/")[2] != "loss"
+
+    loss = min(filter(is_loss, names), key=place, default=None)
+    if loss is None or math.isfinite(last(loss)):
+        return ""
+    return f"Diverged: {loss} is {text.number(last(loss))}."

@@ -43,7 +43,8 @@ def gather(directories: Sequence[str]) -> list[Listed]:
         title = str(entry.path.relative_to(folders[0]) if is_inside else entry.path)
         fields |= {"path": title, "status": entry.status, "step": entry.step}
         fields |= {"age": _age_s(entry, now), "pace": pace}
-        found = trouble.find(entry.status, entry.error, entry.summaries, entry.last.__getitem__)
+        verdict, last = loading.verdict(entry.attempts[-1] if entry.attempts else {}), entry.last
+        found = trouble.find(entry.status, entry.error, verdict, last, last.__getitem__)
         runs.append(Listed(title, entry, found, fields))
     return runs
 
