@@ -2,6 +2,7 @@
 
 import math
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -23,7 +24,7 @@ def cases(**wrong):
 
 
 @cases(
-    directory=[3, "", "s3://bucket/run"],
+    directory=[3, "", "s3://bucket/run", Path("memory://x")],
     sinks=["console", 3],
     total_steps=[-1, 2.5, "100"],
     window=[0, -1, 1.5, None, True, 10**9],

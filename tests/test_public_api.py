@@ -33,7 +33,7 @@ MODULES = {
         "count": COUNT,
         "span": "(name)",
         "timed": "(name=None)",
-        "read": "(directory, attempt=None)",
+        "read": "(directory, attempt=None, *, before_rollback=None)",
         "read_all": "(directory)",
         "AverageMeter": "(name=None, fmt=None, summary_type='average', *, window=None)",
         "Bus": "()",

@@ -197,3 +197,12 @@ def test_to_pandas(directory):
     assert (frame.index.name, list(frame.index)) == ("step", [1, 2, 3, 4, 5, 6])
     assert frame.loc[2, "val/acc"] == 0.375
     assert math.isnan(frame.loc[1, "val/acc"])
+
+
+def test_it_says_which_points_lack_ranks(tmp_path):
+    with evbus.Run(tmp_path, sinks=[]):
+        pass
+    rows = [(1, {}), (2, {"_ranks": 3}), (3, {"_ranks": 1}), (2, {})]
+    lines = [{"_step": step, "_time": 1.0, "_attempt": 1, "a": 1.0, **more} for step, more in rows]
+    (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    assert evbus.read(tmp_path)["a"].partial == {3: 1}

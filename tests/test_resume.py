@@ -493,3 +493,51 @@ def test_a_long_step_is_safe_from_a_kill_until_it_ends(tmp_path):
     with attempt(copy) as run:
         loop(run, 1, 7)
     assert read(copy) == {"train/loss": [(1, 7)]}
+
+
+def test_each_training_of_one_open_run_can_be_read(tmp_path):
+    with attempt(tmp_path) as run:
+        for fold, steps in enumerate([30, 10, 20], 1):
+            run.step = 0
+            loop(run, steps, fold)
+    said = (tmp_path / "train.log").read_text()
+    assert "evbus.read(directory, attempt=1, before_rollback=2) reads them" in said
+    folds = [evbus.read(tmp_path, before_rollback=k)["train/loss"].values for k in (1, 2, None)]
+    assert folds == [[1] * 30, [2] * 10, [3] * 20]
+    with pytest.raises(ValueError, match="no before_rollback=3; pass 1 to 2"):
+        evbus.read(tmp_path, before_rollback=3)
+
+
+DAMAGE = {
+    "missing": None,
+    "empty": lambda found: b"",
+    "torn": lambda found: json.dumps(found)[:-40].encode(),
+    "older": lambda found: found | {"attempts": found["attempts"][:1]},
+    "training": lambda found: found | {"training": 5},
+    "curves": lambda found: found | {"training": {"curves": [1], "first_step": 1}},
+    "config": lambda found: found | {"config": []},
+    "environment": lambda found: found | {"environment": None},
+    "replaces_from": lambda found: found | {"attempts": [{"replaces_from": "x"}] * 2},
+    "rollbacks": lambda found: found | {"attempts": [{"rollbacks": [{"step": 1}]}] * 2},
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
+def test_a_damaged_manifest_is_refused_by_name_and_nothing_is_written(tmp_path, damage):
+    for value in 1, 2:
+        with evbus.Run(tmp_path, sinks=[]) as run:
+            loop(run, 20, value)
+    path = tmp_path / "run.json"
+    whole, lines = path.read_bytes(), (tmp_path / "metrics.jsonl").read_bytes()
+    path.unlink()
+    if damage:
+        content = damage(json.loads(whole))
+        path.write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
+    with pytest.raises(ValueError, match=r"run\.json .*backup, or train in another directory"):
+        evbus.Run(tmp_path, sinks=[])
+    assert (tmp_path / "metrics.jsonl").read_bytes() == lines
+
+    path.write_bytes(whole)
+    with evbus.Run(tmp_path, sinks=[]) as run:
+        loop(run, 5, 3)
+    assert read(tmp_path) == {"train/loss": line(1, 5, 3)}

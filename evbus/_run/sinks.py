@@ -16,6 +16,7 @@ from evbus._core import text
 from evbus._rundir import lines
 from evbus._rundir.record import Record
 from evbus._subscribers.events import MediaRows, Opened
+from evbus._subscribers.extremes import Extremes
 from evbus._subscribers.files import Files
 from evbus._subscribers.losses import LossesToStderr
 from evbus._subscribers.outlet import Outlet
@@ -35,6 +36,7 @@ class Sinks:
     def __init__(self, bus: Bus, position: Position, status: Callable[[], Note]) -> None:
         self.outlets: dict[str, Outlet] = {}  # by the name in `stats()`
         self.stderr: LossesToStderr | None = None
+        self.kept: Files | Extremes = Extremes()  # either has each name's `summaries` at the end
         self.info = RunInfo(None, {})
         self.given_total_steps: int | None = None
         self._bus, self._position, self._status = bus, position, status
@@ -64,7 +66,8 @@ class Sinks:
             world_size=world,
         )
         if record:
-            dispatcher.attach(Files(record, self._outlet(record, lines.NAME)))
+            self.kept = Files(record, self._outlet(record, lines.NAME))
+        dispatcher.attach(self.kept)
         seen: Counter[str] = Counter()
         for sink in self._chosen if is_main else [LogFile()]:
             seen[name := _name(sink)] += 1
@@ -75,7 +78,10 @@ class Sinks:
         dispatcher.attach(self.stderr)
         held = self._held
         self.hold(False)
-        for event in [Opened(record.earlier.get("training", {}) if record else {}), *held]:
+        opened = (
+            Opened(record.earlier.get("training", {}), record.attempt) if record else Opened({})
+        )
+        for event in [opened, *held]:
             dispatcher.emit(event)
 
     def hold(self, is_holding: bool) -> None:

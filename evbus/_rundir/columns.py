@@ -80,20 +80,17 @@ class _Shown:
     """The rows of one table that are not hidden."""
 
     def __init__(self, keys: _Keys, table: Floats, view: View) -> None:
-        def column(key: str, default: float) -> Floats:
-            return table[:, keys.index(key) + 1] if key in keys else np.full(len(table), default)
-
-        step, time = column("_step", 0), column("_time", math.nan)
-        shown = view.shows(column("_attempt", 1), step, time)
+        self.keys, self.table = keys, table
+        step, time = self.column("_step", 0), self.column("_time", math.nan)
+        shown = view.shows(self.column("_attempt", 1), step, time)
         if not shown.all():
-            table, step, time = table[shown], step[shown], time[shown]
-        self.keys, self.table, self.line, self.step, self.time = (
-            keys,
-            table,
-            table[:, 0],
-            step,
-            time,
-        )
+            self.table, step, time = table[shown], step[shown], time[shown]
+        self.line, self.step, self.time = self.table[:, 0], step, time
+
+    def column(self, key: str, default: float) -> Floats:
+        if key in self.keys:
+            return self.table[:, self.keys.index(key) + 1]
+        return np.full(len(self.table), default)
 
     @cached_property
     def last_row(self) -> int:
@@ -116,6 +113,11 @@ class _Axis:
         self.steps: Ints = step[self.order].astype(np.int64)
         self.times: Floats = np.concatenate([part.time for part in parts])[self.order]
         self.steps.flags.writeable = self.times.flags.writeable = False
+        self.partial: dict[int, int] = {}
+        if any("_ranks" in part.keys for part in parts):
+            ranks = np.concatenate([part.column("_ranks", 0) for part in parts])[self.order]
+            found = self.steps[ranks > 0].tolist(), ranks[ranks > 0].astype(int).tolist()
+            self.partial = dict(zip(*found, strict=True))
 
     @cached_property
     def lists(self) -> tuple[list[int], list[float]]:
@@ -141,8 +143,9 @@ class Columns(Mapping[str, Series]):
 
     def __getitem__(self, name: str) -> Series:
         if name not in self._built:
-            steps, times = self._axis(name).lists  # the copies share their numbers
-            self._built[name] = Series(steps[:], times[:], self.arrays(name)[2].tolist())
+            axis, values = self._axis(name), self.arrays(name)[2].tolist()
+            steps, times = axis.lists  # the copies share their numbers
+            self._built[name] = Series(steps[:], times[:], values, dict(axis.partial))
         return self._built[name]
 
     def __contains__(self, name: object) -> bool:

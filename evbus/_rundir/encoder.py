@@ -7,6 +7,7 @@ from typing import Any, Final
 
 from orjson import OPT_APPEND_NEWLINE, dumps
 
+from evbus._rundir.lines import strict
 from evbus._values.points import Column, is_finite
 from evbus._values.rows import StepRow
 
@@ -36,11 +37,6 @@ class LineEncoder:
             for place in range(row.size):
                 value = row.block.values[row.start + place]
                 name = row.columns[place].series.name
-                line[name] = value if row.is_finite or is_finite(value) else _word(value)
+                line[name] = value if row.is_finite or is_finite(value) else strict(value)
             lines += dumps(line, None, _OPTION)
         return lines
-
-
-def _word(value: float) -> str:
-    """Strict JSON has no number for these."""
-    return "Infinity" if value > 0 else "-Infinity" if value < 0 else "NaN"

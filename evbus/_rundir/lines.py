@@ -4,23 +4,42 @@ from __future__ import annotations
 
 import codecs
 import contextlib
+import math
 from pathlib import Path
 from typing import Final
+
+import orjson
 
 from evbus.sinks._files import replace
 
 NAME: Final = "metrics.jsonl"
 ALERTS: Final = "alerts.jsonl"
+_LAST_BYTES: Final = 512 * 1024
 
 
-def draft_name(attempt: int) -> str:
+def draft_name(attempt: int | str) -> str:
     return f"unfinished-{attempt}.jsonl"
+
+
+def strict(value: float) -> float | str:
+    """Strict JSON has no number for NaN and the infinities."""
+    if math.isfinite(value):
+        return value
+    return "Infinity" if value > 0 else "-Infinity" if value < 0 else "NaN"
+
+
+def last_attempt(path: Path) -> int:
+    """The attempt that wrote the file's last whole line, or 0 if that cannot be told."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError), path.open("rb") as file:
+        file.seek(max(file.seek(0, 2) - _LAST_BYTES, 0))
+        return int(orjson.loads(file.read().rsplit(b"\n", 2)[-2])["_attempt"])
+    return 0
 
 
 def is_ours(path: Path) -> bool:
     with path.open("rb") as file:
         start = file.read(256)
-    return not start or b'"_attempt"' in start
+    return b'"_attempt"' in start.replace(b"\0", b"")  # in UTF-16 too
 
 
 def is_utf16(start: bytes) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Final
 
@@ -12,6 +13,7 @@ from evbus.sinks._files import replace
 
 FORMAT: Final = 1
 NAME: Final = "run.json"
+WAY_OUT: Final = "repair it or restore it from a backup, or train in another directory"
 
 Manifest = dict[str, Any]
 
@@ -24,7 +26,7 @@ def load(directory: Path) -> Manifest:
     except (FileNotFoundError, NotADirectoryError):
         raise FileNotFoundError(_no_run(directory)) from None
     except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON ({error}); repair it or move it away") from None
+        raise ValueError(f"{path} is not valid JSON ({error}); {WAY_OUT}") from None
     version = manifest.get("format") if isinstance(manifest, dict) else None
     if type(version) is int and version > FORMAT:
         raise ValueError(
@@ -34,7 +36,36 @@ def load(directory: Path) -> Manifest:
     attempts = manifest.get("attempts") if version == FORMAT else None
     if not (isinstance(attempts, list) and attempts and all(type(a) is dict for a in attempts)):
         raise ValueError(f"{directory} is not an evbus run: its {NAME} is another program's")
+    for part in manifest, *attempts:
+        for key in part.keys() & _IS_SOUND.keys():
+            if not _IS_SOUND[key](part[key]):
+                raise ValueError(f"{path} has a damaged {key}; {WAY_OUT}")
     return dict(manifest)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, (int, float)) and abs(value) < 1e300
+
+
+def _is_rollback(value: object) -> bool:
+    return isinstance(value, dict) and all(_is_number(value.get(key)) for key in ("step", "time"))
+
+
+def _is_training(value: object) -> bool:
+    if not isinstance(value, dict) or not isinstance(curves := value.get("curves"), list):
+        return False
+    return all(isinstance(name, str) for name in curves) and _is_number(value.get("first_step"))
+
+
+# The keys that a resume or a reader depends on.
+_IS_SOUND: Final[dict[str, Callable[[Any], bool]]] = {
+    "status": lambda value: isinstance(value, str),
+    "config": lambda value: isinstance(value, dict),
+    "environment": lambda value: isinstance(value, dict),
+    "training": _is_training,
+    "replaces_from": _is_number,
+    "rollbacks": lambda value: isinstance(value, list) and all(map(_is_rollback, value)),
+}
 
 
 def save(directory: Path, manifest: Manifest) -> None:

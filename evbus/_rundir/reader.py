@@ -22,16 +22,36 @@ _DRAFTS_FROM: Final = -(2**52)
 _DRAFT_LINES: Final = 2**32
 
 
-def load(directory: str | os.PathLike[str], attempt: int | None) -> History:
-    return Reader(directory, attempt).read()
+def load(
+    directory: str | os.PathLike[str], attempt: int | None, before_rollback: int | None = None
+) -> History:
+    return Reader(directory, attempt, before_rollback).read()
+
+
+def series_since(directory: Path, attempt: int, offset: int) -> Columns:
+    """Of the lines from an offset on, where that attempt was writing. Damage is passed over."""
+    attempts, tables = _with_true_status(directory)["attempts"], Tables()
+    for number in _killed(attempts):
+        if number >= attempt:
+            _add_draft(tables, directory, number, warns=False)
+    tables.add(Scan(directory / lines.NAME, offset, warns=False), live=False)
+    return Columns(tables, View(attempts, None))
 
 
 class Reader:
     """Each `read` gives the whole run, and parses only the lines that are new."""
 
-    def __init__(self, directory: str | os.PathLike[str], attempt: int | None) -> None:
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        attempt: int | None,
+        before_rollback: int | None = None,
+    ) -> None:
         self._path = Path(directory).expanduser()
         self._attempt = attempt if attempt is None else checks.whole("attempt", attempt, least=1)
+        self._rollback = before_rollback
+        if before_rollback is not None:
+            self._rollback = checks.whole("before_rollback", before_rollback, least=1)
         self._start_over()
 
     def read(self, progress: Progress | None = None) -> History:
@@ -40,20 +60,20 @@ class Reader:
         attempts = run["attempts"]
         if attempt is not None and attempt > len(attempts):
             raise ValueError(f"{path} has no attempt={attempt}; pass 1 to {len(attempts)}")
-        try:
-            view = View(attempts, attempt)
-        except (KeyError, TypeError, ValueError, OverflowError):
-            raise ValueError(
-                f"{path / manifest.NAME} has a damaged replaces_from or rollbacks; repair it"
-            ) from None
+        if self._rollback is not None:
+            attempt = attempt or len(attempts)
+            if self._rollback > (count := len(attempts[attempt - 1].get("rollbacks", []))):
+                fix = f"pass 1 to {count}" if count else "leave it out, or pass another attempt="
+                raise ValueError(
+                    f"attempt {attempt} of {path} has no before_rollback={self._rollback}; {fix}"
+                )
+        view = View(attempts, attempt, self._rollback)
         if self._metrics_scan.was_replaced() or self._alerts_scan.was_replaced():
             self._start_over()
         live = run.get("status") == "running"
-        for number, each in enumerate(attempts, 1):
-            if each.get("status") == "killed" and number not in self._drafts:
-                self._drafts.add(number)
-                shift = _DRAFTS_FROM + number * _DRAFT_LINES
-                self._tables.add(Scan(path / lines.draft_name(number)), live=live, shift=shift)
+        for number in sorted(set(_killed(attempts)) - self._drafts):
+            self._drafts.add(number)
+            _add_draft(self._tables, path, number, warns=True)
         self._tables.add(self._metrics_scan, live=live, progress=progress)
         self._add_alerts(live=live)
         is_shown = view.shows(*np.array(self._alert_places, float).reshape(-1, 3).T)
@@ -85,9 +105,18 @@ class Reader:
                 scan.skip(number)
 
 
+def _killed(attempts: list[manifest.Manifest]) -> list[int]:
+    return [number for number, each in enumerate(attempts, 1) if each.get("status") == "killed"]
+
+
+def _add_draft(tables: Tables, directory: Path, attempt: int, *, warns: bool) -> None:
+    scan = Scan(directory / lines.draft_name(attempt), warns=warns)
+    tables.add(scan, live=False, shift=_DRAFTS_FROM + attempt * _DRAFT_LINES)
+
+
 def _with_true_status(path: Path) -> manifest.Manifest:
     run = manifest.load(path)
-    writer = run["environment"] if isinstance(run.get("environment"), dict) else {}
+    writer = run.get("environment", {})
     if run.get("status") == "running" and not lock.has_writer(path, writer):
         attempts, run = len(run["attempts"]), manifest.load(path)  # it may just have closed
         if run.get("status") == "running" and len(run["attempts"]) == attempts:

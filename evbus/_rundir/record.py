@@ -6,6 +6,7 @@ import errno
 import os
 import platform
 import sys
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -16,13 +17,17 @@ import orjson
 from evbus._core import text
 from evbus._core.cause import Cause
 from evbus._core.version import VERSION
-from evbus._rundir import encoder, lines, lock, manifest, trace
+from evbus._rundir import encoder, lines, lock, manifest, provenance, trace
+from evbus._rundir.summary_keeper import SummaryKeeper
+from evbus._values.best import Summary
 from evbus._values.rows import StepRow
-from evbus.sinks._base import Note, Row, Sink
+from evbus.sinks._base import Note, Row, RunInfo, Sink
 from evbus.sinks._files import AppendFile, replace
 from evbus.sinks._rows import step_rows
 
 _MAY_PASS: Final = (errno.ENOSPC, errno.EDQUOT, errno.ESTALE, errno.EIO)
+_GIT_WAIT_S: Final = 1.0  # at the end of a run that was shorter than asking git
+MOST_ROLLBACKS: Final = 1_000  # of an attempt, that can be undone in reading
 
 
 class Record(Sink):
@@ -40,11 +45,13 @@ class Record(Sink):
         self.attempt = len(self._manifest["attempts"]) + 1
         self._this: dict[str, Any] = {"attempt": self.attempt, "started": time.time()}
         self._manifest["attempts"].append(self._this)
-        for key in ("diagnosis", "error"):  # the last attempt's
+        for key in ("diagnosis", "error", "git"):  # the last attempt's
             self._manifest.pop(key, None)
         lines.make_utf8(directory / lines.NAME)
         lines.make_utf8(directory / lines.ALERTS)
         self._encoder = encoder.LineEncoder(self.attempt)
+        self._keeper = SummaryKeeper(directory, self.attempt)
+        self._asker = threading.Thread(target=self._note_code, name="evbus-git", daemon=True)
         self._metrics = AppendFile(directory / lines.NAME, of_lines=True, before_open=self.save)
         self._alerts = AppendFile(directory / lines.ALERTS, of_lines=True, before_open=self.save)
         self._set(status="running", config=config, environment=_environment(argv, world))
@@ -56,9 +63,12 @@ class Record(Sink):
                 self._lock.release()
                 raise _unusable(directory, error) from None
 
+    def open(self, info: RunInfo) -> None:
+        self._asker.start()
+
     def write(self, rows: Sequence[Row]) -> None:
         self._alerts.restore()
-        self._metrics.append(self._encoder.encode(step_rows(rows)))
+        self._append(step_rows(rows))
 
     def note(self, note: Note) -> None:
         if note.kind == "alert":
@@ -95,7 +105,11 @@ class Record(Sink):
 
     def close(self) -> None:
         try:
-            self._metrics.append(b"")  # which puts back a directory that was removed
+            self._append([])  # which puts back a directory that was removed
+            self._keeper.save()
+            if self._asker.is_alive():
+                self._asker.join(_GIT_WAIT_S)
+            self._note_packages()
             self.save()
             self._alerts.restore()
         finally:
@@ -109,6 +123,23 @@ class Record(Sink):
         if self._lock.acquire() is False:
             raise OSError(f"another process has taken over {self._directory}")
         manifest.save(self._directory, self._manifest)
+
+    def summaries(self) -> dict[str, Summary]:
+        return self._keeper.summaries()
+
+    def _append(self, rows: list[StepRow]) -> None:
+        content = self._encoder.encode(rows)
+        self._keeper.add(rows, self._metrics.append(content) + len(content))
+
+    def _note_code(self) -> None:
+        """On a thread of its own, as git may be slow. It goes out with the next `save`."""
+        self._note_packages()
+        self._set(git=provenance.git())
+
+    def _note_packages(self) -> None:
+        self._manifest["packages"] = found = provenance.packages()
+        if found != self.earlier.get("packages"):  # or hundreds of attempts would repeat them
+            self._this["packages"] = found
 
     def _add_alert(self, note: Note) -> None:
         entry = {
@@ -126,8 +157,13 @@ class Record(Sink):
         self.save()
 
     def _hide_from(self, note: Note) -> None:
+        self._keeper.hide_from(note.step)
         if note.kind == "rollback":
-            earlier = [c for c in self._this.get("rollbacks", []) if c["step"] < note.step]
+            earlier = [
+                each
+                for number, each in enumerate(self._this.get("rollbacks", []))
+                if number < MOST_ROLLBACKS or each["step"] < note.step
+            ]
             self._this["rollbacks"] = [*earlier, {"step": note.step, "time": note.data["time"]}]
         self._this["replaces_from"] = min(note.step, self._this.get("replaces_from", note.step))
         if not note.step:
@@ -168,14 +204,28 @@ def _is_another_process(writer: Mapping[str, Any]) -> bool:
 
 
 def _load_or_new(directory: Path) -> manifest.Manifest:
+    """Only the manifest says which of the recorded points are hidden, so it is never guessed."""
+    metrics, path = directory / lines.NAME, directory / manifest.NAME
+    last_attempt = lines.last_attempt(metrics)  # first, as a writer saves the manifest first
+    has_points = metrics.is_file() and metrics.stat().st_size
     try:
-        return manifest.load(directory)
+        found = manifest.load(directory)
     except FileNotFoundError:
-        if (directory / lines.NAME).exists() and not lines.is_ours(directory / lines.NAME):
+        if not has_points:
+            return {"format": manifest.FORMAT, "status": "", "config": {}, "attempts": []}
+        if not lines.is_ours(metrics):
             raise ValueError(
                 f"{directory} holds another program's {lines.NAME}; pass another directory"
             ) from None
-        return {"format": manifest.FORMAT, "status": "", "config": {}, "attempts": []}
+        raise ValueError(
+            f"{path} is missing, so new points would be mixed with those in {lines.NAME}; "
+            "restore it from a backup, or train in another directory"
+        ) from None
+    if last_attempt > len(found["attempts"]):
+        raise ValueError(
+            f"{path} lacks attempt {last_attempt}, which {lines.NAME} has; {manifest.WAY_OUT}"
+        )
+    return found
 
 
 def _unusable(directory: Path, error: OSError) -> OSError:

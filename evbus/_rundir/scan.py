@@ -24,9 +24,9 @@ Progress = Callable[[int, int], None]  # bytes done, and in all
 class Scan:
     """Each pass goes on where the last one stopped, and gives one warning for all it skipped."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._offset = 0
+    def __init__(self, path: Path, offset: int = 0, *, warns: bool = True) -> None:
+        self._path, self._warns = path, warns
+        self._offset = offset
         self._inode = 0
         utf8 = codecs.getincrementaldecoder("utf-8-sig")("surrogateescape")
         self._decoder = io.IncrementalNewlineDecoder(utf8, translate=True)
@@ -82,7 +82,7 @@ class Scan:
 
     def _report(self) -> None:
         skipped, self._skipped = self._skipped, 0
-        if skipped:
+        if skipped and self._warns:
             warn(
                 f"skipped {text.counted(skipped, 'torn or damaged line')} of {self._path}, "
                 f"starting with line {self._first_skipped}; all other lines were read"

@@ -1,32 +1,16 @@
-"""Each name's last, lowest and highest value."""
+"""Each name's last, lowest and highest value, for a run as `read` shows it."""
 
 from __future__ import annotations
 
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from evbus._rundir import reader
+from evbus._rundir import lines, reader, summary_files
 from evbus._rundir.arrays import Floats, Ints
-from evbus._values import best
+from evbus._values.best import Summary
 
-
-class Summary(NamedTuple):
-    """`min` and `max` are of the finite values, each at its first step, or None without any."""
-
-    last: float
-    last_step: int
-    min: float | None
-    min_step: int | None
-    max: float | None
-    max_step: int | None
-
-    def best(self, name: str) -> tuple[float, int] | None:
-        """The value and its step, if the name tells which way is better."""
-        way = best.direction(name)
-        value, step = (self.min, self.min_step) if way == "min" else (self.max, self.max_step)
-        return None if way is None or value is None or step is None else (value, step)
+__all__ = ["Summary", "load", "of_series"]
 
 
 def of_series(steps: Ints, values: Floats) -> Summary:
@@ -40,6 +24,25 @@ def of_series(steps: Ints, values: Floats) -> Summary:
 
 
 def load(directory: Path) -> dict[str, Summary]:
-    """By name, for the run as `read` shows it."""
-    series = reader.load(directory, None)._series
-    return {name: of_series(*series.arrays(name)[::2]) for name in series}
+    """The newest stored summary that the later lines only carry further, with those added."""
+    for stored in summary_files.newest_first(directory):
+        if found := _carried_on(directory, stored):
+            return found
+    return _carried_on(directory, summary_files.Stored(1, 0, {})) or {}
+
+
+def _carried_on(directory: Path, stored: summary_files.Stored) -> dict[str, Summary] | None:
+    found = dict(stored.names)
+    is_whole = stored.offset and stored.offset == (directory / lines.NAME).stat().st_size
+    if is_whole and not any(directory.glob(lines.draft_name("*"))):
+        return found
+    series = reader.series_since(directory, stored.attempt, stored.offset)
+    for name in series:
+        steps, _, values = series.arrays(name)
+        if earlier := found.get(name):
+            if steps[0] <= earlier.last_step:
+                return None
+            known_steps, known_values = zip(*earlier.points(), strict=True)
+            steps, values = np.append(known_steps, steps), np.append(known_values, values)
+        found[name] = of_series(steps, values)
+    return found

@@ -14,25 +14,40 @@ _TIME_ROUNDING_S = 1e-6
 
 
 class View:
-    """All attempts, each up to where a later one took over; or `only` one, whole."""
+    """All attempts, each up to where a later one took over; or `only` one, whole.
 
-    def __init__(self, attempts: Sequence[Mapping[str, Any]], only: int | None) -> None:
+    That one may be wanted as it stood before one of its rollbacks.
+    """
+
+    def __init__(
+        self,
+        attempts: Sequence[Mapping[str, Any]],
+        only: int | None,
+        before_rollback: int | None = None,
+    ) -> None:
         self._only = only
         cuts = [float(each.get("replaces_from", math.inf)) for each in attempts]
         # By attempt, the first step that is hidden. The last entry is for one that has just begun.
         self._limits = np.minimum.accumulate([math.inf, math.inf, *reversed(cuts)])[::-1]
-        self._rollbacks = [
-            (number, float(rollback["step"]), rollback["time"] - _TIME_ROUNDING_S)
-            for number, each in enumerate(attempts, 1)
-            for rollback in each.get("rollbacks", [])
-        ]
+        self._until = math.inf
+        self._rollbacks: dict[int, tuple[Floats, Floats]] = {}
+        for number, each in enumerate(attempts, 1):
+            rollbacks = each.get("rollbacks", [])
+            if number == only and before_rollback:
+                self._until = rollbacks[before_rollback - 1]["time"] - _TIME_ROUNDING_S
+                rollbacks = rollbacks[: before_rollback - 1]
+            if rollbacks:  # by time, the first step that this rollback or a later one hides
+                rollbacks = sorted(rollbacks, key=lambda rollback: rollback["time"])
+                times = np.array([rollback["time"] for rollback in rollbacks]) - _TIME_ROUNDING_S
+                steps = [math.inf, *(float(rollback["step"]) for rollback in reversed(rollbacks))]
+                self._rollbacks[number] = times, np.minimum.accumulate(steps)[::-1]
 
     def shows(self, attempt: Floats, step: Floats, time: Floats) -> Mask:
         if self._only is None:
             known = np.fmax(attempt, 0).clip(0, len(self._limits) - 1).astype(int)
             shown = step < self._limits[known]
         else:
-            shown = attempt == self._only
-        for number, first_step, until in self._rollbacks:
-            shown &= ~((attempt == number) & (step >= first_step) & (time < until))
+            shown = (attempt == self._only) & ~(time >= self._until)
+        for number, (times, limits) in self._rollbacks.items():
+            shown &= (attempt != number) | (step < limits[times.searchsorted(time, "right")])
         return np.asarray(shown)

@@ -92,6 +92,7 @@ class Opened:
     """The run has its sinks now. `curves` is what `Curves` last said in an earlier attempt."""
 
     curves: Mapping[str, Any]
+    attempt: int | None = None  # None without a directory
 
 
 @dataclass(slots=True)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Mapping
 from typing import Any, Final
 
 from evbus._bus import retry
@@ -11,6 +12,7 @@ from evbus._bus.worker import Job
 from evbus._rundir.record import Record
 from evbus._subscribers.events import Curves, Diagnosed, Draft, Ended, SinkRows, Traced
 from evbus._subscribers.outlet import Outlet
+from evbus._values.best import Summary
 from evbus._values.rows import count_points
 from evbus.sinks._base import Note
 
@@ -20,6 +22,7 @@ _ITEM_BYTES: Final = 64
 class Files:
     def __init__(self, record: Record, outlet: Outlet) -> None:
         self._record, self._outlet, self._worker = record, outlet, outlet.worker
+        self.summaries: Mapping[str, Summary] = {}  # once the last rows are written
         outlet.rows_patience = outlet.notes_patience = retry.for_files
 
     def handlers(self) -> Handlers:
@@ -56,6 +59,11 @@ class Files:
     def _keep_status(self, event: Ended) -> None:
         self._record.finish(event.status, event.cause)
         self._offer(self._record.save)
+        self._offer(self._sum_up)
+
+    def _sum_up(self, _: None) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            self.summaries = self._record.summaries()
 
     def _offer(
         self, method: Callable[[Any], None], argument: object = None, items: int = 1

@@ -13,6 +13,7 @@ from typing import Final
 
 from evbus._bus.compact import MediaLogged
 from evbus._bus.internal import Drained, Emit, Handlers
+from evbus._rundir.record import MOST_ROLLBACKS
 from evbus._subscribers.events import Curves, Ended, MergedRows, Opened, RowsGoOn
 from evbus._subscribers.meters import Meters
 from evbus._values.names import ETA
@@ -63,7 +64,8 @@ class Resume:
         self._watch = _Watch({*self._curves, _STEP_TIME}) if self._curves else None
         self._is_training = not self._curves  # as opposed to adding results to a finished run
         self._reached: int | None = None  # by this attempt's training
-        self._rows = self._review_at = 0
+        self._rows = self._review_at = self._rollbacks = 0
+        self._attempt = event.attempt
 
     def _set_step(self, event: RowsGoOn) -> None:
         self._media_since = math.inf
@@ -100,12 +102,19 @@ class Resume:
         data = {"time": min(watch.since, self._media_since)}
         if watch.rollback_from is not None:
             if step <= watch.rollback_from:
-                said = f"Going back to step {step:,}. Earlier points from there on are hidden."
-                self._emit(Note("rollback", step, said, data))
+                self._rollbacks += 1
+                self._emit(Note("rollback", step, self._going_back(step), data))
             return
         if first <= (self._first_step or 0) and (done is None or done >= first):
             step, self._inherited, self._first_step = 0, [], None
         self._emit(Note("resume", step, _resuming(step), data))
+
+    def _going_back(self, step: int) -> str:
+        said = f"Going back to step {step:,}. Earlier points from there on are hidden."
+        if self._attempt is None or self._rollbacks > MOST_ROLLBACKS:
+            return said
+        which = f"attempt={self._attempt}, before_rollback={self._rollbacks}"
+        return f"{said} evbus.read(directory, {which}) reads them."
 
     def _review(self, event: Drained | Ended) -> None:
         """Publish the curves and their first step if they have changed. It is ever more seldom."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Final, Literal
+from typing import Final, Literal, NamedTuple
 
 _LOWEST: Final = re.compile(r".*loss(es)?|err(or)?|ppl|perplexity|nll|bp[bc]|r?mse|mae|[wc]er|fid")
 _HIGHEST: Final = re.compile(
@@ -22,3 +22,25 @@ def direction(name: str) -> Literal["min", "max"] | None:
     if any(map(_LOWEST.fullmatch, words)):  # first, for `top1_error` and `reward_loss`
         return "min"
     return "max" if any(map(_HIGHEST.fullmatch, words)) else None
+
+
+class Summary(NamedTuple):
+    """`min` and `max` are of the finite values, each at its first step, or None without any."""
+
+    last: float
+    last_step: int
+    min: float | None
+    min_step: int | None
+    max: float | None
+    max_step: int | None
+
+    def best(self, name: str) -> tuple[float, int] | None:
+        """The value and its step, if the name tells which way is better."""
+        way = direction(name)
+        value, step = (self.min, self.min_step) if way == "min" else (self.max, self.max_step)
+        return None if way is None or value is None or step is None else (value, step)
+
+    def points(self) -> list[tuple[int, float]]:
+        """A shortest series that has this summary."""
+        found = {self.min_step: self.min, self.max_step: self.max, self.last_step: self.last}
+        return sorted((s, v) for s, v in found.items() if s is not None and v is not None)

@@ -1,0 +1,89 @@
+"""`summary.json`, and its earlier states in the index.
+
+Each is of the start of `metrics.jsonl`, up to an offset. The lines after it can be added to it as
+long as they only carry each curve further. When they go back, an earlier state serves.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Final, NamedTuple
+
+import orjson
+
+from evbus._rundir import lines
+from evbus._values.best import Summary
+from evbus.sinks import _files
+
+NAME: Final = "summary.json"
+_CHECKED_BYTES: Final = 256
+
+
+class Stored(NamedTuple):
+    attempt: int
+    offset: int
+    names: Mapping[str, Summary]
+
+
+def save(directory: Path, stored: Stored, *, is_kept: bool) -> int:
+    """Gives the file's size."""
+    names = {
+        name: summary._asdict() | {"last": lines.strict(summary.last)}
+        for name, summary in stored.names.items()
+    }
+    check = _check(directory, stored.offset)
+    content = orjson.dumps(stored._asdict() | {"check": check, "names": names})
+    _files.replace(directory / NAME, [content])
+    if is_kept:
+        highest = max((summary.last_step for summary in stored.names.values()), default=0)
+        (directory / _files.INDEX).mkdir(exist_ok=True)
+        _files.replace(directory / _files.INDEX / f"{stored.offset}-{highest}.json", [content])
+        earlier = _earlier(directory)
+        kept = _files.thinned([offset for offset, _, _ in earlier])
+        for offset, _, path in earlier:
+            if offset not in kept:
+                path.unlink(missing_ok=True)
+    return len(content)
+
+
+def drop_from(directory: Path, step: int) -> None:
+    """Remove those that may count a point from `step` on."""
+    (directory / NAME).unlink(missing_ok=True)
+    for _, highest, path in _earlier(directory):
+        if highest >= step:
+            path.unlink(missing_ok=True)
+
+
+def newest_first(directory: Path) -> Iterator[Stored]:
+    """Those that are of the file as it is now."""
+    yield from _load(directory, directory / NAME)
+    for _, _, path in reversed(_earlier(directory)):
+        yield from _load(directory, path)
+
+
+def _load(directory: Path, path: Path) -> list[Stored]:
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        found = orjson.loads(path.read_bytes())
+        if found["check"] == _check(directory, found["offset"]):
+            names = {
+                name: Summary(float(entry["last"]), *(entry[key] for key in Summary._fields[1:]))
+                for name, entry in found["names"].items()
+            }
+            return [Stored(int(found["attempt"]), found["offset"], names)]
+    return []
+
+
+def _check(directory: Path, offset: int) -> int:
+    with (directory / lines.NAME).open("rb") as file:
+        start = file.seek(max(offset - _CHECKED_BYTES, 0))
+        return zlib.crc32(file.read(offset - start))
+
+
+def _earlier(directory: Path) -> list[tuple[int, int, Path]]:
+    """The offset, highest step and path of each."""
+    paths = (directory / _files.INDEX).glob("*-*.json")
+    named = ((*path.stem.partition("-")[::2], path) for path in paths)
+    return sorted((int(a), int(b), path) for a, b, path in named if a.isdecimal() and b.isdecimal())

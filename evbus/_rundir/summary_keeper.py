@@ -1,0 +1,48 @@
+"""Keeping `summary.json` up while `metrics.jsonl` is written."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+from typing import Final
+
+from evbus._rundir import summary_files
+from evbus._values.best import Summary
+from evbus._values.rows import StepRow
+from evbus._values.tally import Tally
+
+_EVERY_BYTES: Final = 32 * 1024  # of lines, which a reader of a live or killed run has to add
+
+
+class SummaryKeeper:
+    def __init__(self, directory: Path, attempt: int) -> None:
+        self._directory, self._attempt = directory, attempt
+        self._tally = Tally({})
+        self._tally.is_exact = attempt == 1
+        self._offset = self._due = 0
+
+    def add(self, rows: list[StepRow], end: int) -> None:
+        """The rows have been written, and the file now ends at that offset."""
+        self._tally.add(rows)
+        self._offset, self._due = end, self._due or end + _EVERY_BYTES
+        if end >= self._due:
+            self.save()
+
+    def hide_from(self, step: int) -> None:
+        self._tally.is_exact = False
+        summary_files.drop_from(self._directory, step)
+
+    def summaries(self) -> dict[str, Summary]:
+        if not self._tally.is_exact:
+            from evbus._rundir.summary import load  # and NumPy, which most runs never need
+
+            self._tally = Tally(load(self._directory))
+        return self._tally.summaries()
+
+    def save(self) -> None:
+        size = 0
+        with contextlib.suppress(OSError, ValueError):  # a reader can do without it
+            stored = summary_files.Stored(self._attempt, self._offset, self.summaries())
+            is_kept = self._offset >= _EVERY_BYTES
+            size = summary_files.save(self._directory, stored, is_kept=is_kept)
+        self._due = self._offset + max(_EVERY_BYTES, 16 * size)

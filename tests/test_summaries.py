@@ -1,0 +1,90 @@
+"""The stored summary of each name, which `evbus ls` and the best values rest on."""
+
+import json
+import math
+import random
+import shutil
+
+import pytest
+
+import evbus
+from evbus._rundir import summary, summary_keeper
+
+
+def by_hand(directory):
+    found = {}
+    for name, series in evbus.read(directory).items():
+        points = [
+            (v, s) for s, v in zip(series.steps, series.values, strict=True) if math.isfinite(v)
+        ]
+        low = min(points, default=(None, None))
+        high = max(points, key=lambda point: (point[0], -point[1]), default=(None, None))
+        found[name] = (series.values[-1], series.steps[-1], *low, *high)
+    return found
+
+
+def assert_right(directory):
+    loaded = {name: tuple(each) for name, each in summary.load(directory).items()}
+    assert repr(sorted(loaded.items())) == repr(sorted(by_hand(directory).items()))  # NaN too
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_it_is_right_after_resumes_rollbacks_late_points_and_kills(tmp_path, monkeypatch, seed):
+    monkeypatch.setattr(summary_keeper, "_EVERY_BYTES", 500)
+    rng, live, end = random.Random(seed), tmp_path / "live", 0
+
+    def value():
+        return rng.choice([math.nan, math.inf]) if rng.random() < 0.05 else rng.randint(-40, 40)
+
+    for attempt in range(3):
+        with evbus.Run(live, sinks=[]) as run:
+            run.step = rng.randint(0, end)
+            for stretch in range(6):
+                for _ in run.steps(range(rng.randint(1, 60))):
+                    run.log({"loss": value(), "rare": value() if rng.random() < 0.1 else None})
+                    if rng.random() < 0.03:
+                        run.flush()
+                        run.log({"loss": value()}, rng.randint(1, run.step))
+                run.flush()
+                killed = tmp_path / f"{attempt}-{stretch}"
+                shutil.copytree(live, killed, ignore=shutil.ignore_patterns(".*.tmp"))
+                assert_right(killed)
+                if rng.random() < 0.3:
+                    run.step = rng.randint(0, run.step)
+                end = run.step
+        assert_right(live)
+        stored = json.loads((live / "summary.json").read_bytes())["names"]["train/loss"]
+        assert tuple(stored.values())[1:] == by_hand(live)["train/loss"][1:]
+
+
+def test_a_long_run_is_summed_up_without_its_early_lines(tmp_path):
+    """The first line is spoiled, so only a stored summary can still know the highest value."""
+    with evbus.Run(tmp_path, sinks=[]) as run:
+        for step in range(1, 20_001):
+            run.log({"loss": 1 / step}, step)
+            if step % 1000 == 0:
+                run.flush()
+    with (tmp_path / "metrics.jsonl").open("r+b") as file:
+        file.write(b"?" * 2000)
+    with evbus.Run(tmp_path, sinks=[]) as run:
+        run.log({"loss": 0.5}, 17_001)
+    assert summary.load(tmp_path)["loss"] == (0.5, 17_001, 1 / 17_000, 17_000, 1.0, 1)
+    assert len(list((tmp_path / ".index").iterdir())) < 12
+
+
+@pytest.mark.parametrize("change", ["removed", "damaged", "lines saved again", "lines cut"])
+def test_one_that_does_not_fit_the_lines_is_passed_over(tmp_path, change):
+    with evbus.Run(tmp_path, sinks=[]) as run:
+        for step in range(1, 21):
+            run.log({"loss": step}, step)
+    stored, metrics = tmp_path / "summary.json", tmp_path / "metrics.jsonl"
+    lines = metrics.read_bytes().splitlines(keepends=True)
+    if change == "removed":
+        stored.unlink()
+    elif change == "damaged":
+        stored.write_text('{"offset": "x"}')
+    elif change == "lines cut":
+        metrics.write_bytes(b"".join(lines[:10]))
+    else:
+        metrics.write_bytes(b"".join(lines[3:]).replace(b"\n", b"\r\n"))
+    assert_right(tmp_path)
