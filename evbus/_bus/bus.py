@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 import sys
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Final, TypeVar
@@ -28,6 +30,7 @@ B = TypeVar("B", bound="Bus")
 
 _CLOSE_TIMEOUT_S: Final = 30.0
 _MAX_HOPS: Final = 16
+_STALLED_S = 0.02
 _EVENT_LOAD: Final = 32  # a public event takes the memory of about so many values
 
 
@@ -104,6 +107,7 @@ class Bus:
         worker = Worker(label, noun, self, self._report, awaits=awaits)
         self._workers.append(worker)
         self._dispatcher.laggards.append(worker.is_behind)
+        self._dispatcher.savers.append(functools.partial(_is_saving, worker))
         return worker
 
     def _flush(self, deadline: Deadline, workers: list[Worker] | None = None) -> bool:
@@ -181,6 +185,13 @@ class Bus:
         self._dispatcher.stop(deadline)
         for loss in self._losses():
             print_alert("dropped", loss)
+
+
+def _is_saving(worker: Worker) -> bool:
+    """Whether it has rows or events that it would be done with soon, given the GIL."""
+    moved_at = worker.moved_at
+    is_stalled = moved_at is not None and time.monotonic() - moved_at > _STALLED_S
+    return worker.offered > worker.done + worker.dropped and not (is_stalled or worker.is_failing)
 
 
 def post_event(dispatcher: Dispatcher, event: object) -> None:

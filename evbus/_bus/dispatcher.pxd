@@ -22,13 +22,14 @@ cdef class Dispatcher:
     cdef readonly bint is_stopped, waits_for_device
     cdef readonly long long lost, discarded
     cdef readonly double cpu_s
-    cdef readonly list laggards
+    cdef readonly list laggards, savers
     cdef object _clock, _report, _first, _give_up, _on_discard, _call_costs, _ring, _thread, _started
     cdef list _queue, _subscriptions, _awaited
     cdef dict[object, Route] _routes
     cdef set _faults
     cdef long long _load, _limit, _dispatched
     cdef int _calls_seen
+    cdef double _late_at
     cdef bint _is_behind, _is_draining
     cdef set _sleepers
     cpdef bint post(self, event, Py_ssize_t load=*) except? -1

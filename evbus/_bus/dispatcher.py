@@ -33,9 +33,14 @@ _POLL_S: Final = 0.002  # while someone waits
 
 # The queue's load is its memory, in words of eight bytes. Past the capacity, a call sleeps.
 _CAPACITY = 250_000
-_LONGEST_SLEEP_S: Final = 0.02
+_LONGEST_SLEEP_S = 0.02
 # A device may rightly be minutes behind. It is given up only when this many events wait behind it.
 _MAX_BEHIND_DEVICE = 200_000
+
+# Steps that hold the GIL give each other thread one turn a step, and a row needs several turns to
+# reach the disk. So when a tick is this late, the next call waits until the queue has been served.
+_LATE_S: Final = 0.15
+_CALLS_TO_WATCH: Final = 100  # after that, as this thread may get no turn to say that it is late
 
 _CALLS_TO_SKIP: Final = 4  # after a tick, which has disturbed them
 _CALLS_TO_TIME: Final = 6  # in a row, to take in each kind of call that a step makes
@@ -87,6 +92,7 @@ class Dispatcher:
         self.discarded = 0  # events that were published after `stop`
         self.cpu_s = 0.0
         self.laggards: list[Callable[[], bool]] = []  # each says if the loop should wait for it
+        self.savers: list[Callable[[], bool]] = []  # each says if it is busy saving events
         self._clock = clock
         self._report = report
         self._queue: list[Any] = []
@@ -103,6 +109,7 @@ class Dispatcher:
         self._call_costs: deque[float] = deque(maxlen=64)
         self._calls_seen = 0
         self._is_behind = self._is_draining = False
+        self._late_at = _next_late()
         self._sleepers: set[int] = set()  # threads
         self._ring: Callable[[], object] | None = None
         self._thread = threading.Thread(target=self._run, name="evbus-bus", daemon=True)
@@ -173,7 +180,7 @@ class Dispatcher:
         self._discard()
         self._on_discard = on_discard
         # A context can keep a closed run's queue alive, which should not keep its sinks alive too.
-        self._subscriptions, self._routes, self.laggards = [], {}, []
+        self._subscriptions, self._routes, self.laggards, self.savers = [], {}, [], []
         self._report = lambda kind, text: None
 
     def disown(self, on_discard: Callable[[], None] | None = None) -> None:
@@ -186,10 +193,13 @@ class Dispatcher:
     def _relieve(self, event: object) -> None:
         if self.is_stopped:
             self._discard()
-        elif self._load <= _CAPACITY and not self._is_behind:
+        elif self._load > _CAPACITY or self._is_behind:
+            self._sleep(False)
+        elif time.monotonic() > self._late_at:
+            self._late_at, self._calls_seen = _next_late(), -_CALLS_TO_WATCH
+            self._sleep(True)
+        else:
             self._time_call(event)
-        elif not (self.waits_for_device or caller.serves_anyone() or self.is_own_thread()):
-            self._sleep()
 
     def _time_call(self, event: object) -> None:
         self._calls_seen += 1
@@ -198,8 +208,10 @@ class Dispatcher:
         if self._calls_seen >= _CALLS_TO_SKIP + _CALLS_TO_TIME:
             self._limit, self._calls_seen = _CAPACITY, 0
 
-    def _sleep(self) -> None:
-        """The loop publishes faster than it is served, so it leaves the GIL to the others."""
+    def _sleep(self, until_saved: bool) -> None:
+        """The loop outruns the other threads, or keeps the GIL from them, so it lets them work."""
+        if self.waits_for_device or caller.serves_anyone() or self.is_own_thread():
+            return
         thread = threading.get_ident()
         if thread in self._sleepers:  # this is a signal handler, within that sleep
             return
@@ -208,7 +220,10 @@ class Dispatcher:
             deadline = Deadline(_LONGEST_SLEEP_S)
             self.wake()
             while not (deadline.passed or self.is_stopped or self.waits_for_device) and (
-                self._load > _CAPACITY or self._is_draining or self._has_laggard()
+                self._load > _CAPACITY
+                or self._is_draining
+                or self._has_laggard()
+                or (until_saved and (self._load > 0 or self._has_saver()))
             ):
                 time.sleep(_POLL_S)
             self._is_behind = self._has_laggard()
@@ -217,6 +232,9 @@ class Dispatcher:
 
     def _has_laggard(self) -> bool:
         return any(is_behind() for is_behind in self.laggards)
+
+    def _has_saver(self) -> bool:
+        return any(is_saving() for is_saving in self.savers)
 
     def _discard(self) -> None:
         self._limit = -1
@@ -281,7 +299,8 @@ class Dispatcher:
         next_tick = Deadline(_TICK_S)
         while not self.is_stopped:
             is_polling = self.waits_for_device and self._awaited
-            timer = loop.call_later(_POLL_S if is_polling else next_tick.left_s, bell.set)
+            wait_s = _POLL_S if is_polling else next_tick.left_s
+            timer = loop.call_later(wait_s, self._ring_now, bell)
             await bell.wait()
             bell.clear()
             timer.cancel()
@@ -293,7 +312,14 @@ class Dispatcher:
                 self.emit(Tick())
                 self.emit(Drained())
                 self._limit = -1
+                if time.monotonic() <= self._late_at:
+                    self._late_at = _next_late()
             self.cpu_s = time.thread_time()
+
+    def _ring_now(self, bell: asyncio.Event) -> None:
+        if time.monotonic() > self._late_at:  # the event loop lets go of the GIL before it goes on
+            self._limit = -1
+        bell.set()
 
     async def _drain(self) -> None:
         """Dispatch what is in the queue now. What comes meanwhile waits for the next time."""
@@ -351,3 +377,7 @@ class Dispatcher:
             except Exception as error:
                 self._fault(error)
                 call.future.set_exception(error)
+
+
+def _next_late() -> float:
+    return time.monotonic() + _TICK_S + _LATE_S

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from signal import Signals
 from typing import TypedDict
 
 from evbus._core import text
@@ -17,13 +18,20 @@ class Cause(TypedDict):
     rank: int
 
 
+class Signalled(BaseException):
+    """Stands where an exception would, for the signal of this number. It is never raised."""
+
+
 def of_error(error: BaseException, step: int, rank: int) -> Cause:
+    if isinstance(error, Signalled):
+        name = Signals(error.args[0]).name
+        return {"type": None, "message": None, "signal": name, "step": step, "rank": rank}
     kind, _, message = text.encodable(text.describe(error)).partition(": ")
     return {"type": kind, "message": message, "signal": None, "step": step, "rank": rank}
 
 
 def stored(found: object) -> Cause | None:
-    """From a file that anyone may have edited, with every key present and of its type."""
+    """From a file or a store that anyone may have edited, with every key present and of its type."""
     if not isinstance(found, dict):
         return None
     kind, message, signal = (found.get(key) for key in ("type", "message", "signal"))

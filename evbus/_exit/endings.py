@@ -1,4 +1,4 @@
-"""Closing each run exactly once: when asked, at exit, on SIGTERM, or to reuse its directory."""
+"""Closing each run exactly once: when asked, at exit, on a signal, or to reuse its directory."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
-from evbus._exit import outcome, sigterm
+from evbus._core.cause import Signalled
+from evbus._exit import outcome, signals
 
 
 class Impatient(Protocol):
@@ -24,10 +25,10 @@ class Impatient(Protocol):
 
 impatient: weakref.WeakSet[Impatient] = weakref.WeakSet()
 _open: list[Ending] = []
-_traps: list[sigterm.Trap] = []  # at most one
+_traps: list[signals.Trap] = []  # at most one
 _trapping = threading.RLock()
-_terminating: set[int] = set()  # the threads that are acting on a SIGTERM
-_has_sigterm = False
+_terminating: set[int] = set()  # the threads that are acting on a signal
+_signal = 0  # the first that has come
 _finalizer_pid: int | None = None
 
 
@@ -52,9 +53,7 @@ class Ending:
             _open.append(self)
             _close_with_child()
             _close_before_sdks()
-            if sigterm.is_free():
-                _release_trap()
-                _traps.append(sigterm.Trap(_terminate))
+            take_signals()
 
     def close(self, status: str, error: BaseException | None = None) -> None:
         """The first call does it, and a call from another thread waits for that one."""
@@ -67,11 +66,11 @@ class Ending:
                 self._end(status, error)
             finally:
                 self._forget()
-                _obey_sigterm()
+                _obey_signal()
         elif not self._is_closing_here():
             while not self._is_done:
                 time.sleep(0.01)
-            _obey_sigterm()
+            _obey_signal()
 
     def close_after(self, error: BaseException | None) -> None:
         error = None if error is self._earlier_error else error
@@ -90,7 +89,7 @@ class Ending:
         with _trapping:
             if self in _open:
                 _open.remove(self)
-            if not _open and not _has_sigterm:
+            if not _open and not _signal:
                 _release_trap()
 
 
@@ -101,35 +100,43 @@ def close_run_in(directory: Path) -> None:
             ending.close_after(outcome.last_printed())
 
 
+def take_signals() -> None:
+    """Those that are free. Call it again after a trainer that resets them when it ends."""
+    with _trapping:
+        if _open and not _signal and signals.free():
+            _release_trap()
+            _traps.append(signals.Trap(_terminate))
+
+
 def _release_trap() -> None:
     while _traps:
         _traps.pop().release()
 
 
-def _terminate() -> None:
-    global _has_sigterm
-    _has_sigterm = True
+def _terminate(number: int) -> None:
+    global _signal
+    _signal = _signal or number
     if any(ending._is_closing_here() for ending in _open):
         return  # the handler interrupted `close`, which comes back here when it is done
     _terminating.add(threading.get_ident())
     try:
         for ending in _open[::-1]:
-            ending.close("interrupted")
+            ending.close("interrupted", Signalled(_signal))
     finally:
-        sigterm.die()
+        signals.die(_signal)
 
 
-def _obey_sigterm() -> None:
+def _obey_signal() -> None:
     """One that came during a `close`, or that another thread is acting on."""
-    if _has_sigterm and threading.get_ident() not in _terminating:
-        _terminate()
+    if _signal and threading.get_ident() not in _terminating:
+        _terminate(_signal)
 
 
 def _at_exit() -> None:
     error = outcome.at_exit()
     for ending in _open[::-1]:
         ending.close_after(error)
-    _obey_sigterm()
+    _obey_signal()
 
 
 def _close_before_sdks() -> None:
@@ -163,12 +170,12 @@ def _close_with_child() -> None:
 
 
 def _in_forked_child() -> None:
-    global _trapping, _has_sigterm
-    _trapping, _has_sigterm = threading.RLock(), False
+    global _trapping, _signal
+    _trapping, _signal = threading.RLock(), 0
     _terminating.clear()
     while _traps:
         _traps.pop().release(in_child=True)
-    sigterm.stop_holding()
+    signals.stop_holding()
     while _open:
         _open.pop().disown()
 
@@ -176,5 +183,5 @@ def _in_forked_child() -> None:
 atexit.register(_at_exit)  # at import, so that the program's own exit handlers can still log
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=sigterm.hold, after_in_parent=sigterm.stop_holding, after_in_child=_in_forked_child
+        before=signals.hold, after_in_parent=signals.stop_holding, after_in_child=_in_forked_child
     )

@@ -7,7 +7,10 @@ import sys
 from contextlib import suppress
 from typing import Any, Final
 
-_BY_SIGNAL: Final = (130, 143, -2, -15)  # exit statuses that stand for SIGINT and SIGTERM
+from evbus._exit import signals
+
+# The exit statuses that stand for a signal, as in a handler's `sys.exit(128 + number)`.
+_BY_SIGNAL: Final = {130, 143, -2, -15} | {128 + number for number in signals.NUMBERS}
 
 _in_child: list[BaseException] = []
 
