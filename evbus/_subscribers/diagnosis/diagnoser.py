@@ -10,9 +10,18 @@ from typing import Any, Final, NamedTuple
 from evbus._bus.internal import Break, Emit, Handlers, Tick
 from evbus._core import text
 from evbus._core.clock import Clock
+from evbus._subscribers.diagnosis.failure import amended
 from evbus._subscribers.diagnosis.phases import DATA, MODEL, Typical, of_span
 from evbus._subscribers.diagnosis.stragglers import StragglerAlert
-from evbus._subscribers.diagnosis.verdict import LEAST_STEPS, Evidence, Verdict, judge, middle
+from evbus._subscribers.diagnosis.verdict import (
+    LEAST_STEPS,
+    Evidence,
+    Spent,
+    Verdict,
+    judge,
+    middle,
+    step_s_of,
+)
 from evbus._subscribers.events import Diagnosed, Ended, RankRows
 from evbus._subscribers.meters import Meters
 
@@ -24,6 +33,7 @@ _MAX_BREAK_NAMES = 1_000  # further ones count as "other"
 class Diagnosis(NamedTuple):
     wall_s: float
     overhead_s: float
+    step_s: float | None  # a typical training step: the one figure that people are given for it
     parts: dict[str, float]
     spans: dict[str, float]
     ranks: dict[int, dict[str, float]]
@@ -33,6 +43,7 @@ class Diagnosis(NamedTuple):
         return {
             "wall_s": float(self.wall_s),
             "overhead_s": float(self.overhead_s),
+            "step_s": self.step_s,
             "parts": _encodable(self.parts),
             "spans": _encodable(self.spans),
             "ranks": [{"rank": r, "phases": _encodable(each)} for r, each in self.ranks.items()],
@@ -81,11 +92,11 @@ class Diagnoser:
             self._due_s = wall_s + _EVERY_S
             self._emit(Diagnosed(self._diagnose().as_json()))
 
-    def _end(self, _: Ended) -> None:
-        self._due_s, self._last = math.inf, self._diagnose()
+    def _end(self, event: Ended) -> None:
+        self._due_s, self._last = math.inf, self._diagnose(event)
         self._emit(Diagnosed(self._last.as_json(), is_last=True))
 
-    def _diagnose(self) -> Diagnosis:
+    def _diagnose(self, ended: Ended | None = None) -> Diagnosis:
         on_device = self._typical.has_device
         host, ranks = self._typical.by_rank(False), self._typical.by_rank(on_device)
         evidence = Evidence(
@@ -103,7 +114,17 @@ class Diagnoser:
         if on_device and evidence.samples >= LEAST_STEPS:
             self._divide_as_on_device(parts, spans, evidence)
         ranks = ranks if len(ranks) > 1 else {}
-        return Diagnosis(wall_s, self._overhead_s(), parts, spans, ranks, judge(evidence))
+        speed = judge(evidence, Spent(wall_s, parts[DATA]))
+        verdict = amended(speed, self._meters, ended, self._has_company)
+        return Diagnosis(
+            wall_s, self._overhead_s(), self._step_s(evidence), parts, spans, ranks, verdict
+        )
+
+    def _step_s(self, evidence: Evidence) -> float | None:
+        """As the verdict has it. With too few steps to leave out a warm-up, their mean."""
+        if evidence.samples >= LEAST_STEPS:
+            return step_s_of(middle(evidence.ranks))
+        return self._meters.total("time/train/step") / evidence.steps if evidence.steps else None
 
     def _parts(self, wall_s: float) -> dict[str, float]:
         breaks = {
@@ -134,7 +155,7 @@ class Diagnoser:
     ) -> None:
         """The device's steps are a sample, so they give shares of the host's total."""
         usual = middle(evidence.ranks)
-        if step_s := usual[DATA] + usual[MODEL]:
+        if step_s := step_s_of(usual):
             steps = (parts[DATA] + parts[MODEL]) / step_s
             parts[DATA], parts[MODEL] = steps * usual[DATA], steps * usual[MODEL]
             for name in spans:
