@@ -12,7 +12,7 @@ from evbus.sinks._trackers.base import Tracker
 from evbus.sinks._trackers.wandb_client import WandBClient
 
 _EVERY_S: Final = 0.1  # 600 rows a minute, of the 1,000 that W&B advises
-_DOUBT_S: Final = 30.0  # the SDK sends every fifteen seconds
+_DOUBT_S: Final = 30.0  # its service sends in batches, and exits at once when the SDK has gone
 
 
 class WandB(Tracker):
