@@ -142,6 +142,7 @@ MEMBERS = {
 }
 FLAGS = {
     "demo": "directory --epochs",
+    "ls": "directories -s --sort -r --reverse -w --where --json -n --names",
     "show": "directory -f --follow --json --attempt -n --names",
     "compare": "a b --fail-slower -n --names",
     "report": "directory -o --output --attempt",
