@@ -33,7 +33,15 @@ def git() -> dict[str, Any] | None:
 def _git(folder: Path) -> dict[str, Any] | None:
     if not any((each / ".git").exists() for each in (folder, *folder.parents)):
         return None
-    command = ["git", "--no-optional-locks", "-c", "core.fsmonitor=false", "-C", folder, *_STATUS]
+    command = [
+        "git",
+        "--no-optional-locks",
+        "-c",
+        "core.fsmonitor=false",
+        "-C",
+        str(folder),
+        *_STATUS,
+    ]
     nothing = subprocess.DEVNULL
     with descriptors.no_fork():
         child = subprocess.Popen(command, stdin=nothing, stdout=subprocess.PIPE, stderr=nothing)
