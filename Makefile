@@ -19,7 +19,7 @@ PYTEST := $(BIN)/pytest -n 3 --dist loadfile
 # The tests that also run on the source as it is.
 CORE := steps events values meters timing passes late_points names random_programs contexts
 
-.PHONY: demo compile test test-pure test-frameworks test-gpu test-pythons lint bench bench-gpu
+.PHONY: demo compile test test-pure test-frameworks test-gpu test-pythons test-versions lint bench bench-gpu
 
 demo: $(BUILT)
 	$(BIN)/evbus demo
@@ -40,6 +40,9 @@ test-gpu: $(BUILT)
 
 test-pythons: $(INSTALLED)
 	.ci/pythons 3.10 3.12 3.13
+
+test-versions:
+	TESTS="$(CORE:%=tests/test_%.py) tests/test_compile.py tests/test_ranks.py" .ci/versions $(VERSIONS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

@@ -7,6 +7,7 @@ is slow.
 import argparse
 import multiprocessing
 import os
+import resource
 import subprocess
 import sys
 import time
@@ -32,6 +33,18 @@ _FLAT_MB = 10
 _LINEAR = 2  # how much more a step may cost to read in a record ten times as long
 _READS = 3
 _SHOW_S = 1.0  # on the shorter record
+_PARSE = "import orjson, sys\nfor line in open(sys.argv[1], 'rb'): orjson.loads(line)"
+_RESUME = """
+import sys, evbus
+from benchmarks import values
+directory, steps, times = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+rows = values.pool()
+for _ in range(times):
+    with evbus.Run(directory) as run:
+        for step in range(steps - 99, steps + 1):
+            run.log(rows[step % len(rows)], step)
+    assert not run.stats()["dropped"]
+"""
 
 
 @dataclass(frozen=True)
@@ -39,10 +52,17 @@ class Sizes:
     flood_steps: int
     name_steps: int
     read_steps: int  # and a tenth of it
+    resumes: int
+    wide_steps: int
+    wide_names: int = 5_000
 
 
-FULL = Sizes(flood_steps=5_000_000, name_steps=500_000, read_steps=1_000_000)
-QUICK = Sizes(flood_steps=200_000, name_steps=100_000, read_steps=100_000)
+FULL = Sizes(
+    flood_steps=5_000_000, name_steps=500_000, read_steps=1_000_000, resumes=200, wide_steps=2_000
+)
+QUICK = Sizes(
+    flood_steps=200_000, name_steps=100_000, read_steps=100_000, resumes=20, wide_steps=100
+)
 
 
 class Line(NamedTuple):
@@ -62,6 +82,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     checks = {
         f"A loop that only logs, {sizes.flood_steps:,} steps": _flood,
         f"A new name each step, {sizes.name_steps:,} steps": _names,
+        f"A resume that trains over 100 steps, start-up included (best of {_READS})": _resuming,
+        f"{sizes.wide_names:,} names at {sizes.wide_steps:,} steps, start-up included": _wide,
         f"evbus.read, with every series built (best of {_READS})": _reading,
         f"evbus show, ten metrics and three spans, start-up included (best of {_READS})": _showing,
     }
@@ -119,6 +141,49 @@ def _names(scratch: Path, sizes: Sizes) -> Iterator[Line]:
     yield Line(
         "added in the second half, MB", f"{growth:.1f}", f"under {_FLAT_MB}", growth < _FLAT_MB
     )
+
+
+def _resuming(scratch: Path, sizes: Sizes) -> Iterator[Line]:
+    def resume(directory: Path, steps: int, times: int = 1) -> float:
+        return _cpu_of("-c", _RESUME, directory, steps, times)
+
+    costs, short = [], sizes.read_steps // 100
+    for steps, resumes in (short, 0), (sizes.read_steps, 0), (short, sizes.resumes):
+        directory = scratch / f"run-{steps}-{resumes}"
+        _in_fresh_process(_log, directory, steps)
+        resume(directory, steps, resumes)
+        costs.append(min(resume(directory, steps) for _ in range(_READS)))
+        title = f"after {steps:,} steps" + f" and {resumes} resumes" * bool(resumes)
+        ratio = costs[-1] / costs[0]
+        limit = f"under {_LINEAR}x" * (len(costs) > 1)
+        yield Line(title, f"{costs[-1]:.2f} s of CPU, {ratio:.2f}x", limit, ratio < _LINEAR)
+
+
+def _wide(scratch: Path, sizes: Sizes) -> Iterator[Line]:
+    directory = scratch / "run"
+    names = [f"block{number // 10}/norm{number % 10}" for number in range(sizes.wide_names)]
+    with evbus.Run(directory, sinks=[]) as run:
+        for step in range(1, sizes.wide_steps + 1):
+            run.log({name: (step + at) / 7 for at, name in enumerate(names)}, step)
+    one = (
+        f"import evbus, sys; assert len(evbus.read(sys.argv[1])['{names[0]}']) == int(sys.argv[2])"
+    )
+    floor_s = _cpu_of("-c", _PARSE, directory / "metrics.jsonl")
+    yield Line("orjson parsing each line", f"{floor_s:.2f} s of CPU")
+    for title, command in {
+        "reading one series": ("-c", one, directory, sizes.wide_steps),
+        "evbus show": ("-m", "evbus", "show", directory),
+        "evbus report": ("-m", "evbus", "report", directory, "-o", scratch / "report.html"),
+    }.items():
+        seconds = _cpu_of(*command)
+        yield Line(title, f"{seconds:.2f} s of CPU, {seconds / floor_s:.1f}x")
+
+
+def _cpu_of(*arguments: object) -> float:
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, check=True)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
 
 def _reading(scratch: Path, sizes: Sizes) -> Iterator[Line]:

@@ -2,6 +2,8 @@
 
 import json
 import math
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -130,3 +132,24 @@ def test_alerts_are_kept(run, tmp_path):
     run.publish(alert)
     run.close()
     assert evbus.read(tmp_path).alerts == [alert]
+
+
+def test_a_tensorboard_that_cannot_be_imported_costs_one_alert(tmp_path):
+    (tmp_path / "tensorboard.py").write_text("raise RuntimeError('gencode 6.33 runtime 6.32')")
+    (tmp_path / "train.py").write_text(
+        "import evbus\n"
+        "with evbus.Run('run') as run:\n"
+        "    for step in range(1, 4):\n"
+        "        run.log({'loss': step}, step)\n"
+        "        run.print('a note')\n"
+        "        run.flush()\n"
+    )
+    done = subprocess.run(
+        [sys.executable, "train.py"], cwd=tmp_path, capture_output=True, text=True
+    )
+    history = evbus.read(tmp_path / "run")
+    assert (done.returncode, history.status, history["loss"].values) == (0, "finished", [1, 2, 3])
+    (alert,) = history.alerts
+    assert "pip install -U tensorboard" in alert.text
+    assert "gencode 6.33" in alert.text
+    assert done.stderr.count("evbus [") == 1

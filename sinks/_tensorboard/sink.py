@@ -15,16 +15,21 @@ class TensorBoard(Sink):
     """Scalars, media and the config, as event files in the run's `tensorboard/`."""
 
     def __init__(self) -> None:
-        # Loaded here: `import evbus` stays light, and no import runs beside the training loop.
-        from evbus.sinks._tensorboard.folder import Folder
-
-        self._new_folder = Folder
         self._folder: Folder | None = None
+        self._new_folder: type[Folder] | None = None
+        self._fault: Exception | None = None
+        # Loaded here: `import evbus` stays light, and no import runs beside the training loop.
+        try:
+            from evbus.sinks._tensorboard import folder
+        except Exception as error:  # such as protobuf's VersionError
+            self._fault = error
+        else:
+            self._new_folder = folder.Folder
 
     def open(self, info: RunInfo) -> None:
         self._folder = None
-        info.extra_notes.add("flush")
-        if info.directory is not None:
+        info.extra_notes.add("tick" if self._fault else "flush")
+        if info.directory is not None and self._new_folder:
             self._folder = self._new_folder(info.directory, info.config, info.attempt)
 
     def write(self, rows: Sequence[Row]) -> None:
@@ -32,6 +37,13 @@ class TensorBoard(Sink):
             self._folder.write(rows)
 
     def note(self, note: Note) -> None:
+        if fault := self._fault:  # said here, and once: an `open` that raises is tried again
+            self._fault = None
+            raise ImportError(
+                "no event files are written, as tensorboard cannot be imported; run `pip install "
+                "-U tensorboard protobuf`, and make them later with `evbus export --to "
+                f"tensorboard`. The cause is {type(fault).__name__}: {fault}"
+            )
         if self._folder is None:
             return
         if note.kind == "config":
