@@ -119,7 +119,7 @@ ITEMS = {
 
 
 @pytest.mark.parametrize("item", ITEMS.values(), ids=ITEMS)
-def test_the_size_is_the_first_tensors_leading_dimension(run, clock, points, item):
+def test_without_a_loader_the_size_is_the_first_tensors_leading_dimension(run, clock, points, item):
     for _ in run.steps([item]):
         clock.sleep(1)
     assert points(run)["rate/train/samples"] == {1: 5}

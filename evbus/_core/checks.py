@@ -27,7 +27,7 @@ def _as_int(value: Any) -> int:
         raise TypeError
     if isinstance(number, numbers.Number) and number == (floor := math.floor(number)):  # type: ignore[call-overload]
         return int(floor)
-    return operator.index(number)  # type: ignore[arg-type]
+    return operator.index(number)
 
 
 def optional_whole(argument: str, value: object, *, least: int) -> int | None:

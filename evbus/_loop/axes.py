@@ -23,6 +23,8 @@ class Axes:
     def note_far_step(self, own: int, named: int) -> None:
         """A `log` call at the step `own` has named one that is far from it."""
         last_own, last_named = self._last
+        if named == last_named and not self._advances:  # the counter has yet to start
+            self._first = own, named
         if self._has_warned or own == last_own or named == last_named:
             return
         self._last = own, named

@@ -1,18 +1,22 @@
 cimport cython
 from evbus._loop.loop cimport Loop, Scope, current, own_scope
 from evbus._loop.state cimport RunState
-from evbus._values.sizes cimport leading_dimension
+from evbus._values.sizes cimport Sizer
 
 cdef double _UNKNOWN
+cdef object _END
 
 @cython.final
 cdef class Iteration:
     cdef readonly Loop loop
     cdef RunState _state
+    cdef Sizer _sizer
     cdef object _split, _stride, _size, _total, _items, _ahead
     cdef long long _accumulate, _length, _position, _left_in_step
     cdef _begin(self, Loop loop, item)
+    @cython.locals(loop=Loop)
     cdef Loop _open(self)
+    cdef list _fetch(self)
 
 cpdef Loop loop_for_batch(RunState state, split, long long stride)
 cpdef end_batch(Loop loop, original=*)

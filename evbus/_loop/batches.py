@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, Final
@@ -10,13 +9,14 @@ from typing import Any, Final
 from evbus._core import checks
 from evbus._loop.loop import Loop, Scope, current, own_scope
 from evbus._loop.state import RunState
-from evbus._values.sizes import leading_dimension
+from evbus._values.sizes import Sizer
 
 _UNKNOWN: Final = math.nan  # as a batch's size
+_END: Final = object()
 
 
 class Iteration:
-    """One run through the source of `steps()`."""
+    """One run through the source of `steps()`. It is given a `length` only if that is exact."""
 
     def __init__(
         self,
@@ -35,18 +35,20 @@ class Iteration:
         self._size = size
         self._length = -1 if length is None else length
         self._total = total
+        self._sizer: Sizer | None = None
         self._position = self._left_in_step = 0
         self._items: Iterator[Any] = iter(())
         self._ahead: list[Any] | None = None  # the next item, or none, once `is_boundary` looked
 
     def over(self, source: Any, on_start: Callable[[Iteration], None]) -> Iterator[Any]:
+        if self._size is None:
+            self._sizer = Sizer(source)
         loop = self._open()
         self.loop = loop
         on_start(self)
         try:
             loop.fetch()
-            self._items = iter(source)
-            for item in self._items if self._accumulate == 1 else self._with_lookahead():
+            for item in source if self._accumulate == 1 else self._with_lookahead(source):
                 self._begin(loop, item)
                 yield item
                 if loop.is_closed:  # the loop around this pass moved on, and it is taken up again
@@ -59,9 +61,9 @@ class Iteration:
             loop.close(True)
 
     def is_boundary(self) -> bool:
-        if self._left_in_step and self._length < 0 and self._ahead is None:
+        if self._left_in_step and self._length < self._position and self._ahead is None:
             began = self.loop.timeline.training_time()
-            self._ahead = list(itertools.islice(self._items, 1))
+            self._ahead = self._fetch()
             self.loop.count_as_data(self.loop.timeline.training_time() - began)
             if not self._ahead:
                 self._left_in_step = 0
@@ -74,8 +76,9 @@ class Iteration:
         self.loop = loop  # only now, as a pass that is taken up again may have no batch left
         size = self._size
         if size is None:
-            size = leading_dimension(item)
-        elif type(size) is not int:
+            loop.begin(loop.size_of(item))
+            return
+        if type(size) is not int:
             size = checks.optional_whole("size(item)", size(item), least=0)  # type: ignore[operator]
         loop.begin(_UNKNOWN if size is None else size)
 
@@ -83,14 +86,21 @@ class Iteration:
         total = self._total
         if total is not None and self._split == "train":
             total = -(-total // self._accumulate) * self._stride
-        return Loop(own_scope(self._state), self._split, total, True, self._stride)
+        loop = Loop(own_scope(self._state), self._split, total, True, self._stride)
+        loop.sizer = self._sizer
+        loop.pools_batches |= self._accumulate > 1
+        return loop
 
-    def _with_lookahead(self) -> Iterator[Any]:
-        for item in self._items:
-            yield item
-            while self._ahead:
-                item, self._ahead = self._ahead[0], None
-                yield item
+    def _with_lookahead(self, source: Any) -> Iterator[Any]:
+        """Some loaders start again at a second `iter()`, or at a `next()` after their end."""
+        self._items = iter(source)
+        while fetched := self._fetch() if self._ahead is None else self._ahead:
+            self._ahead = None
+            yield fetched.pop()
+
+    def _fetch(self) -> list[Any]:
+        item = next(self._items, _END)
+        return [] if item is _END else [item]
 
 
 def loop_for_batch(state: RunState, split: str, stride: int) -> Loop:

@@ -3,9 +3,11 @@ from cpython.contextvars cimport get_value
 from evbus._bus.compact cimport BatchEnded, Compact, Logged, LoopInfo, StepBegan, stamp
 from evbus._loop.state cimport RunState, Timeline
 from evbus._values.names cimport Prefix
+from evbus._values.sizes cimport Sizer
 
 cdef object _last_scope
 cdef long long _NEAR_STEPS
+cdef double _UNKNOWN
 
 cdef class Loop
 
@@ -16,9 +18,9 @@ cdef class Scope:
     cdef readonly Prefix prefix
     cdef readonly LoopInfo in_pass, result_of
     cdef readonly double weight
-    cdef readonly bint is_entered
+    cdef readonly bint is_entered, may_evaluate
     cdef public bint awaits_weight
-    cdef readonly object timer
+    cdef readonly object timer, size_doubt
     cdef public dict other_runs
     cdef readonly list held_spans
     cdef public Loop open_pass, training
@@ -27,13 +29,18 @@ cdef class Scope:
 
 cdef class Loop(Scope):
     cdef readonly LoopInfo info
-    cdef readonly bint is_timed, is_closed, in_batch, in_step, names_other_steps
+    cdef readonly bint is_timed, is_closed, in_batch, in_step, names_other_steps, has_weighed_in_doubt
+    cdef public bint pools_batches
     cdef public double size
+    cdef public Sizer sizer
     cdef double _began, _mark, _data_s, _moved_s
     cdef long long _batches
     cdef list _held
     @cython.locals(behind=cython.longlong, stride=cython.longlong)
     cdef place(self, Logged event, long long step)
+    cpdef look_at_gradients(self)
+    @cython.locals(size=cython.longlong)
+    cpdef double size_of(self, batch) except? -1
     cpdef enter(self)
     @cython.locals(last=Scope, scope=Scope)
     cpdef leave(self)

@@ -13,12 +13,13 @@ from typing import Any, Final
 from evbus._bus.compact import BatchEnded, Compact, Logged, LoopInfo, StepBegan, stamp
 from evbus._bus.internal import Break, LoopEnded, LoopStarted
 from evbus._core.warn import warn
-from evbus._loop import backward, compiling
+from evbus._loop import backward, compiling, gradients
 from evbus._loop.device_times import timer_for
 from evbus._loop.state import RunState, Timeline
 from evbus._values import rules
 from evbus._values.names import Prefix
 from evbus._values.points import Column
+from evbus._values.sizes import Sizer
 
 try:
     import cython
@@ -31,6 +32,7 @@ if not cython.compiled:  # compiled code gets this from the .pxd, with no Python
 _MANY_BATCHES: Final = 500
 _MAX_SPLITS: Final = 1_000
 _NEAR_STEPS: Final = 8
+_UNKNOWN: Final = math.nan  # as a batch's size
 
 # Between ranks the longest time counts, and samples add up.
 _DURATION: Final = rules.rule("mean", "max", "duration")
@@ -109,6 +111,8 @@ class Scope:
         self.result_of: LoopInfo | None = None
         self.weight = 1.0
         self.awaits_weight = False
+        self.size_doubt: str | None = None  # why `weight` may be wrong
+        self.may_evaluate = False  # a `train` loop, that is an evaluation if gradients are off
         self.timer: Any = None  # a `LoopTimer`, once a device is in use
         self.held_spans: list[Compact] | None = None  # a list while the loader runs
         # Loops that began here, and that outlast a single batch.
@@ -139,6 +143,14 @@ class Scope:
         """End a pass that `batch()` began here. One that is entered belongs to another task."""
         if self.open_pass is not None and not self.open_pass.is_entered:
             self.open_pass.close()
+
+    def prefix_by_gradients(self, prefix: Prefix) -> Prefix:
+        """For a call in a loop that `may_evaluate`."""
+        is_evaluating = prefix.split == "train" and gradients.are_off()
+        return self.state.names.without_gradients if is_evaluating else prefix
+
+    def weigh_in_doubt(self) -> None:
+        """A mean has taken a doubtful size as its weight. Only loops have sizes."""
 
     def count_as_data(self, seconds: float) -> None:
         """Outside a batch, all time is waiting for data already."""
@@ -179,8 +191,11 @@ class Loop(Scope):
             info.model_time = self._column("time", "model", _DURATION)
             info.step_time = self._column("time", "step", _STEP_TIME)
             info.samples = self._column("rate", "samples", _RATE)
-        self.size = math.nan
-        self.names_other_steps = False
+        self.size = _UNKNOWN
+        self.sizer: Sizer | None = None
+        self.names_other_steps = self.has_weighed_in_doubt = False
+        self.pools_batches = not drives  # several become one point, so their weights matter
+        self.look_at_gradients()
         self.is_closed = self.in_batch = self.in_step = False
         self._began = self._mark = info.began - self.timeline.breaks_s  # in training time
         self._data_s = self._moved_s = 0.0
@@ -196,6 +211,35 @@ class Loop(Scope):
             self.timer = self.parent.timer
         elif self.timer is None and not self.is_closed:
             self.timer = timer_for(self.timeline, self.info, self.in_batch)
+
+    def look_at_gradients(self) -> None:
+        """Training that never has them, such as an evolution strategy, is no evaluation."""
+        if self.info.drives and not gradients.are_off():
+            self.state.has_trained, self.may_evaluate = True, False
+        else:
+            self.may_evaluate = self.state.has_trained and not self.info.is_pass
+
+    def size_of(self, batch: object) -> float:
+        """Of the loop's next batch. NaN if it is not known."""
+        if self.sizer is None:
+            self.sizer = Sizer()
+        size = self.sizer.size_of(batch)
+        self.size_doubt = self.sizer.doubt
+        return _UNKNOWN if size < 0 else float(size)
+
+    def weigh_in_doubt(self) -> None:
+        self.has_weighed_in_doubt = True
+        if self.pools_batches:
+            self.warn_of_sizes()
+
+    def warn_of_sizes(self) -> None:
+        if not self.state.has_doubted_sizes:
+            self.state.has_doubted_sizes = True
+            warn(
+                f"the size of a {self.info.split!r} batch is not certain ({self.size_doubt}), so "
+                "means over its batches may be weighted wrongly; pass size= to steps(), such as "
+                "size=len, or n= to log()"
+            )
 
     def place(self, event: Logged, step: int) -> None:
         if step < 0 or step == event.step:

@@ -56,9 +56,13 @@ class Recorder:
         event = self._new_event(scope)
         rule = _MEAN if across is None and reduce is _MEAN.reduce else parse(reduce, across)
         prefix = scope.prefix if split is None else self._prefix(split)
+        if scope.may_evaluate:
+            prefix = scope.prefix_by_gradients(prefix)
         weight = None if n is None else scalars.weight(n, True)
         event.weight = scope.weight if weight is None else weight if type(weight) is float else 1.0
         event.awaits_weight = n is None and scope.awaits_weight
+        if scope.size_doubt is not None and n is None and rule.is_mean:
+            scope.weigh_in_doubt()
         event.original = original
         rest = self._capture(event, values, prefix, rule, False)
         scope.place(event, -1 if step is None else _whole("step", step))
@@ -68,7 +72,8 @@ class Recorder:
         scope = current(self._state)
         event = self._new_event(scope)
         rule = parse("sum", across)
-        self._publish(scope, event, self._capture(event, values, scope.prefix, rule, True), None)
+        prefix = scope.prefix_by_gradients(scope.prefix) if scope.may_evaluate else scope.prefix
+        self._publish(scope, event, self._capture(event, values, prefix, rule, True), None)
 
     def span(self, name: Any) -> Span:
         span = self._spans.get(name) if type(name) is str else None

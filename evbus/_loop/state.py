@@ -45,6 +45,8 @@ class RunState:
         self.lost_values = 0  # that never arrived from a device
         self.merges_all_ranks = False  # so the parts of a DTensor add up to the whole
         self.look_for_ranks: Callable[[], None] = lambda: None
+        self.has_trained = False  # a training loop has begun with gradients on
+        self.has_doubted_sizes = False
         self._reasons: set[str] = set()
         self._sets = 0
         self._done = 0  # where driving starts from, whatever bare logs have counted to

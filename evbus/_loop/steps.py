@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 from evbus._bus.compact import LoopInfo
@@ -14,6 +14,8 @@ from evbus._loop.compiling import not_traced
 from evbus._loop.loop import Loop
 from evbus._loop.state import RunState
 from evbus._loop.wrapping import wrap
+from evbus._values.loaders import has_exact_length
+from evbus._values.loaders import length as length
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -54,6 +56,8 @@ class Steps(Generic[T]):
     def __iter__(self) -> Iterator[T]:
         count = length(self._source)
         total = count if self._total is None else self._total
+        if self._accumulate == 1 or not has_exact_length(self._source):
+            count = None  # only `is_boundary` needs it
         iteration = Iteration(
             self._state(), self._split, self._accumulate, self._stride, self._size, count, total
         )
@@ -66,7 +70,7 @@ class Steps(Generic[T]):
     def is_boundary(self) -> bool:
         """True on the last batch of a step.
 
-        For a source with no length, asking in mid-step fetches the next item early.
+        Unless the source's length is certain, asking in mid-step fetches the next item early.
         """
         return self._latest is None or self._latest.is_boundary()
 
@@ -80,6 +84,8 @@ class Steps(Generic[T]):
         timeout_s = checks.seconds("timeout_s", timeout_s)
         loop = self._latest.loop
         result = self._results(loop.info, local, timeout_s)
+        if loop.has_weighed_in_doubt:
+            loop.warn_of_sizes()
         if loop.names_other_steps and not result:
             warn(
                 "result() is empty, since it leaves out values that were logged for another step "
@@ -95,13 +101,6 @@ class Steps(Generic[T]):
 class SizedSteps(Steps[T]):
     def __len__(self) -> int:
         return len(self._source)  # type: ignore[arg-type]
-
-
-def length(source: object) -> int | None:
-    try:
-        return len(source) if isinstance(source, Sized) else None
-    except (TypeError, NotImplementedError, OverflowError):  # a loader over an endless dataset
-        return None
 
 
 class Batch:
@@ -120,6 +119,7 @@ class Batch:
 
     def __enter__(self) -> None:
         loop = loop_for_batch(self._state(), self._split, self._stride)
+        loop.look_at_gradients()
         loop.begin(math.nan if self._size is None else self._size)
         self._loops.append(loop)
 

@@ -50,6 +50,9 @@ class Names:
         self._media: set[str] = set()  # apart, so that they never use up the scalars' names
         self._prefixes: dict[str | None, Prefix] = {}
         self._warned: set[object] = set()
+        # It gives the names that `train` does, but to what may be an evaluation over that split.
+        self.without_gradients = Prefix(self, "train")
+        self._trained_without: dict[Series, bool] = {}  # gradients, when it was first logged
         self.add(ETA)
 
     def prefix(self, split: str | None) -> Prefix:
@@ -77,6 +80,18 @@ class Names:
             _check_room(name, len(self._media))
             self._media.add(name)
         return name
+
+    def note_training(self, series: Series, prefix: Prefix) -> None:
+        """A `train` name is new to `prefix`. One that comes with and without gradients is mixed."""
+        is_without = prefix is self.without_gradients
+        is_mixed = self._trained_without.setdefault(series, is_without) != is_without
+        if is_mixed and self.without_gradients not in self._warned:
+            self._warned.add(self.without_gradients)
+            warn(
+                f"{series.name!r} is logged by training and also by a 'train' loop with gradients "
+                "off, so their values are mixed; for an evaluation over training data, pass a "
+                "split of its own, such as split='train_eval'"
+            )
 
     def reject(self, key: object, error: Exception) -> None:
         """Count a value that cannot be logged, and warn once for its key. Raises if strict."""
@@ -148,6 +163,8 @@ class Prefix:
         if series is None:
             try:
                 series = self._values[key] = self._names.admit(self._full_name(key))
+                if self.split == "train":
+                    self._names.note_training(series, self)
             except scalars.NotScalar as error:
                 self._names.reject(key, error)
         return series

@@ -1,0 +1,70 @@
+"""What the source of `steps()` knows of its length and its batches. Nothing here iterates it."""
+
+from __future__ import annotations
+
+from collections.abc import Sized
+from typing import Any, Final
+
+_EXACT_PACKAGES: Final = ("builtins", "collections", "numpy", "torch", "torchdata", "accelerate")
+_ASKED: Final = "_IterableDataset_len_called"
+
+
+def length(source: Any) -> int | None:
+    if not isinstance(source, Sized):
+        return None
+    # Once it was asked, a `DataLoader` warns of each batch beyond its dataset's length.
+    was_never_asked = getattr(source, _ASKED, 0) is None
+    try:
+        return len(source)
+    except (TypeError, ValueError, NotImplementedError, OverflowError):  # as for an endless dataset
+        return None
+    finally:
+        if was_never_asked and _ASKED in getattr(source, "__dict__", ()):
+            setattr(source, _ASKED, None)
+
+
+def has_exact_length(source: Any) -> bool:
+    """True for a list or the like, and for a stock loader that indexes its dataset.
+
+    The length of a stream or of a user's own sampler is often an estimate.
+    """
+    source = _inside_bar(source)
+    if not hasattr(source, "sampler"):
+        return _is_stock(source) and hasattr(source, "__getitem__") and not _is_stream(source)
+    dataset = getattr(source, "dataset", None)
+    samplers = [source.sampler, getattr(source, "batch_sampler", None)]
+    samplers.append(getattr(samplers[1], "sampler", None))
+    return all(map(_is_stock, [source, *samplers])) and not _is_stream(dataset)
+
+
+def batching(source: Any) -> tuple[int, int]:
+    """The size of a full batch, or 0; and the number of samples to be batched, or -1."""
+    source = _inside_bar(source)
+    try:
+        batcher = getattr(source, "batch_sampler", None)
+        size = getattr(source, "batch_size", None) or getattr(batcher, "batch_size", None)
+    except Exception:  # a property of the user's own
+        return 0, -1
+    if type(size) is not int or size < 1:
+        return 0, -1
+    # accelerate may share out the batches among the ranks afterwards.
+    if _package(batcher) != "torch" or _package(source) == "accelerate":
+        return size, -1
+    samples = length(getattr(batcher, "sampler", None)) if has_exact_length(source) else None
+    return size, -1 if samples is None else samples
+
+
+def _inside_bar(source: Any) -> Any:
+    return getattr(source, "iterable", source) if _package(source) == "tqdm" else source
+
+
+def _package(thing: object) -> str:
+    return str(type(thing).__module__).partition(".")[0]
+
+
+def _is_stock(thing: object) -> bool:
+    return _package(thing) in _EXACT_PACKAGES
+
+
+def _is_stream(dataset: object) -> bool:
+    return any(kind.__name__ == "IterableDataset" for kind in type(dataset).__mro__)

@@ -1,0 +1,218 @@
+"""The size of a batch, for what collate functions really give: the right one, or one warning."""
+
+import collections
+import dataclasses
+import io
+import types
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.utils.rnn import pack_sequence, pad_sequence
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
+from tqdm import tqdm
+
+import evbus
+
+CLIPS = [torch.zeros(frames, 6) for frames in (7, 5, 9, 8, 10, 11, 12, 13, 14)]
+SIZES = [4, 4, 1]
+Pair = collections.namedtuple("Pair", "x y")
+Fields = dataclasses.make_dataclass("Fields", ["x", "y"])
+
+
+def labels(clips):
+    return torch.zeros(len(clips), dtype=torch.long)
+
+
+def padded(clips):
+    return pad_sequence(clips, batch_first=True)
+
+
+def images(clips):
+    return [torch.zeros(3, len(clip), 2 * len(clip)) for clip in clips]
+
+
+def targets(clips):
+    return [{"boxes": torch.zeros(len(clip), 4)} for clip in clips]
+
+
+# Each of these shows its size by itself.
+CLEAR = {
+    "stacked": lambda c: (padded(c), labels(c)),
+    "list of two alike": lambda c: [padded(c), padded(c)],
+    "namedtuple": lambda c: Pair(padded(c), padded(c)),
+    "dataclass": lambda c: Fields(padded(c), labels(c)),
+    "unstacked": list,
+    "unstacked arrays": lambda c: [clip.numpy() for clip in c],
+    "unstacked in a dict": lambda c: {"audio": list(c), "text": ["a"] * len(c)},
+    "pairs": lambda c: [(clip, 0) for clip in c],
+    "dicts": lambda c: [{"image": image, "id": 1} for image in images(c)],
+    "detection": lambda c: (tuple(images(c)), tuple(targets(c))),
+    "views": lambda c: [[padded(c)] * 6, labels(c)],
+    "texts": lambda c: ["text"] * len(c),
+    "token lists": lambda c: {"ids": [[0] * len(clip) for clip in c]},
+    "with a shape": lambda c: {"shape": (224, 224), "x": padded(c)},
+    "packed": lambda c: pack_sequence(c, enforce_sorted=False),
+    "jagged": lambda c: torch.nested.nested_tensor(c, layout=torch.jagged),
+    "padding-free": lambda c: {"ids": torch.cat(c)[None], "cu_seqlens": torch.zeros(len(c) + 1)},
+    "graphs": lambda c: types.SimpleNamespace(x=torch.cat(c), num_graphs=len(c)),
+    "graphs in a tuple": lambda c: (torch.cat(c), types.SimpleNamespace(batch_size=len(c))),
+    "fairseq": lambda c: {"tokens": pad_sequence(c), "nsentences": len(c)},
+}
+# These need the loader.
+UNCLEAR = {
+    "time first": lambda c: (pad_sequence(c), labels(c)),
+    "time first and fixed": lambda c: (torch.zeros(20, len(c)), labels(c)),
+    "concatenated": lambda c: {"points": torch.cat(c), "labels": labels(c)},
+    "unstacked images": images,
+    "unstacked and equal": lambda c: [torch.zeros(20, 6) for _ in c],
+    "equal in a dict": lambda c: {"x": [torch.zeros(20, 6) for _ in c]},
+    "tuple of samples": tuple,
+    "tuple of texts": lambda c: ("text",) * len(c),
+    "own class": lambda c: types.SimpleNamespace(x=padded(c)),
+}
+ALL = {**CLEAR, **UNCLEAR}
+
+
+def each(collates):
+    return pytest.mark.parametrize("collate", collates.values(), ids=collates)
+
+
+def loader(collate, **arguments):
+    return DataLoader(CLIPS, batch_size=4, collate_fn=collate, **arguments)
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(CLIPS)
+
+
+def sizes(run, source, **arguments):
+    found = []
+    run.on(evbus.BatchEnd)(lambda event: found.append(event.size))
+    for _ in run.steps(source, split="val", **arguments):
+        run.log({"loss": 1.0})
+    run.flush()
+    return found
+
+
+def warns_once(run, source):
+    with pytest.warns(RuntimeWarning, match="'val' batch is not certain.*size=") as caught:
+        found = sizes(run, source)
+    assert [each.filename for each in caught] == [__file__]
+    return found
+
+
+@each(ALL)
+def test_a_loader_gives_the_size_of_any_batch(run, collate):
+    assert sizes(run, loader(collate)) == SIZES
+
+
+@each({name: ALL[name] for name in ALL if name != "own class"})
+def test_a_loader_over_a_stream_shows_where_the_size_is(run, collate):
+    assert sizes(run, DataLoader(Stream(), batch_size=4, collate_fn=collate)) == SIZES
+
+
+@each(CLEAR)
+def test_most_batches_need_no_loader(run, collate):
+    assert sizes(run, iter(loader(collate))) == SIZES
+
+
+@each(UNCLEAR)
+def test_the_others_warn_once(run, collate):
+    warns_once(run, list(loader(collate)) * 2)
+
+
+@each({name: CLEAR[name] for name in ("stacked", "unstacked", "graphs", "list of two alike")})
+def test_sizes_that_change_at_every_batch(run, collate):
+    counts = [3, 1, 2, 5, 2, 2, 9, 1]
+    batches = DataLoader(CLIPS, batch_sampler=[range(n) for n in counts], collate_fn=collate)
+    assert sizes(run, batches) == counts
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        (loader(pad_sequence), SIZES),
+        (loader(lambda _: object()), SIZES),
+        (loader(list, drop_last=True), [4, 4]),
+        (loader(list, sampler=range(6)), [4, 2]),
+        (
+            DataLoader(CLIPS, batch_sampler=BatchSampler(range(9), 4, False), collate_fn=tuple),
+            SIZES,
+        ),
+        (tqdm(loader(images), file=io.StringIO(), disable=True), SIZES),
+        (loader(lambda c: padded([clip for clip in c if len(clip) != 11])), [4, 3, 1]),
+        (DataLoader(np.zeros((9, 4)), batch_size=4), SIZES),
+        (DataLoader(Stream(), 6, collate_fn=lambda c: default_collate([x[0] for x in c])), [6, 3]),
+    ],
+    ids=lambda case: str(case) if isinstance(case, list) else type(case).__name__,
+)
+def test_what_the_loader_knows(run, source, expected):
+    assert sizes(run, source) == expected
+
+
+def test_a_batch_that_contradicts_its_loader_warns(run):
+    assert warns_once(run, loader(torch.cat)) == SIZES
+
+
+def test_a_batch_that_the_dataset_made_keeps_its_size(run):
+    batches = [torch.zeros(5, 2), torch.zeros(3, 2)]
+    assert warns_once(run, DataLoader(batches, collate_fn=lambda one: one[0])) == [5, 3]
+
+
+def test_an_opaque_batch_from_a_stream_may_be_short(run):
+    warns_once(run, DataLoader(Stream(), batch_size=4, collate_fn=lambda _: object()))
+
+
+def test_batches_of_several_layouts_in_one_loop(run):
+    batches = [{"a": torch.zeros(2)}, {"b": torch.zeros(3)}, None, (torch.zeros(4), 1), {"a": 1}]
+    assert sizes(run, batches) == [2, 3, None, 4, None]
+
+
+@pytest.mark.parametrize("kind", [dict, collections.UserDict, lambda x: (x, None)])
+def test_a_batch_with_nothing_left_in_it_hides_no_later_size(run, kind):
+    assert sizes(run, [kind(x=None), kind(x=torch.zeros(3))]) == [None, 3]
+
+
+def test_a_batch_size_over_all_ranks_is_not_taken_for_the_features(run):
+    class Shard(list):
+        batch_size = 8
+
+    assert sizes(run, Shard((torch.zeros(n, 8), torch.zeros(n)) for n in (4, 1))) == [4, 1]
+
+
+def test_what_is_no_batch_has_no_size(run):
+    class Hostile:
+        def __getattr__(self, name):
+            raise RuntimeError(name)
+
+    circular = {}
+    circular.update(dict.fromkeys(range(40), circular))
+    assert sizes(run, [0, "text", (1, 2.5), {"lr": 0.1}, Hostile(), circular]) == [None] * 6
+
+
+DOUBTFUL = list(loader(UNCLEAR["concatenated"]))
+
+
+def test_no_warning_where_the_weight_does_not_matter(run):
+    sizes(run, DOUBTFUL[:1] * 3)
+    for _ in run.steps(DOUBTFUL):  # each batch is a point of its own
+        run.log({"loss": 1.0})
+    for _ in run.steps(DOUBTFUL, split="test"):
+        run.log({"loss": 1.0}, n=2)
+        run.log({"worst": 1.0}, reduce="max")
+        run.count({"points": 5})
+    assert sizes(run, DOUBTFUL, size=lambda batch: len(batch["labels"])) == SIZES
+
+
+@pytest.mark.parametrize("accumulate", [1, 3], ids=["result", "accumulation"])
+def test_the_weight_matters_in_training_too(run, accumulate):
+    def train():
+        batches = run.steps(DOUBTFUL, accumulate=accumulate)
+        for _ in batches:
+            run.log({"loss": 1.0})
+        return accumulate > 1 or batches.result()
+
+    with pytest.warns(RuntimeWarning, match="lengths 14, 1.*size=|lengths 46, 4.*size="):
+        train()
