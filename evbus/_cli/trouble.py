@@ -1,0 +1,58 @@
+"""What went wrong with a run. It is said before anything about the run's speed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Final, NamedTuple
+
+from evbus._core import cause, text
+from evbus._subscribers.prominence import is_loss
+from evbus._values.points import EVALUATION_PREFIXES
+
+_UNEXPLAINED: Final = {
+    "failed": "Failed, and no cause was recorded.",
+    "killed": "Killed: its process vanished without closing the run, as after SIGKILL.",
+}
+
+
+class Trouble(NamedTuple):
+    kind: str  # `failed`, `interrupted`, `killed` or `diverged`
+    text: str  # with the user's own text in it, not yet escaped
+
+
+def find(
+    status: str,
+    error: cause.Cause | None,
+    verdict: Mapping[str, Any],
+    names: Iterable[str],
+    last: Callable[[str], float],
+) -> Trouble | None:
+    """`verdict` is the one that the run stored, and `last` gives a name's last value."""
+    diverged = _divergence(verdict, names, last)
+    if error:
+        kind = "interrupted" if status == "interrupted" else "failed"
+        where = f"at step {error['step']:,}" if error["step"] else "before its first step"
+        where += f" on rank {error['rank']}" if error["rank"] else ""
+        ended = f"{kind.capitalize()} {where}: {cause.describe(error).rstrip()}"
+    elif status in _UNEXPLAINED:
+        kind, ended = status, _UNEXPLAINED[status]
+    else:
+        return Trouble("diverged", diverged) if diverged else None
+    return Trouble(kind, f"{ended}\n{diverged}" if diverged else ended)
+
+
+def _divergence(
+    verdict: Mapping[str, Any], names: Iterable[str], last: Callable[[str], float]
+) -> str:
+    """A verdict may be old, so the main loss counts too. Other losses may be NaN by design."""
+    if verdict["kind"] == "diverged":
+        return f"Diverged: {verdict['text'].partition('. ')[0].removesuffix('.')}."
+
+    def place(name: str) -> tuple[bool, bool]:
+        return name.startswith(EVALUATION_PREFIXES), name.lower().rpartition("/")[2] != "loss"
+
+    loss = min(filter(is_loss, names), key=place, default=None)
+    if loss is None or math.isfinite(last(loss)):
+        return ""
+    return f"Diverged: {loss} is {text.number(last(loss))}."
