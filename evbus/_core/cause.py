@@ -31,7 +31,7 @@ def of_error(error: BaseException, step: int, rank: int) -> Cause:
 
 
 def stored(found: object) -> Cause | None:
-    """From a file or a store that anyone may have edited, with every key present and of its type."""
+    """From a file or the store, which anyone may edit, with every key present and of its type."""
     if not isinstance(found, dict):
         return None
     kind, message, signal = (found.get(key) for key in ("type", "message", "signal"))
