@@ -33,7 +33,7 @@ MODULES = {
         "count": COUNT,
         "span": "(name)",
         "timed": "(name=None)",
-        "read": "(directory, attempt=None)",
+        "read": "(directory, attempt=None, *, before_rollback=None)",
         "read_all": "(directory)",
         "AverageMeter": "(name=None, fmt=None, summary_type='average', *, window=None)",
         "Bus": "()",
@@ -146,6 +146,7 @@ MEMBERS = {
 }
 FLAGS = {
     "demo": "directory --epochs",
+    "ls": "directories -s --sort -r --reverse -w --where --json -n --names",
     "show": "directory -f --follow --json --attempt -n --names",
     "compare": "a b --fail-slower -n --names",
     "report": "directory -o --output --attempt",
