@@ -132,18 +132,22 @@ def every_step(count):
 
 
 @scenario
-def a_lost_batch_is_reported(stage):
+def a_5xx_loses_nothing_and_a_refused_batch_is_reported(stage):
     stage.backend.faults[METRICS] = 503
     stage.start("""
         os.environ["COMET_HTTP_SESSION_RETRY_BACKOFF_FACTOR"] = "0"  # or its retries take 12 s
         with start("run", online()) as run:
-            until_told(run)
+            train(run, 10)
+            until_stopped()
+            train(run, 1)
     """)
-    stage.said("Comet's SDK says")
+    stage.said("Comet cannot be reached")
     stage.backend.faults.clear()
+    stage.said("sink Comet works again")
+    until(lambda: sorted(stage.backend.points("train/loss")) == every_step(10))
+    stage.backend.faults[METRICS] = 400
     stage.stop()
-    _, steps = stage.program.recorded()
-    assert (steps, steps) in stage.backend.points("train/loss")
+    stage.said("Comet's SDK says")
 
 
 @scenario

@@ -58,6 +58,7 @@ class CometClient(Client):
             is_final = type(error).__name__ in ("ExperimentNotFound", "InvalidExperimentMode")
         else:
             if experiment.alive or experiment.disabled:
+                self._health.keep_failed_batches(experiment)
                 return str(experiment.get_key())
             shutil.rmtree(experiment.tmpdir, ignore_errors=True)
             reason, is_final = self._health.complaint() or "the SDK gave no reason", False
@@ -120,12 +121,7 @@ class CometClient(Client):
             if self._settings is None:
                 self._health.check_faults(experiment)
                 return
-            is_reached = comet_health.await_connection(experiment)
-            if status == "failed":
-                experiment._report_experiment_error("The run failed.", has_crashed=True)
-            experiment.end()
-            if not is_reached:
-                raise TrackerError("Comet cannot be reached; send its archive with `comet upload`")
+            comet_health.end(experiment, has_crashed=status == "failed")
             self._health.check_faults(None)
         finally:
             self._health.stop()

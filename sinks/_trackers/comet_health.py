@@ -1,4 +1,4 @@
-"""Noticing what goes wrong in Comet's SDK, which seldom raises."""
+"""Noticing what goes wrong in Comet's SDK, which seldom raises, and losing nothing to it."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ class Health(logging.Handler):
         # The SDK drops what follows a `*`, which names the server.
         self._secrets = [api_key, api_key.partition("*")[0]] if api_key else []
         self._complaint: str | None = None
+        self._is_failing = False  # the last batch did, though the server may answer a ping
 
     def listen(self) -> None:
         logging.getLogger("comet_ml").addHandler(self)
@@ -44,9 +45,29 @@ class Health(logging.Handler):
         complaint, self._complaint = self._complaint, None
         return complaint and self.clean(complaint)
 
+    def keep_failed_batches(self, experiment: Any) -> None:
+        """The SDK drops a batch after a status 5xx, but sends it again after a lost connection."""
+        connection: Any = getattr(experiment, "connection", None)
+        if not callable(send := getattr(connection, "_send_batch", None)):
+            return
+
+        def send_or_keep(*arguments: Any, **options: Any) -> None:
+            try:
+                send(*arguments, **options)
+            except Exception as error:
+                status = getattr(getattr(error, "response", None), "status_code", None)
+                # With no status there was no answer. The errors of `requests` are `OSError`s.
+                self._is_failing = status >= 500 if status else isinstance(error, OSError)
+                if self._is_failing:
+                    raise ConnectionError(str(error)) from None
+                raise
+            self._is_failing = False
+
+        connection._send_batch = send_or_keep
+
     def check(self, experiment: Any) -> None:
         if streamer := _online_streamer(experiment):
-            if not streamer.has_connection_to_server():
+            if self._is_failing or not streamer.has_connection_to_server():
                 self._complaint = None  # which says no more than that
                 raise ConnectionError("Comet cannot be reached; its SDK keeps the points")
             if streamer.retry_incidents_manager.has_active_incidents():
@@ -64,14 +85,16 @@ class Health(logging.Handler):
             raise TrackerError(f"Comet's SDK says: {complaint}")
 
 
-def await_connection(experiment: Any) -> bool:
+def end(experiment: Any, *, has_crashed: bool) -> None:
     """Ended before it has seen that the server is back, the SDK only writes an archive."""
     streamer, deadline = _online_streamer(experiment), Deadline(_RECONNECT_S)
-    while streamer and not streamer.has_connection_to_server():
-        if deadline.passed:
-            return False
+    while streamer and not (streamer.has_connection_to_server() or deadline.passed):
         time.sleep(0.1)
-    return True
+    if has_crashed:
+        experiment._report_experiment_error("The run failed.", has_crashed=True)
+    experiment.end()
+    if streamer and not streamer.has_connection_to_server():
+        raise TrackerError("Comet cannot be reached; send the SDK's archive with `comet upload`")
 
 
 def _online_streamer(experiment: Any) -> Any:
