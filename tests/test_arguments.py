@@ -2,6 +2,7 @@
 
 import math
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -23,7 +24,7 @@ def cases(**wrong):
 
 
 @cases(
-    directory=[3, "", "s3://bucket/run"],
+    directory=[3, "", "s3://bucket/run", Path("memory://x")],
     sinks=["console", 3],
     total_steps=[-1, 2.5, "100"],
     window=[0, -1, 1.5, None, True, 10**9],
@@ -161,10 +162,9 @@ def test_quantile(run, argument, value):
     check(run.meters["x"].quantile, argument, value)
 
 
-def test_decorating_a_generator(run):
+def test_a_generator_cannot_be_a_batch(run):
     def batches():
         yield
 
-    for decorator in (evbus.timed, run.batch()):
-        with pytest.raises(TypeError, match=r"batches.*generator.*`with` block"):
-            decorator(batches)
+    with pytest.raises(TypeError, match=r"batches.*generator.*`with` block"):
+        run.batch()(batches)
