@@ -93,7 +93,7 @@ class Stage:
         return Archive(path)
 
     def check_secrecy(self):
-        for path in (self.program.folder / "run").rglob("*.*"):
+        for path in filter(Path.is_file, (self.program.folder / "run").rglob("*")):
             contents = Archive(path).files.values() if path.suffix == ".zip" else []
             assert not any(KEY.encode() in c for c in [path.read_bytes(), *contents]), path
 

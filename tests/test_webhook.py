@@ -150,7 +150,7 @@ def test_a_failure_is_reported_without_the_address(chat, make_run, tmp_path, cap
     err = capsys.readouterr().err
     assert "sink Webhook raised" in err
     assert len(chat.tries) == tries
-    files = [path.read_text() for path in tmp_path.iterdir()]
+    files = [path.read_text("latin-1") for path in tmp_path.rglob("*") if path.is_file()]
     assert not any("s3cret" in text for text in [err, repr(sink), *files])
 
 

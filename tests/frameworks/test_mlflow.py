@@ -162,7 +162,8 @@ def test_outages_of_the_server_and_of_the_sdk_lose_nothing(client, server, make_
     assert (got.info.status, run.stats()["dropped"]) == ("FINISHED", 0)
     [sample] = (tmp_path / "artifacts").rglob("00000082.txt")
     assert sample.read_text() == "in the dark"
-    assert not [p for p in (tmp_path / "run").iterdir() if b"hunter2" in p.read_bytes()]
+    files = filter(Path.is_file, (tmp_path / "run").rglob("*"))
+    assert not [path for path in files if b"hunter2" in path.read_bytes()]
 
 
 def test_what_an_endless_outage_costs_is_counted(client, make_run, monkeypatch, capsys):

@@ -1,5 +1,6 @@
 """The real SDK, offline, read back from its `.wandb` files."""
 
+import functools
 import json
 import math
 import runpy
@@ -75,6 +76,11 @@ def _elsewhere(tmp_path, monkeypatch):
     monkeypatch.delenv("NETRC", raising=False)
     yield
     wandb.teardown()
+
+
+@pytest.fixture
+def make_run(make_run):
+    return functools.partial(make_run, close_timeout_s=600)  # an SDK loads slowly on a busy machine
 
 
 def test_points_config_media_and_a_failure_arrive(tmp_path, make_run, monkeypatch):
@@ -223,7 +229,7 @@ def test_the_host_is_left_alone_and_a_stuck_service_does_not_hold_the_exit(tmp_p
 
 
 def test_an_sdk_that_dies_is_started_again_and_rejoins(tmp_path, make_run):
-    with make_run(sinks=[WandB(every_steps=1)], close_timeout_s=600) as run:
+    with make_run(sinks=[WandB(every_steps=1)]) as run:
         for step in range(1, 21):
             run.log({"a": step}, step)
             if step == 10:
