@@ -1,15 +1,15 @@
 import json
 import math
-import re
 import subprocess
 import sys
+from string import ascii_lowercase
 
+import numpy as np
 import pytest
 
 from evbus._cli import main
-from tests import browser
+from tests.reports import HOSTILE, charts_of, data_of, report, words_of, write_run
 
-HOSTILE = '</script><!--<img src=x.png onerror=alert(1)><a href="y.html">%{x}</a>&amp;$x$'
 STEPS = 5_000
 DIAGNOSIS = {
     "wall_s": 100.0,
@@ -24,33 +24,6 @@ DIAGNOSIS = {
 }
 
 
-def write_run(directory, rows, alerts=(), **stored):
-    directory.mkdir()
-    stored = {"status": "finished", **stored}
-    manifest = {"format": 1, **stored, "attempts": [{"attempt": 1, **stored}]}
-    (directory / "run.json").write_text(json.dumps(manifest))
-    alerts = [{"kind": k, "step": s, "text": t, "time": 1, "attempt": 1} for k, s, t in alerts]
-    for name, lines in ("metrics.jsonl", rows), ("alerts.jsonl", alerts):
-        (directory / name).write_text("".join(json.dumps(line) + "\n" for line in lines))
-    return directory
-
-
-def report(directory, *arguments):
-    page = directory.parent / "page.html"
-    assert main(["report", str(directory), "-o", str(page), *arguments]) == 0
-    return page
-
-
-def charts_of(page):
-    data = json.loads(re.search('id="data".*?>(.*?)</script>', page.read_text("utf-8"))[1])
-    return {tuple(line["name"] for line in chart["lines"]): chart for chart in data["charts"]}
-
-
-def words_of(page):
-    body = page.read_text("utf-8").partition("<body>")[2].partition("<script")[0]
-    return " ".join(re.sub("<.*?>", " ", body).split())
-
-
 @pytest.fixture(scope="module")
 def page(tmp_path_factory):
     odd = {1_234: 50.0, 2_345: -7.0, 3_001: math.nan, 4_001: math.inf}
@@ -58,13 +31,15 @@ def page(tmp_path_factory):
     for step in (1_000, STEPS):
         rows.append({"_step": step, "val/loss": 1.5, HOSTILE: 3.0, "train/loss_aux": 1.0})
         rows.append({"_step": step, "time/train/step": 0.02, "system/rss_bytes": 2e9})
-    rows.append({"_step": 1, **{f"layer{n}/norm": n for n in range(300)}})
+    rows.append({"_step": 1, **{f"layer{n}/norm": n for n in (10, 2, 1)}})
+    rows.append({"_step": 1, **{f"{a}{b}": 1 for a in "abcdefghijkl" for b in ascii_lowercase}})
     directory = write_run(
         tmp_path_factory.mktemp("private") / "a<b>&run",
         rows,
         [("spike", 1_234, "train/loss jumped"), (HOSTILE, 3_500, HOSTILE)],
         config={"optimizer": {"lr": 0.25}, HOSTILE: [HOSTILE], "odd": "\ud800\u202e"},
         environment={"host": "private-host", "argv": ["/private/train.py"], "torch": HOSTILE},
+        git={"commit": "1234567" * 5, "branch": "wider", "dirty": True},
         diagnosis=DIAGNOSIS,
     )
     return report(directory)
@@ -73,7 +48,7 @@ def page(tmp_path_factory):
 def test_splits_share_a_chart_and_names_are_in_natural_order(page):
     names = list(charts_of(page))
     assert names[0] == ("train/loss", "val/loss")
-    assert names.index(("layer2/norm",)) + 8 == names.index(("layer10/norm",))
+    assert names.index(("layer2/norm",)) + 1 == names.index(("layer10/norm",))
 
 
 def test_thinning_keeps_spikes_and_non_finite_points(page):
@@ -81,8 +56,10 @@ def test_thinning_keeps_spikes_and_non_finite_points(page):
     kept = dict(zip(line["x"], line["y"], strict=True))
     assert len(kept) < STEPS / 4
     assert (kept[1_234], kept[2_345], kept[3_001], kept[STEPS]) == (50, -7, None, 1)
-    assert line["nonfinite"] == [[3_001, "nan"], [4_001, "inf"]]
+    assert line["nonfinite"] == [[3_001, "NaN"], [4_001, "inf"]]
     assert line["mean"]["y"][0] == 1.5
+    assert "Metrics loss thinned train" in words_of(page)
+    assert "loss_aux train" in words_of(page)
 
 
 def test_an_alert_about_a_value_marks_that_chart_alone(page):
@@ -95,66 +72,20 @@ def test_the_page_reads_without_scripts_and_names_no_path_or_host(page):
     words = words_of(page)
     for expected in (
         "a&lt;b&gt;&amp;run finished",
-        "last step 5,000 wall time 1m 40s median step time 20 ms",
+        "last step 5,000 wall time 1m 40s typical step 20 ms",
+        "commit 1234567",
+        "on wider, with uncommitted changes",
         "Straggler: rank 1",
         "model 1m 00s 60.0% data 30 s 30.0%",
         "rank 1 straggler 30 s none rank 0 2 s 0 s",
         "2 non-finite",
-        "System rss_bytes 2 GB",
+        "System rss_bytes 1.86 GiB",
         "optimizer.lr 0.25",
         r"odd \ud800\u202e",
     ):
         assert expected in words
     assert "private" not in words
     assert str(page.parent) not in page.read_text("utf-8")
-
-
-@pytest.mark.skipif(browser.CHROMIUM is None, reason="needs chromium on PATH")
-def test_in_a_browser(page, tmp_path):
-    def hover(subplot):
-        box = tab.evaluate(
-            f"{first}.querySelector('.subplot.{subplot} .point').getBoundingClientRect().toJSON()"
-        )
-        x, y = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
-        tab.evaluate(f"Plotly.Fx.unhover({first})")
-        tab.call("Input.dispatchMouseEvent", type="mouseMoved", x=x, y=y)
-        tab.wait_for(f"{first}.querySelector('.hovertext')")
-        return tab.evaluate(f"{first}.querySelector('.hovertext').textContent")
-
-    def filter_to(wanted):
-        tab.evaluate(f"""{{
-            const box = document.getElementById("filter");
-            box.value = {json.dumps(wanted)};
-            box.dispatchEvent(new Event("input"));
-            box.scrollIntoView();
-        }}""")
-        tab.wait_for(f"{first}.querySelector('.js-line')")
-
-    first = "document.querySelector('.chart:not([hidden]) .plot')"
-    with browser.chromium(tmp_path) as tab:
-        tab.open(page, width=420, height=500)
-        filter_to("")
-        assert tab.evaluate(f"{first}.querySelector('.js-line').getTotalLength()") > 100
-        assert tab.evaluate(f"{first}.querySelectorAll('.subplot.xy2 .point').length") == 2 + 2
-        assert tab.evaluate("document.querySelectorAll('.plot').length") > 300
-        assert tab.evaluate("document.querySelectorAll('.js-plotly-plot').length") < 10
-        assert tab.evaluate("document.documentElement.scrollWidth <= innerWidth")
-
-        filter_to("ONERROR")
-        assert tab.evaluate("document.querySelectorAll('.chart:not([hidden])').length") == 1
-        assert hover("xy") == f"{HOSTILE}step 1,000: 3"
-        assert hover("xy2") == f"step 3,500{HOSTILE}"
-        tab.evaluate("document.getElementById('log').click()")
-        tab.wait_for(f"{first}.layout.yaxis.type === 'log'")
-
-        assert tab.evaluate("document.title") == "a<b>&run · evbus report"
-        for part in ("header", "#verdict", "#metrics", "#time", "#ranks", "#alerts", "#config"):
-            text = tab.evaluate(f"document.querySelector('{part}').textContent")
-            assert HOSTILE in text, part
-        assert tab.evaluate("document.querySelectorAll('img, main a').length") == 0
-        assert tab.evaluate("document.scripts.length") == 3
-        assert tab.problems() == []
-        assert [url for url in tab.requests() if not url.startswith("data:")] == [page.as_uri()]
 
 
 def test_a_real_run_gets_a_page_named_after_it(make_run, tmp_path, monkeypatch, capsys):
@@ -176,8 +107,115 @@ def test_an_empty_run_needs_no_torch(tmp_path):
     directory, page = write_run(tmp_path / "run", [], status="failed"), tmp_path / "new/page.html"
     code = "import sys; sys.modules['torch'] = None; from evbus._cli import main; sys.exit(main())"
     subprocess.run([sys.executable, "-c", code, "report", directory, "-o", page], check=True)
-    assert "Verdict Unknown" in words_of(page)
+    assert "Failed, and no cause was recorded" in words_of(page)
     assert "no values" in words_of(page)
+
+
+def test_the_cause_of_a_failure_leads_the_page(make_run, tmp_path):
+    message = "CUDA out of memory. " + "Tried to allocate more. " * 30 + "The very end."
+
+    def train():
+        with make_run(tmp_path / "run") as run:
+            for _ in run.steps(range(30)):
+                run.log({"loss": math.nan if run.step > 20 else 1.0})
+            raise RuntimeError(message)
+
+    with pytest.raises(RuntimeError):
+        train()
+    page = report(tmp_path / "run")
+    lead = words_of(page).partition("X-axis")[0]
+    assert "at step 30" in lead
+    assert "RuntimeError: CUDA out of memory" in lead
+    assert "The very end." in lead
+    assert "card verdict good" not in page.read_text("utf-8")
+
+
+@pytest.mark.parametrize("status", ["failed", "killed", "finished"])
+def test_no_verdict_is_green_after_trouble(status, tmp_path):
+    verdict = {"kind": "compute_bound", "text": "The model takes it all."}
+    rows = [{"_step": 1, "train/loss": "NaN" if status == "finished" else 1.0}]
+    page = report(write_run(tmp_path / "run", rows, status=status, diagnosis={"verdict": verdict}))
+    words = words_of(page)
+    assert words.index(status.replace("finished", "diverged").title()) < words.index("Compute-")
+    assert "card verdict good" not in page.read_text("utf-8")
+
+
+def test_a_run_that_failed_before_its_first_step_gets_no_advice_on_loops(tmp_path):
+    verdict = {
+        "kind": "unknown",
+        "text": "No training step was timed. Loop over run.steps(loader).",
+    }
+    stored = {"error": {"type": "KeyError", "message": "'lr'"}, "diagnosis": {"verdict": verdict}}
+    words = words_of(report(write_run(tmp_path / "run", [], status="failed", **stored)))
+    assert "Failed before its first step: KeyError" in words
+    assert "Loop over" not in words
+
+
+def test_the_header_has_the_verdicts_step_time_and_the_best_results(tmp_path):
+    rows = [
+        {"_step": step, "time/train/step": 0.03, "val/acc": acc, "train/loss": 1 / step}
+        | {f"train/block{n}/norm": n for n in range(24)}
+        for step, acc in enumerate([0.5, 0.75, 0.625], 1)
+    ]
+    page = report(write_run(tmp_path / "run", rows, diagnosis={"step_s": 0.0162}))
+    header = words_of(page).partition("Verdict")[0]
+    assert "typical step 16.2 ms" in header
+    assert header.endswith("train/loss 0.3333 last val/acc 0.625 best 0.75 at step 2 ")
+
+
+def test_a_family_is_one_heat_map_that_keeps_spikes_and_non_finite_points(tmp_path):
+    odd = {(7, 501): -90.0, (11, 777): math.nan}
+    rows = [
+        {"_step": s, **{f"layer{n}/norm": odd.get((n, s), n) for n in range(12) if n or s > 500}}
+        for s in range(1, 1_001)
+    ]
+    page = report(write_run(tmp_path / "run", rows))
+    [chart] = data_of(page)["charts"]
+    heat = chart["heat"]
+
+    def column(step):
+        return next(place for place, last in enumerate(heat["last"]) if last >= step)
+
+    assert (chart["title"], heat["labels"]) == ("layer*/norm", [str(n) for n in range(12)])
+    assert len(heat["first"]) < 250
+    assert heat["cells"][7][column(501) - 1 : column(501) + 2] == [7, -90, 7]
+    assert (heat["cells"][0][0], heat["cells"][0][-1]) == (None, 0)
+    assert heat["nonfinite"] == [[]] * 11 + [[column(777)]]
+    assert "7 7 -90 7 8 8 8 8" in words_of(page)
+
+
+def amounts_at(page, axis, steps):
+    knots = data_of(page)["runs"][0]["axes"][axis]
+    return np.interp(steps, knots["steps"], knots["amounts"]).tolist()
+
+
+def test_samples_and_counters_are_axes(make_run, tmp_path):
+    with make_run(tmp_path / "run") as run:
+        for size in run.steps([8, 8, 3, 8], size=lambda size: size):
+            run.count({"tokens": 100 * size})
+            step = run.step
+            run.log({"epoch": step / 4, "seen": step * 7, "lr": step / 10, "top1": step, "k": 1})
+    page = report(tmp_path / "run")
+    assert [axis["label"] for axis in data_of(page)["axes"].values()] == [
+        *("step", "wall time", "samples", "train/tokens", "train/epoch", "train/seen")
+    ]
+    assert amounts_at(page, "samples", [0, 1, 2, 3, 4]) == [0, 8, 16, 19, 27]
+    assert amounts_at(page, "/train/tokens", [1, 2, 3, 4]) == [800, 1_600, 1_900, 2_700]
+    assert amounts_at(page, "/train/seen", [1, 4]) == [7, 28]
+
+
+def test_wall_time_keeps_pauses_and_leaves_out_the_wait_between_attempts(tmp_path):
+    def time(step):
+        return 1_000.0 + step + 300 * (step > 700) if step <= 2_000 else 90_000.0 + step - 2_000
+
+    rows = [{"_step": step, "_time": time(step), "loss": 1} for step in range(1, 3_001)]
+    rows.append({"_step": 100, "_time": 99_000.0, "bleu": 1})  # logged late
+    attempts = [{"attempt": 1, "started": 995.0}, {"attempt": 2, "started": 89_990.0}]
+    run = write_run(tmp_path / "run", rows)
+    (run / "run.json").write_text(json.dumps({"format": 1, "attempts": attempts}))
+    assert amounts_at(report(run), "time", [1, 100, 700, 701, 3_000]) == pytest.approx(
+        [6, 105, 705, 1_006, 3_315]
+    )
 
 
 def test_extreme_values_and_a_flood_of_alerts(tmp_path):
@@ -186,7 +224,7 @@ def test_extreme_values_and_a_flood_of_alerts(tmp_path):
     page = report(write_run(tmp_path / "run", rows, alerts))
     charts = charts_of(page)
     assert max(charts["big",]["lines"][0]["y"]) == 1.7e308
-    assert charts["bad",]["lines"][0]["nonfinite"][-1] == [299, "nan"]
+    assert charts["bad",]["lines"][0]["nonfinite"][-1] == [299, "NaN"]
     assert len(charts["bad",]["alerts"]) == 60
     assert "has the 200 between them" in words_of(page)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,39 +15,54 @@ from evbus._core.text import one_line
 def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     parser = commands.add_parser(
         "report",
-        help="write a run as one HTML page, to send to a colleague",
+        help="write a run, or several overlaid, as one HTML page",
         description="Write a run's verdict, curves, time breakdown, ranks, alerts and config as "
-        "one HTML page. The page holds all that it needs, and makes no network request. Long "
-        "curves are thinned, keeping their spikes and non-finite points. A live run works too.",
-        epilog="example: evbus report runs/demo -o demo.html",
+        "one HTML page. Several runs are overlaid, with a table of their results and of the "
+        "config keys that differ. The page holds all that it needs, and makes no network request. "
+        "Long curves are thinned, keeping their spikes and non-finite points. Live runs work too.",
+        epilog="example: evbus report runs/sweep -o sweep.html",
     )
-    parser.add_argument("directory", metavar="DIR", help="the run's directory")
+    parser.add_argument("directory", nargs="+", metavar="DIR", help="a run, or a folder of runs")
     parser.add_argument(
         "-o",
         "--output",
         type=Path,
         metavar="FILE",
-        help="the page to write or replace (default: DIR's name with .html, in this folder)",
+        help="the page to write or replace (default: the name of DIR, or of the folder that "
+        "several are in, with .html, in this folder)",
     )
     parser.add_argument(
         "--attempt",
         type=int,
         metavar="N",
-        help="show this attempt alone, counted from 1 (default: the run as resumed)",
+        help="show this attempt of one run alone, counted from 1 (default: the run as resumed)",
     )
     parser.set_defaults(execute=_execute)
 
 
 def _execute(arguments: argparse.Namespace) -> None:
     from evbus._cli import loading  # these load NumPy, which `--help` must not wait for
-    from evbus._cli.report import page
+    from evbus._cli.report import one_run, page, several_runs
 
-    directory = Path(os.path.abspath(os.path.expanduser(arguments.directory)))
-    output = Path(os.path.expanduser(arguments.output or f"{directory.name}.html"))
-    _check(output, directory)
-    history = loading.load(arguments.directory, arguments.attempt)
+    given = [Path(os.path.expanduser(each)) for each in arguments.directory]
+    paths = _find(given)
+    whole = [Path(os.path.abspath(path)) for path in paths]
+    root = Path(os.path.abspath(given[0]) if len(given) == 1 else os.path.commonpath(whole))
+    output = Path(os.path.expanduser(arguments.output or f"{root.name or 'runs'}.html"))
+    _check(output, whole)
+    if len(paths) > 1 and arguments.attempt is not None:
+        raise CommandError(f"--attempt is for one run, and {len(paths):,} were found; give one")
+    history = loading.load(paths[0], arguments.attempt) if len(paths) == 1 else None
     with _progress() as say:
-        content = page.render(history, directory.name, say).encode()
+        if history is not None:
+            built = one_run.build(history, whole[0].name, say)
+        else:
+            names = (root.name if p == root else p.relative_to(root).as_posix() for p in whole)
+            built = several_runs.build(
+                list(zip(names, paths, strict=True)), root.name or "runs", say
+            )
+        say("Writing the page")
+        content = page.render(built).encode()
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         output.write_bytes(content)
@@ -56,10 +71,24 @@ def _execute(arguments: argparse.Namespace) -> None:
     print(f"Wrote {one_line(str(output))} ({len(content) / 1e6:.1f} MB)")
 
 
-def _check(output: Path, directory: Path) -> None:
+def _find(given: Sequence[Path]) -> list[Path]:
+    from evbus._cli import loading
+    from evbus._rundir import many
+
+    paths: list[Path] = []
+    for each in given:
+        with loading.explained(each):
+            paths += many.find(each) if os.path.isdir(each) else []
+        if not os.path.exists(each):  # but `runs/*` may well match a file, or a folder of logs
+            loading.load(each)  # which says what is wrong
+    return many.distinct(paths) or [given[0]]
+
+
+def _check(output: Path, directories: Iterable[Path]) -> None:
     if os.path.isdir(output):
         raise CommandError(f"{output} is a folder; give a file, such as {output / 'report.html'}")
-    is_inside = Path(os.path.realpath(output)).is_relative_to(os.path.realpath(directory))
+    real = Path(os.path.realpath(output))
+    is_inside = any(real.is_relative_to(os.path.realpath(each)) for each in directories)
     if is_inside and os.path.exists(output) and output.suffix.lower() not in (".html", ".htm"):
         raise CommandError(f"{output} is one of the run's own files; give a name ending in .html")
 

@@ -1,21 +1,22 @@
-"""Which series share a chart, and the points that the page gets for each."""
+"""Which series share a chart: one run's splits, one run's family, or one name of several runs."""
 
 from __future__ import annotations
 
-import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 
-from evbus._cli import loading
+from evbus._cli import families, loading, overview
+from evbus._cli.report import thinning
 from evbus._core.events import Alert
 from evbus._core.text import one_line
-from evbus._rundir.arrays import Floats, Ints
+from evbus._rundir import many, summary
 from evbus._rundir.history import History
+from evbus._values import best
 
 METRICS: Final = "Metrics"
 SPEED: Final = "Speed"
@@ -24,21 +25,31 @@ COLORS: Final = 8  # `--c0` to `--c7` in page.css
 
 _SPLITS: Final = ("train", "val", "test", "eval")
 _BUCKETS_PER_PAGE: Final = 150_000  # about 5 MB
-_BUCKETS_PER_LINE: Final = (150, 800)
-_MEANS: Final = 80
-_MARKS_PER_CHART: Final = 60
+_BUCKETS_PER_LINE: Final = (50, 800)
+_MOST_COLUMNS: Final = 240
 _CLOCKS: Final = {"time": "step time", "span": "spans", "device": "device time"}
 
 
 @dataclass
 class Line:
+    """A curve, or a row of a heat map."""
+
     name: str
     label: str
-    color: int
-    last: float
-    last_step: int
+    summary: summary.Summary
+    first_step: int
+    count: int
     nonfinite: int
-    points: dict[str, Any]
+    run: int = 0
+    color: int = 0
+    points: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, name: str, label: str, curve: thinning.Curve) -> Line:
+        steps, values = curve
+        nonfinite = int(np.count_nonzero(~np.isfinite(values)))
+        ends = summary.of_series(steps, values), int(steps[0])
+        return cls(name, label, *ends, len(steps), nonfinite)
 
 
 @dataclass
@@ -46,120 +57,162 @@ class Chart:
     section: str
     title: str
     unit: str
+    names: list[str] = field(default_factory=list)
     lines: list[Line] = field(default_factory=list)
+    heat: dict[str, Any] | None = None
+    remark: str = ""
     alerts: list[int] = field(default_factory=list)  # indices into the run's alerts
 
+    @property
+    def is_thinned(self) -> bool:
+        if self.heat:
+            return bool((self.heat["first"] != self.heat["last"]).any())
+        return any(len(line.points["x"]) < line.count for line in self.lines)
+
     def data(self) -> dict[str, Any]:
-        """What page.js draws."""
-        return {
+        """What plots.js draws."""
+        shared = {
+            "title": one_line(self.title),
+            "names": list(map(one_line, self.names)),
             "unit": self.unit,
             "from_zero": self.section != METRICS,
             "alerts": self.alerts,
-            "lines": [
-                {"name": one_line(line.name), "color": line.color, **line.points}
-                for line in self.lines
-            ],
         }
+        if self.heat:
+            labels = [one_line(line.label) for line in self.lines]
+            return {**shared, "heat": {**self.heat, "labels": labels}}
+        lines = [
+            {"name": one_line(line.name), "run": line.run, "color": line.color, **line.points}
+            for line in self.lines
+        ]
+        return {**shared, "lines": lines}
 
 
-def build(history: History, say: Callable[[str], None]) -> list[Chart]:
-    fewest, most = _BUCKETS_PER_LINE
-    buckets = min(max(_BUCKETS_PER_PAGE // max(len(history), 1), fewest), most)
-    charts, done = [], 0
-    for (section, title, unit), members in _grouped(history):
+class _Place(NamedTuple):
+    section: str
+    title: str
+    unit: str
+
+
+def of_run(history: History, say: Callable[[str], None]) -> list[Chart]:
+    singles, found = overview.apart(list(history))
+    groups, splits = _grouped(singles, history)
+    buckets, charts, done = _buckets(len(history)), [], 0
+    for place, members in groups:
         for start in range(0, len(members), COLORS):
-            charts.append(chart := Chart(section, title, unit))
+            charts.append(chart := Chart(*place))
             for color, (label, name) in enumerate(members[start : start + COLORS]):
                 say(f"Thinning series {(done := done + 1):,} of {len(history):,}")
-                steps, _, values = loading.arrays(history, name)
-                last, bad = float(values[-1]), int(np.count_nonzero(~np.isfinite(values)))
-                points = _points(steps, values, buckets)
-                chart.lines.append(Line(name, label, color, last, int(steps[-1]), bad, points))
+                line = Line.of(name, label, curve := _curve(history, name))
+                line.color, line.points = color, thinning.line(*curve, buckets)
+                chart.names.append(name)
+                chart.lines.append(line)
+    for family in found:
+        say(f"Thinning {len(family.members):,} series into a heat map")
+        charts.append(chart := _for_family(family, splits))
+        curves = [_curve(history, name) for name in family.members]
+        chart.lines = list(map(Line.of, family.members, family.members.values(), curves))
+        chart.heat = thinning.cells(curves, min(buckets, _MOST_COLUMNS))
     _mark(charts, history.alerts)
     return charts
 
 
-def _grouped(history: History) -> list[tuple[tuple[str, str, str], list[tuple[str, str]]]]:
-    """Each chart's section, title and unit, with its labels and names."""
-    timed = (re.fullmatch("time/(.+)/step", name) for name in history)
+class Overlay:
+    """A chart for each name, with a line for each run. Runs are added one by one, and not kept."""
+
+    def __init__(self, names_by_run: list[Collection[str]]) -> None:
+        names = dict.fromkeys(name for each in names_by_run for name in each)
+        singles, found = overview.apart(list(names))
+        groups, splits = _grouped(singles, names)
+        self._charts = [
+            Chart(section, name if section == METRICS else _titled(title, label), unit, [name])
+            for (section, title, unit), members in groups
+            for label, name in members
+        ]
+        self._charts += [_for_family(family, splits) for family in found]
+        for chart in self._charts[len(self._charts) - len(found) :]:
+            which = "lowest" if _worst(chart) is np.minimum else "highest"
+            chart.remark = f"the {which} of {len(chart.names):,} names at each step"
+        self._buckets = _buckets(len(self._charts) * len(names_by_run))
+
+    def add(self, run: int, history: History) -> None:
+        for chart in self._charts:
+            if curves := [_curve(history, name) for name in chart.names if name in history]:
+                is_family = len(chart.names) > 1
+                curve = thinning.envelope(curves, _worst(chart)) if is_family else curves[0]
+                line = Line.of(chart.title if is_family else chart.names[0], "", curve)
+                line.run, line.color, line.points = run, run, thinning.line(*curve, self._buckets)
+                chart.lines.append(line)
+
+    def charts(self) -> list[Chart]:
+        return [chart for chart in self._charts if chart.lines]
+
+
+def _titled(title: str, label: str) -> str:
+    return title if label in ("", "step") else f"{title}: {label}"
+
+
+def _worst(chart: Chart) -> np.ufunc:
+    return np.minimum if best.direction(chart.names[0]) == "max" else np.maximum
+
+
+def _curve(history: History, name: str) -> thinning.Curve:
+    return loading.arrays(history, name)[::2]
+
+
+def _buckets(lines: int) -> int:
+    fewest, most = _BUCKETS_PER_LINE
+    return min(max(_BUCKETS_PER_PAGE // max(lines, 1), fewest), most)
+
+
+def _for_family(family: families.Family, splits: list[str]) -> Chart:
+    (section, _, unit), _ = _place(next(iter(family.members)), splits)
+    return Chart(section, family.pattern, unit, list(family.members))
+
+
+def _grouped(
+    names: list[str], known: Iterable[str]
+) -> tuple[list[tuple[_Place, list[tuple[str, str]]]], list[str]]:
+    """Each chart's place with its labels and names, and the splits among all `known` names."""
+    timed = (re.fullmatch("time/(.+)/step", name) for name in known)
     splits = list(dict.fromkeys([*_SPLITS, *(match[1] for match in timed if match)]))
     first = {label: place for place, label in enumerate(["", *splits, "step", "model", "data"])}
-    groups: dict[tuple[str, str, str], list[tuple[str, str]]] = defaultdict(list)
-    for name in sorted(history, key=_naturally):
-        section, title, unit, label = _place(name, splits)
-        groups[section, title, unit].append((label, name))
+    groups: dict[_Place, list[tuple[str, str]]] = defaultdict(list)
+    for name in sorted(names, key=many.text_order):
+        place, label = _place(name, splits)
+        groups[place].append((label, name))
     for members in groups.values():
         members.sort(key=lambda member: first.get(member[0], len(first)))
 
-    def order(item: tuple[tuple[str, str, str], list[tuple[str, str]]]) -> tuple[str, list[bool]]:
+    def order(item: tuple[_Place, list[tuple[str, str]]]) -> tuple[str, list[bool]]:
         (section, title, _), members = item
         if section == METRICS:
-            return section, [title != "loss", len(members) == 1, "loss" not in title]
+            is_result = best.direction(members[0][1]) is not None
+            return section, [title != "loss", not is_result, len(members) == 1, "loss" not in title]
         is_step_time = title.endswith("step time")
         return section, [not title.startswith("train"), title == "time left", not is_step_time]
 
-    return sorted(groups.items(), key=order)
+    return sorted(groups.items(), key=order), splits
 
 
-def _place(name: str, splits: list[str]) -> tuple[str, str, str, str]:
-    """A name's section, chart title, unit, and label within the chart."""
+def _place(name: str, splits: list[str]) -> tuple[_Place, str]:
+    """A name's chart, and its label within it."""
     head, _, rest = name.partition("/")
     split, _, leaf = rest.partition("/")
     if name == "time/eta":
-        return SPEED, "time left", "s", ""
+        return _Place(SPEED, "time left", "s"), ""
     if head == "system" and rest:
-        unit = "B" if rest.endswith("bytes") else "s" if rest.endswith("_s") else ""
-        return SYSTEM, rest, unit, ""
+        unit = "B" if rest.endswith("_bytes") else "s" if rest.endswith("_s") else ""
+        return _Place(SYSTEM, rest, unit), ""
     if head in _CLOCKS and split in splits and leaf:
-        return SPEED, f"{split} {_CLOCKS[head]}", "s", leaf
+        return _Place(SPEED, f"{split} {_CLOCKS[head]}", "s"), leaf
     if head == "span" and rest:
-        return SPEED, "other spans", "s", rest
+        return _Place(SPEED, "other spans", "s"), rest
     if head == "rate" and split in splits and leaf:
-        return SPEED, f"{split} {leaf} per second", "", ""
+        return _Place(SPEED, f"{split} {leaf}" + " per second" * (leaf != "mfu"), ""), ""
     if head in splits and rest:
-        return METRICS, rest, "", head
-    return METRICS, name, "", ""
-
-
-def _naturally(name: str) -> list[str]:
-    """Puts `layer2` before `layer10`."""
-    return [part.zfill(20) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", name))]
-
-
-def _points(steps: Ints, values: Floats, buckets: int) -> dict[str, Any]:
-    x, y = loading.downsample(steps, values, buckets)
-    bad = np.flatnonzero(~np.isfinite(y))
-    points = {
-        "x": x.tolist(),
-        "y": _rounded(y.tolist()),
-        "nonfinite": [(int(x[i]), str(y[i])) for i in _some(bad.tolist())],
-    }
-    if len(values) >= 3 * _MEANS and _is_noisy(y):
-        points["mean"] = _means(steps, values)
-    return points
-
-
-def _is_noisy(values: Floats) -> bool:
-    """A schedule or a counter seldom turns round, and needs no smoothing."""
-    finite = values[np.isfinite(values)]
-    rises, falls = finite[1:] > finite[:-1], finite[1:] < finite[:-1]
-    turns = np.count_nonzero(np.diff(rises[rises | falls]))
-    return bool(turns > len(finite) / 20)
-
-
-def _means(steps: Ints, values: Floats) -> dict[str, Any]:
-    """Taken over every point, since those that downsampling keeps are the extremes."""
-    starts = np.linspace(0, len(values), _MEANS, endpoint=False).astype(np.int64)
-    is_finite = np.isfinite(values)
-    with np.errstate(all="ignore"):
-        sums = np.add.reduceat(np.where(is_finite, values, 0), starts)
-        means = sums / np.add.reduceat(is_finite.astype(np.int64), starts)
-    middles = (starts + np.append(starts[1:], len(values))) // 2
-    return {"x": steps[middles].tolist(), "y": _rounded(means.tolist())}
-
-
-def _rounded(values: Iterable[float]) -> list[float | None]:
-    return [float(f"{value:.7g}") if math.isfinite(value) else None for value in values]
+        return _Place(METRICS, rest, ""), head
+    return _Place(METRICS, name, ""), ""
 
 
 def _mark(charts: list[Chart], alerts: list[Alert]) -> None:
@@ -171,17 +224,10 @@ def _mark(charts: list[Chart], alerts: list[Alert]) -> None:
         for chart in marked:
             chart.alerts.append(index)
     for chart in charts:
-        chart.alerts = _some(chart.alerts)
+        chart.alerts = thinning.some(chart.alerts)
 
 
 def _named(charts: list[Chart], text: str) -> list[Chart]:
-    """The chart of the longest name in `text`: `train/loss` is also in `train/loss_aux`."""
-    found = [(len(line.name), c) for c in charts for line in c.lines if line.name in text]
-    return [max(found, key=lambda each: each[0])[1]] if found else []
-
-
-def _some(marks: list[int]) -> list[int]:
-    """No more than a chart has room for, with the first and the last."""
-    if len(marks) <= _MARKS_PER_CHART:
-        return marks
-    return [marks[round(i)] for i in np.linspace(0, len(marks) - 1, _MARKS_PER_CHART).tolist()]
+    """The chart of the first name in `text`, and the longest: `loss` is also in `loss_aux`."""
+    found = [(text.find(n), -len(n), c) for c in charts for n in c.names if n in text]
+    return [min(found, key=lambda each: each[:2])[2]] if found else []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+import math
 from collections.abc import Iterable, Sequence
 
 from evbus._core.text import printable
@@ -30,3 +31,20 @@ def table(kind: str, rows: Iterable[Sequence[Html]], heads: Sequence[str] = ()) 
     head = tag("thead", tag("tr", *(tag("th", each) for each in heads))) if heads else ""
     body = tag("tbody", *(tag("tr", *cells) for cells in rows))
     return tag("div.scroll", tag(f"table.{kind}", head, body))
+
+
+def sortable(kind: str, heads: Iterable[Html], rows: Iterable[Html]) -> Html:
+    """Of `head`s, and `tr` elements."""
+    parts = tag("thead", tag("tr", *heads)), tag("tbody", *rows)
+    return tag("div.scroll", tag(f"table.sortable.{kind}", *parts), tabindex="0")
+
+
+def head(element: str, *title: str, before: str = "", first: str | None = None) -> Html:
+    """The first click sorts from the lowest, or from the highest if `first` is `max`."""
+    return tag(element, before, tag("button", *title), data_first=first or "min", scope="col")
+
+
+def cell(element: str, value: float | None, *children: str) -> Html:
+    """It sorts by `value`, and comes last if that is None or not finite."""
+    is_ordered = value is not None and math.isfinite(value)
+    return tag(element, *children, data_sort=repr(value) if is_ordered else "")

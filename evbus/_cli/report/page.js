@@ -1,119 +1,177 @@
-"use strict";
-(() => {
-  const { charts, alerts } = JSON.parse(document.getElementById("data").textContent);
-  const plots = [...document.querySelectorAll(".plot")];
-  const current = new Set(); // drawn with the present settings
-  const checked = (id) => document.getElementById(id)?.checked;
-  const theme = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+// What the reader does: each control changes `view`, and the charts near the window are redrawn.
 
-  // Plotly reads its labels as HTML, and a template's %{...} as a field. So users' text is escaped,
-  // and reaches a template only as the value of a field.
-  const literal = (text) => text.replace(/&/g, "&amp;").replace(/</g, "&lt;").replace(/>/g, "&gt;");
-  const wrapped = (text) => (text.match(/.{1,48}(?:\s|$)|.{1,48}/gu) ?? []).map(literal).join("<br>");
+const one = (selector, parent = document) => parent.querySelector(selector);
+const all = (selector, parent = document) => [...parent.querySelectorAll(selector)];
+const plots = all(".plot");
 
-  function lineTraces(line, unit) {
-    const color = theme(`c${line.color}`);
-    const smooth = line.mean && checked("smooth");
-    const format = unit ? `.4~s}${unit}` : ".5~g}";
-    const few = line.x.length <= 40;
-    const alone = (y, i) => y !== null && (line.y[i - 1] ?? null) === null && (line.y[i + 1] ?? null) === null;
-    const sizes = line.y.map((y, i) => (alone(y, i) ? 6 : few ? 4 : 0));
-    const points = {
-      x: line.x, y: line.y, name: literal(line.name), mode: sizes.some(Boolean) ? "lines+markers" : "lines",
-      line: { color, width: smooth ? 1 : 1.8 }, opacity: smooth ? 0.42 : 1,
-      marker: { color, size: sizes, opacity: 1, line: { width: 0 } },
-      hovertemplate: `%{fullData.name}<br>step %{x:,}: <b>%{y:${format}</b><extra></extra>`,
-    };
-    return smooth ? [points, { ...line.mean, mode: "lines", line: { color, width: 2 }, hoverinfo: "skip" }] : [points];
-  }
+// Drawing. Only charts near the window are drawn, one to a task, so that scrolling never waits.
 
-  // Marks have no value, so they sit on an axis of their own, in a strip above the curves.
-  function markTrace(marks, symbol, color, height) {
-    return {
-      x: marks.map((mark) => mark.step), y: marks.map(() => height), yaxis: "y2", mode: "markers",
-      text: marks.map((mark) => wrapped(mark.text)), marker: { symbol, color, size: 9 }, cliponaxis: false,
-      hovertemplate: "<b>step %{x:,}</b><br>%{text}<extra></extra>",
-    };
-  }
+const near = new Set();
+const current = new Map(); // the plots that show the present view, with their width then
+const isDue = (plot) => plot.clientWidth && current.get(plot) !== plot.clientWidth;
+let timer;
 
-  // All charts span the same steps, so that what lines up happened together.
-  const ends = charts.flatMap((chart) => chart.lines.flatMap((line) => [line.x[0], line.x.at(-1)]));
-  for (const { step } of alerts) ends.push(step);
-  const first = ends.reduce((a, b) => Math.min(a, b), Infinity);
-  const last = ends.reduce((a, b) => Math.max(a, b), 0);
-  const slack = Math.max((last - first) * 0.015, 0.5);
-  const steps = {
-    autorangeoptions: { minallowed: first - slack, maxallowed: last + slack }, nticks: 7, tickprefix: "step ",
-    showtickprefix: "first", showexponent: "all", ...(last - first < 7 && { dtick: 1 }),
-  };
+function update(plot) {
+  const isNew = !plot.data;
+  current.set(plot, plot.clientWidth);
+  draw(plot, all("tbody tr:not([hidden])", plot.closest(".chart")).map((row) => Number(row.dataset.member)));
+  if (isNew) listen(plot);
+}
 
-  function draw(plot) {
-    const chart = charts[plot.dataset.chart];
-    const raised = chart.alerts.map((index) => alerts[index]);
-    const broken = chart.lines.flatMap((line) =>
-      line.nonfinite.map(([step, value]) => ({ step, text: `${line.name} is ${value}` })));
-    const traces = chart.lines.flatMap((line) => lineTraces(line, chart.unit));
-    if (broken.length) traces.push(markTrace(broken, "x", theme("bad"), 0.2));
-    if (raised.length) traces.push(markTrace(raised, "triangle-down", theme("warn"), 0.9));
-    const log = checked("log") && chart.lines.some((line) => line.y.some((y) => y > 0));
-    const axis = { gridcolor: theme("grid"), zeroline: false, automargin: true, ticklabelstandoff: 4, separatethousands: true };
-    current.add(plot);
-    return Plotly.react(plot, traces, {
-      margin: { l: 48, r: 12, t: 12, b: 28 }, showlegend: false, hovermode: "closest",
-      paper_bgcolor: theme("card"), plot_bgcolor: theme("card"),
-      font: { family: theme("sans"), size: 11, color: theme("soft") },
-      hoverlabel: { bgcolor: theme("card"), bordercolor: theme("rule"), align: "left", font: { color: theme("ink") } },
-      xaxis: { ...axis, ...steps, showgrid: false, showline: true, linecolor: theme("rule") },
-      yaxis: {
-        ...axis, type: log ? "log" : "linear", nticks: 6, domain: [0, broken.length || raised.length ? 0.88 : 1],
-        ticksuffix: chart.unit, exponentformat: chart.unit ? "SI" : "e", minexponent: chart.unit ? 0 : 4,
-        rangemode: chart.from_zero ? "tozero" : "normal", minorloglabels: "complete",
-      },
-      yaxis2: { domain: [0.88, 1], range: [0, 1], visible: false, fixedrange: true },
-      shapes: raised.map(({ step }) => ({
-        type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, layer: "below", opacity: 0.6,
-        line: { color: theme("warn"), width: 1, dash: "dot" },
-      })),
-    }, { displayModeBar: false, showTips: false, typesetMath: false });
-  }
+function drawNext() {
+  clearTimeout(timer);
+  const plot = [...near].find(isDue);
+  document.body.ariaBusy = Boolean(plot);
+  if (!plot) return;
+  timer = setTimeout(drawNext);
+  update(plot);
+}
 
-  // Only charts near the window are drawn, one to a task, so that scrolling never waits.
-  const near = new Set();
-  const isDue = (plot) => !current.has(plot);
-  let timer;
-  function drawNext() {
-    clearTimeout(timer);
-    const plot = [...near].find(isDue);
-    if (!plot) return;
-    timer = setTimeout(drawNext);
-    draw(plot);
-  }
-  const watcher = new IntersectionObserver((entries) => {
-    for (const { target, isIntersecting } of entries) near[isIntersecting ? "add" : "delete"](target);
-    drawNext();
-  }, { rootMargin: "400px" });
-  plots.forEach((plot) => watcher.observe(plot));
+function redraw() {
+  current.clear();
+  document.body.ariaBusy = true;
+  timer = setTimeout(drawNext); // not at once, as Plotly may be in the middle of an event
+}
 
-  function redraw() {
-    current.clear();
-    drawNext();
-  }
-  for (const id of ["smooth", "log"]) document.getElementById(id)?.addEventListener("change", redraw);
-  matchMedia("(prefers-color-scheme: dark)").addEventListener("change", redraw);
-  addEventListener("beforeprint", () => plots.filter((plot) => plot.offsetParent && isDue(plot)).forEach(draw));
+const watcher = new IntersectionObserver((entries) => {
+  for (const { target, isIntersecting } of entries) near[isIntersecting ? "add" : "delete"](target);
+  drawNext();
+}, { rootMargin: "300px" });
+plots.forEach((plot) => watcher.observe(plot));
+new ResizeObserver(() => setTimeout(drawNext)).observe(document.body);
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", redraw);
+addEventListener("beforeprint", () => plots.filter(isDue).forEach(update));
 
-  document.getElementById("filter")?.addEventListener("input", ({ target }) => {
-    const wanted = target.value.trim().toLowerCase();
-    for (const plot of plots) {
-      const { lines } = charts[plot.dataset.chart];
-      plot.parentElement.hidden = !lines.some((line) => line.name.toLowerCase().includes(wanted));
-    }
+// Tooltips and zooming
+
+const tip = one("#tip");
+
+function showTip({ points: [point], event }) {
+  point.data.tell(point.pointNumber).forEach((text, place) => (tip.children[place].textContent = text));
+  tip.hidden = false;
+  const { clientWidth, clientHeight } = document.documentElement;
+  const beside = (at, size, room) => `${Math.max(at + 14 + size < room ? at + 14 : at - 14 - size, 4)}px`;
+  tip.style.left = beside(event.clientX, tip.offsetWidth, clientWidth);
+  tip.style.top = beside(event.clientY, tip.offsetHeight, clientHeight);
+}
+
+function zoomTo(range) {
+  const { whole } = axes[view.axis];
+  view.zoom = range && (whole ? [Math.floor(range[0]), Math.ceil(range[1])] : padded(range, 0));
+  view.heights.clear();
+  one("#reset").disabled = !range;
+  redraw();
+}
+
+function listen(plot) {
+  plot.on("plotly_hover", showTip);
+  plot.on("plotly_unhover", () => (tip.hidden = true));
+  plot.on("plotly_doubleclick", () => zoomTo(null));
+  plot.on("plotly_relayout", (change) => {
+    const [x, y] = ["x", "y"].map((axis) => [0, 1].map((end) => change[`${axis}axis.range[${end}]`]));
+    if (x[0] !== undefined) zoomTo(x);
+    if (y[0] === undefined) return;
+    view.heights.set(charts[plot.dataset.chart], plot.layout.yaxis.type === "log" ? y.map((power) => 10 ** power) : y);
+    one("#reset").disabled = false;
+    redraw();
   });
-  const resizer = new ResizeObserver((entries) => {
-    for (const { target } of entries) {
-      const drawn = target.querySelector("svg")?.clientWidth;
-      if (drawn && Math.abs(drawn - target.clientWidth) > 1) Plotly.Plots.resize(target);
-    }
+
+  // Plotly would take every touch as a zoom. Kept from it, a swipe up or down scrolls, which
+  // cancels the pointer, and a tap becomes the mouse events that show a tooltip.
+  plot.addEventListener("touchstart", (event) => event.stopPropagation(), { capture: true, passive: true });
+  let start;
+  plot.addEventListener("pointerdown", (event) => (start = event.clientX));
+  plot.addEventListener("pointerup", ({ pointerType, clientX }) => {
+    if (pointerType !== "touch" || Math.abs(clientX - start) < 30) return;
+    const { left, right } = one(".draglayer .xy .nsewdrag", plot).getBoundingClientRect();
+    zoomTo(extent([start, clientX].map((x) => interpolate([left, right], xRange(), x))));
   });
-  plots.forEach((plot) => resizer.observe(plot));
-})();
+}
+addEventListener("scroll", () => (tip.hidden = true), { passive: true });
+
+// The filter. Like `evbus show --names`, it takes part of a name, or all of it with * and ?.
+
+function matcher(pattern) {
+  const source = pattern.replace(/[.+^${}()|\\]/g, "\\$&").replace(/\*+/g, ".*").replace(/\?/g, ".").replace(/\[!/g, "[^");
+  let whole = null;
+  try {
+    whole = new RegExp(`^${source}$`, "s");
+  } catch {} // such as a bracket that is still open
+  return (text) => text.toLowerCase().includes(pattern) || whole?.test(text.toLowerCase());
+}
+
+function filter(typed) {
+  const wanted = typed.trim().toLowerCase();
+  const asTyped = matcher(wanted);
+  const isOnePattern = charts.some(({ title, names }) => asTyped(title) || names.some(asTyped));
+  const matchers = isOnePattern ? [asTyped] : wanted.split(/\s+/).map(matcher);
+  const matches = (text) => matchers.some((match) => match(text));
+  for (const plot of plots) {
+    const { title, names } = charts[plot.dataset.chart];
+    const card = plot.closest(".chart");
+    const isNamed = names.some(matches);
+    card.hidden = !isNamed && !matches(title);
+    for (const row of all("tbody tr", card)) row.hidden = isNamed && !matches(names[row.dataset.member]);
+  }
+  for (const grid of all(".charts")) grid.closest("section").hidden = !one(".chart:not([hidden])", grid);
+  one("#unmatched").hidden = Boolean(one(".chart:not([hidden])"));
+  one("#unmatched q").textContent = typed.trim();
+}
+
+// The controls. They are the truth, since a browser fills them in again after Back.
+
+const boxes = all("input[data-run]");
+
+function readControls() {
+  view.hidden = new Set(boxes.filter((box) => !box.checked).map((box) => Number(box.dataset.run)));
+  if (boxes.length) {
+    const isMixed = view.hidden.size > 0 && view.hidden.size < boxes.length;
+    Object.assign(one("#every"), { checked: !view.hidden.size, indeterminate: isMixed });
+  }
+  if (!plots.length) return;
+  const axis = one("#axis").value;
+  if (axis !== view.axis) zoomTo(null);
+  Object.assign(view, { axis, smooth: one("#smooth").checked, log: one("#log").checked });
+  const lacking = boxes.filter((box) => box.checked && !isShown(Number(box.dataset.run)) && runs[box.dataset.run].steps.length);
+  one("#lacking").hidden = !lacking.length;
+  one("#lacking span").textContent = lacking.map((box) => runs[box.dataset.run].name).join(", ");
+  filter(one("#filter").value);
+  redraw();
+}
+one("#every")?.addEventListener("input", ({ target }) => boxes.forEach((box) => (box.checked = target.checked)));
+one("#reset")?.addEventListener("click", () => zoomTo(null));
+addEventListener("input", readControls);
+addEventListener("pageshow", () => setTimeout(readControls));
+readControls();
+
+// Tables. A cell sorts by its `data-sort` number, else by its text. Those with neither come last.
+
+const collator = new Intl.Collator("en", { numeric: true });
+
+function sortBy(head) {
+  const table = head.closest("table");
+  const sign = head.ariaSort === "ascending" || (!head.ariaSort && head.dataset.first === "max") ? -1 : 1;
+  for (const other of all("thead th", table)) other.ariaSort = null;
+  head.ariaSort = sign > 0 ? "ascending" : "descending";
+  const keyed = [...table.tBodies[0].rows].map((row) => {
+    const { dataset: { sort }, textContent } = row.cells[head.cellIndex];
+    const key = sort === undefined ? textContent : parseFloat(sort);
+    return { row, key, kind: Number.isFinite(key) ? 0 : key ? 1 : 2 };
+  });
+  keyed.sort((a, b) => a.kind - b.kind || (a.kind === 2 ? 0 : sign * (a.kind ? collator.compare(a.key, b.key) : a.key - b.key)));
+  table.tBodies[0].append(...keyed.map(({ row }) => row));
+  if (table.closest(".chart")) redraw(); // a heat map has its table's order
+}
+for (const button of all("thead button")) button.addEventListener("click", () => sortBy(button.closest("th")));
+
+// Pointing at a run's row picks out its curves.
+function pickOut(run) {
+  for (const trace of all(".plot .scatterlayer .trace"))
+    trace.classList.toggle("faint", run !== null && isShown(run) && trace.__data__[0].trace.meta !== run);
+}
+for (const box of boxes) {
+  const row = box.closest("tr");
+  row.addEventListener("pointerenter", ({ pointerType }) => pointerType === "mouse" && pickOut(Number(box.dataset.run)));
+  row.addEventListener("pointerleave", () => pickOut(null));
+  box.addEventListener("input", () => pickOut(null));
+}

@@ -1,97 +1,23 @@
-"""The body of the page. A section with nothing to show is left out."""
+"""The sections that are tables: the time, the alerts and the config."""
 
 from __future__ import annotations
 
 import json
 import statistics
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Final
 
-from evbus._cli.report.charts import COLORS, METRICS, SPEED, SYSTEM, Chart, Line
-from evbus._cli.report.header import amount
-from evbus._cli.report.markup import Html, join, table, tag
+from evbus._cli.report.charts import COLORS
+from evbus._cli.report.markup import Html, table, tag
 from evbus._core import text
 from evbus._core.breakdown import longest_first
 from evbus._core.events import Alert
-from evbus._rundir.history import History
-from evbus.sinks._config import flatten
 
-_VERDICTS: Final = {
-    "input_bound": ("Input-bound", "warn"),
-    "straggler": ("Straggler", "warn"),
-    "pause_bound": ("Pause-bound", "warn"),
-    "compute_bound": ("Compute-bound", "good"),
-}
 _GRAVE: Final = ("nonfinite", "stall", "rank_lost", "sink_failed")
 _ALERTS_LISTED: Final = 1000
-_CHARTS_BEFORE_FINDINGS: Final = 9  # more would bury them
 
 
-def build(history: History, diagnosis: Mapping[str, Any], charts: list[Chart]) -> dict[str, Html]:
-    """Each section by its title, which is also its anchor."""
-    controls = _controls() if charts else ""
-    bodies = {
-        METRICS: _charts(charts, METRICS) or tag("p.card.note", "The run has logged no values."),
-        "Time": _time(diagnosis),
-        "Alerts": _alerts(history.alerts),
-        SPEED: _charts(charts, SPEED),
-        SYSTEM: _charts(charts, SYSTEM),
-        "Config": _config(history.config),
-    }
-    if sum(chart.section == METRICS for chart in charts) > _CHARTS_BEFORE_FINDINGS:
-        bodies = {"Time": bodies["Time"], "Alerts": bodies["Alerts"], **bodies}
-    return {
-        title: tag(
-            "section",
-            tag("div.title", tag("h2", title), controls if title == METRICS else ""),
-            body,
-            id=title.lower(),
-        )
-        for title, body in bodies.items()
-        if body
-    }
-
-
-def verdict(found: Mapping[str, Any]) -> Html:
-    title, tone = _VERDICTS.get(found["kind"], (found["kind"].capitalize(), "plain"))
-    if found["rank"] is not None:
-        title += f": rank {found['rank']}"
-    head = tag("div", tag("p.note", "Verdict"), tag("h2", title))
-    return tag(f"section.card.verdict.{tone}", head, tag("p", found["text"]), id="verdict")
-
-
-def _controls() -> Html:
-    smooth = tag("label", tag("input", type="checkbox", id="smooth", checked=""), "Smooth")
-    log = tag("label", tag("input", type="checkbox", id="log"), "Log scale")
-    hint = "Filter by name"
-    search = tag("input", type="search", id="filter", placeholder=hint, aria_label=hint)
-    return join([smooth, log, search])
-
-
-def _charts(charts: list[Chart], section: str) -> str:
-    cards = [_chart(chart, index) for index, chart in enumerate(charts) if chart.section == section]
-    return (
-        tag("div.charts.few" if len(cards) in (1, 2, 4) else "div.charts", *cards) if cards else ""
-    )
-
-
-def _chart(chart: Chart, index: int) -> Html:
-    legend = tag("ul", *(_legend(line, chart.unit) for line in chart.lines))
-    caption = tag("figcaption", tag("h3", text.one_line(chart.title)), legend)
-    return tag("figure.card.chart", caption, tag("div.plot", data_chart=str(index)))
-
-
-def _legend(line: Line, unit: str) -> Html:
-    return tag(
-        "li",
-        tag(f"span.dot.c{line.color}"),
-        f"{text.one_line(line.label)} ",
-        tag("b", amount(line.last, unit), title=f"The last value, at step {line.last_step:,}"),
-        tag("span.bad", f" ✕ {line.nonfinite:,} non-finite") if line.nonfinite else "",
-    )
-
-
-def _time(diagnosis: Mapping[str, Any]) -> str:
+def time(diagnosis: Mapping[str, Any]) -> str:
     wall_s, parts, spans = diagnosis["wall_s"], diagnosis["parts"], diagnosis["spans"]
     whole = max(wall_s, sum(parts.values()))
     cards = []
@@ -166,27 +92,27 @@ def _ranks(ranks: list[dict[str, Any]], blamed: int | None) -> Html:
     )
 
 
-def _alerts(alerts: list[Alert]) -> Html:
-    if not alerts:
-        return tag("p.card.note", "The run raised no alerts.")
-    half, left_out = _ALERTS_LISTED // 2, len(alerts) - _ALERTS_LISTED
+def alerts(raised: Sequence[tuple[str, Alert]]) -> Html:
+    """Each comes with its run's label, which is empty on the page of one run."""
+    if not raised:
+        return tag("p.card.note", "No alerts were raised.")
+    half, left_out = _ALERTS_LISTED // 2, len(raised) - _ALERTS_LISTED
     rows = (
         [
+            *([tag("td.whose", run)] if run else []),
             tag("td", tag("span.pill.bad" if a.kind in _GRAVE else "span.pill.warn", str(a.kind))),
             tag("td.number.share", f"step {int(a.step):,}"),
             tag("td", str(a.text)),
         ]
-        for a in (alerts[:half] + alerts[-half:] if left_out > 0 else alerts)
+        for run, a in ([*raised[:half], *raised[-half:]] if left_out > 0 else raised)
     )
     note = f"These are the first and last {half}; alerts.jsonl has the {left_out:,} between them."
     return tag("div.card", table("alerts", rows), tag("p.note", note) if left_out > 0 else "")
 
 
-def _config(config: object) -> str:
-    if not (isinstance(config, dict) and config):
-        return ""
-    rows = ([tag("th", text.one_line(key)), tag("td", _worded(v))] for key, v in flatten(config))
-    return tag("div.card", table("pairs", rows))
+def config(pairs: Iterable[tuple[str, object]], title: str = "") -> str:
+    rows = [[tag("th", text.one_line(key)), tag("td", _worded(value))] for key, value in pairs]
+    return tag("div.card", title and tag("h3", title), table("pairs", rows)) if rows else ""
 
 
 def _worded(value: object) -> str:

@@ -1,0 +1,110 @@
+"""The x-axes besides the step: how much time, samples or tokens a run had used by each step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any, Final
+
+import numpy as np
+
+from evbus._cli import loading, overview
+from evbus._cli.report.thinning import Curve
+from evbus._core.text import one_line
+from evbus._rundir.history import History
+from evbus._values import best
+
+_OWN: Final[dict[str, dict[str, Any]]] = {
+    "step": {"label": "step", "unit": "", "whole": True},
+    "time": {"label": "wall time", "unit": "s"},
+    "samples": {"label": "samples", "unit": "", "whole": True},
+}
+_SAMPLE_RATE: Final = "rate/train/samples"
+_KNOTS: Final = 250  # so a point is off by 0.4% of its axis at most
+_MOST_LOGGED: Final = 12  # of the names that merely look like totals
+
+
+def of_run(history: History) -> dict[str, dict[str, Any]]:
+    """By key, `amounts` at some `steps`. The page draws straight lines between those."""
+    with np.errstate(all="ignore"):
+        found = dict(_totals(history))
+    return {
+        key: _knots(steps, amounts)
+        for key, (steps, amounts) in found.items()
+        if len(steps) > 1 and 0 < amounts[-1] - amounts[0] < 1e300
+    }
+
+
+def described(keys: Iterable[str]) -> dict[str, dict[str, Any]]:
+    """The step and these, in the order of the page's menu."""
+    present = dict.fromkeys(["step", *keys])
+    logged = {key: {"label": key[1:], "unit": ""} for key in present if key not in _OWN}
+    return {key: axis for key, axis in _OWN.items() if key in present} | logged
+
+
+def _totals(history: History) -> Iterator[tuple[str, Curve]]:
+    """A logged name's key starts with a slash, since a program may log `time` or `step` too."""
+    names = [name for name in history if not name.startswith("system/")]
+    if names:
+        yield "time", _wall_time(history, names)
+    if _SAMPLE_RATE in history and overview.STEP_TIME in history:
+        rate_steps, _, rates = loading.arrays(history, _SAMPLE_RATE)
+        time_steps, _, seconds = loading.arrays(history, overview.STEP_TIME)
+        steps, i, j = np.intersect1d(rate_steps, time_steps, True, return_indices=True)
+        yield "samples", _summed(steps, np.round(rates[i] * seconds[j]))
+    logged = 0
+    for name in names:
+        if overview.is_ours(name):
+            continue
+        steps, _, values = loading.arrays(history, name)
+        if _is_counted(history, name):
+            yield f"/{one_line(name)}", _summed(steps, values)
+        elif logged < _MOST_LOGGED and _is_total(name, (steps, values)):
+            logged += 1
+            yield f"/{one_line(name)}", (steps, values)
+
+
+def _is_counted(history: History, name: str) -> bool:
+    """`run.count` in a training loop records each step's amount, and a rate beside it."""
+    rate = "rate/train/samples_counted" if name == "train/samples" else f"rate/{name}"
+    return name.startswith("train/") and rate in history
+
+
+def _is_total(name: str, curve: Curve) -> bool:
+    """Such as an epoch, or `tokens_seen`. A rising accuracy or learning rate is none."""
+    values = curve[1]
+    never_falls = bool((values[1:] >= values[:-1]).all()) and values[-1] > values[0]
+    is_whole = never_falls and bool((values == values.round()).all())
+    return (is_whole or (never_falls and "epoch" in name.lower())) and not best.direction(name)
+
+
+def _summed(steps: Any, amounts: Any) -> Curve:
+    totals = np.where(np.isfinite(amounts) & (amounts > 0), amounts, 0).cumsum()
+    return np.append(steps[:1] - 1, steps), np.append(np.zeros(len(steps[:1])), totals)
+
+
+def _wall_time(history: History, names: list[str]) -> Curve:
+    """Seconds since the run began, without the time between one attempt and the next."""
+    shared = {id(each[0]): each[:2] for each in (loading.arrays(history, n) for n in names)}
+    steps, times = (np.concatenate(each) for each in zip(*shared.values(), strict=True))
+    steps, times = steps[np.isfinite(times)], times[np.isfinite(times)]
+    order = steps.argsort(kind="stable")
+    # A point that was logged late, for a past step, must not turn the clock back after it.
+    steps, first = np.unique(steps[order], return_index=True)
+    times = np.minimum.accumulate(times[order][::-1])[::-1][first]
+    started = (attempt.get("started") for attempt in history._manifest["attempts"])
+    starts = np.sort([-np.inf, *(each for each in started if isinstance(each, float))])
+    since = np.maximum(
+        starts[starts.searchsorted(times, "right") - 1], np.append(-np.inf, times)[:-1]
+    )
+    return steps, np.where(np.isfinite(since), times - since, 0).cumsum()
+
+
+def _knots(steps: Any, amounts: Any) -> dict[str, Any]:
+    """Both ends of each step that crosses a level, so that a long pause stays where it was."""
+    if len(steps) > 2 * _KNOTS:
+        crossing = amounts.searchsorted(np.linspace(amounts[0], amounts[-1], _KNOTS + 1)[1:])
+        kept = np.unique(np.concatenate([[0, len(steps) - 1], crossing - 1, crossing]).clip(0))
+        steps, amounts = steps[kept], amounts[kept]
+    slopes = np.diff(amounts) / np.diff(steps)
+    is_bend = np.concatenate([[True], slopes[1:] != slopes[:-1], [True]])
+    return {"steps": steps[is_bend], "amounts": amounts[is_bend].round(6)}

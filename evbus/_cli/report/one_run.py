@@ -1,0 +1,114 @@
+"""The page of one run: what became of it, its key figures, and the order of its sections."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from datetime import datetime, timezone
+from typing import Any, Final
+
+from evbus._cli import loading, overview, trouble
+from evbus._cli.report import axes, cards, charts, page, sections
+from evbus._cli.report.charts import METRICS, SPEED, SYSTEM, Chart
+from evbus._cli.report.markup import Html, join, tag
+from evbus._cli.show.page import COMMIT_LENGTH
+from evbus._core import text
+from evbus._rundir.history import History
+from evbus.sinks._config import flatten
+
+_VERDICTS: Final = {
+    "input_bound": ("Input-bound", "warn"),
+    "straggler": ("Straggler", "warn"),
+    "pause_bound": ("Pause-bound", "warn"),
+    "compute_bound": ("Compute-bound", "good"),
+}
+_RESULTS: Final = 4
+_CHARTS_BEFORE_FINDINGS: Final = 9  # more would bury them
+
+
+def build(history: History, name: str, say: Callable[[str], None]) -> page.Page:
+    run, curves = overview.Overview(name, history, []), charts.of_run(history, say)
+    grids = {each: cards.grid(curves, each, has_legends=True) for each in (METRICS, SPEED, SYSTEM)}
+    bodies = {
+        METRICS: grids[METRICS] or tag("p.card.note", "The run has logged no values."),
+        "Time": sections.time(run.diagnosis),
+        "Alerts": sections.alerts([("", alert) for alert in history.alerts]),
+        SPEED: grids[SPEED],
+        SYSTEM: grids[SYSTEM],
+        "Config": sections.config(flatten(history.config) if type(history.config) is dict else ()),
+    }
+    findings = {}
+    if sum(chart.section == METRICS for chart in curves) > _CHARTS_BEFORE_FINDINGS:
+        findings = {title: bodies.pop(title) for title in ("Time", "Alerts")}
+    return page.Page(
+        name=name,
+        pills=page.pill(run.status),
+        about=" · ".join(_facts(history)),
+        figures=list(_figures(run, curves)),
+        lead=_lead(run.trouble, run.diagnosis["verdict"], history),
+        before=findings,
+        after=bodies,
+        runs=[page.Drawn(name, axes.of_run(history), diverged=False)],
+        charts=curves,
+        marks=history.alerts,
+        alert_count=len(history.alerts),
+    )
+
+
+def _lead(found: trouble.Trouble | None, verdict: Mapping[str, Any], history: History) -> Html:
+    """What went wrong comes first, and no verdict after it is green."""
+    kind, said = verdict["kind"], verdict["text"]
+    title, tone = _VERDICTS.get(kind, (kind.capitalize(), page.tone(kind)))
+    if verdict["rank"] is not None:
+        title += f": rank {verdict['rank']}"
+    if found is None or found.kind == kind:
+        # The verdict tells of it already, but has only the start of a long message.
+        message = ((history.error and history.error["message"]) or "").strip()
+        return _card("Verdict", title, tone, said, "" if message in said else message)
+    cause = _card("Outcome", found.kind.capitalize(), page.tone(found.kind), found.text)
+    if kind == "unknown":
+        return cause
+    return join([cause, _card("Verdict", title, "plain" if tone == "good" else tone, said)])
+
+
+def _card(label: str, title: str, tone: str, said: str, details: str = "") -> Html:
+    head = tag("div", tag("p.note", label), tag("h2", title))
+    body = tag("p", said), details and tag("pre", details)
+    return tag(f"section.card.verdict.{tone}", head, *body, id=label.lower())
+
+
+def _facts(history: History) -> Iterator[str]:
+    """Without the host and the command line, which hold paths: the page is made to be sent."""
+    attempts, shown = history._manifest["attempts"], history._shown
+    is_whole = "attempts" in shown
+    environment = shown.get("environment")
+    known: Mapping[str, Any] = environment if isinstance(environment, dict) else {}
+    started = (attempts[0] if is_whole else shown).get("started")
+    if isinstance(started, int | float) and 0 <= started < 1e10:
+        yield f"Started {datetime.fromtimestamp(started, timezone.utc):%d %b %Y, %H:%M} UTC"
+    if len(attempts) > 1:
+        which = "" if is_whole else f"attempt {shown.get('attempt')} of "
+        yield f"{which}{len(attempts)} attempts"
+    if known.get("world_size", 1) != 1:
+        yield f"{known['world_size']} ranks"
+    if git := loading.code(history)[0]:
+        branch = f" on {git['branch']}" if git.get("branch") else ""
+        changes = ", with uncommitted changes" if git.get("dirty") else ""
+        yield f"commit {git['commit'][:COMMIT_LENGTH]}{branch}{changes}"
+    versions = {"torch": "PyTorch", "python": "Python"}
+    yield from (f"{name} {known[key]}" for key, name in versions.items() if known.get(key))
+
+
+def _figures(run: overview.Overview, curves: list[Chart]) -> Iterator[page.Figure]:
+    if curves:
+        yield page.Figure("last step", f"{run.step:,}")
+    if wall_s := run.diagnosis["wall_s"]:
+        label = "wall time, last attempt" if len(run.attempts) > 1 else "wall time"
+        yield page.Figure(label, text.duration(wall_s))
+    if step_s := run.step_s:
+        yield page.Figure("typical step", text.duration(step_s))
+    if rate := run.typical_rate("rate/train/samples"):
+        yield page.Figure("samples/s", text.number(rate))
+    lines = [line for c in curves if c.section == METRICS and not c.heat for line in c.lines]
+    for line in lines[:_RESULTS]:
+        last = text.value_of(line.name, line.summary.last)
+        yield page.Figure(f"last {line.name}", last, cards.best_of(line))

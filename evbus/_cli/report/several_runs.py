@@ -1,0 +1,219 @@
+"""The page of several runs: which is best, which went wrong, and what differs."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Final, NamedTuple
+
+from evbus._cli import configs, loading, overview
+from evbus._cli.errors import CommandError
+from evbus._cli.report import axes, cards, charts, page, sections
+from evbus._cli.report.charts import METRICS, SPEED, SYSTEM
+from evbus._cli.report.markup import Html, cell, head, join, sortable, table, tag
+from evbus._core import text
+from evbus._core.events import Alert
+from evbus._rundir import many
+from evbus._values import best
+from evbus.sinks._config import flatten
+
+_RESULTS: Final = 3
+_KEYS_IN_TABLE: Final = 12  # the section Config has all
+
+
+@dataclass
+class _Run:
+    index: int  # which is also its colour
+    name: str
+    entry: many.Entry
+    drawn: page.Drawn
+    kind: str  # its status, or `diverged`
+    problem: str = ""
+    step_s: float | None = None
+    wall_s: float | None = None
+    alerts: list[Alert] = field(default_factory=list)
+
+    def label(self) -> Html:
+        return join([tag(f"span.dot.c{self.index}"), text.one_line(self.name)])
+
+
+class _Column(NamedTuple):
+    head: Html
+    cells: list[Html]
+
+
+def build(paths: list[tuple[str, Path]], name: str, say: Callable[[str], None]) -> page.Page:
+    say(f"Listing {len(paths):,} runs")
+    with loading.explained(name):
+        entries = [(title, many.entry(path)) for title, path in paths]
+    overlay = charts.Overlay([entry.summaries for _, entry in entries])
+    runs = []
+    for index, (title, entry) in enumerate(entries):
+        say(f"Reading run {index + 1:,} of {len(entries):,}")
+        runs.append(_read(index, title, entry, overlay))
+    curves = overlay.charts()
+    names = overview.ordered({name: 0 for run in runs for name in run.entry.summaries})
+    results = overview.key_results(names)[:_RESULTS]
+    sound = [run for run in runs if run.kind != "damaged"]  # the others would make every key differ
+    differences = configs.differences(run.entry.config for run in sound)
+    raised = [(run.label(), alert) for run in runs for alert in run.alerts]
+    grids = {each: cards.grid(curves, each, has_legends=False) for each in (METRICS, SPEED, SYSTEM)}
+    kinds = Counter(run.kind for run in runs).most_common()
+    return page.Page(
+        name=name,
+        pills=join(page.pill(kind, f"{count:,} {kind}") for kind, count in kinds),
+        about=text.counted(len(runs), "run"),
+        figures=list(_bests(runs, results)),
+        lead=_problems(runs),
+        before={"Runs": _table(runs, results, sound, differences[:_KEYS_IN_TABLE])},
+        after={
+            METRICS: grids[METRICS] or tag("p.card.note", "The runs have logged no values."),
+            "Config": _config(sound, differences),
+            "Alerts": sections.alerts(raised),
+            SPEED: grids[SPEED],
+            SYSTEM: grids[SYSTEM],
+        },
+        runs=[run.drawn for run in runs],
+        charts=curves,
+        marks=[],
+        alert_count=len(raised),
+    )
+
+
+def _read(index: int, name: str, entry: many.Entry, overlay: charts.Overlay) -> _Run:
+    try:
+        if entry.damage:
+            raise CommandError(entry.damage)
+        history = loading.load(entry.path)
+    except CommandError as error:
+        said = str(error).replace(str(entry.path), name)  # the page names no path
+        return _Run(index, name, entry, page.Drawn(name, {}, diverged=False), "damaged", said)
+    overlay.add(index, history)
+    whole = overview.Overview(name, history, [])
+    found = whole.trouble
+    has_diverged = found is not None and "Diverged: " in found.text  # also before a failure
+    drawn = page.Drawn(name, axes.of_run(history), has_diverged)
+    kind = found.kind if found and whole.status == "finished" else whole.status
+    wall_s = float(drawn.axes["time"]["amounts"][-1]) if "time" in drawn.axes else None
+    problem = found.text if found else ""
+    return _Run(index, name, entry, drawn, kind, problem, whole.step_s, wall_s, history.alerts)
+
+
+def _bests(runs: list[_Run], results: list[str]) -> Iterator[page.Figure]:
+    for name in results:
+        reached = [(*point, run) for run in runs if (point := _best(run, name))]
+        if reached:
+            pick = min if best.direction(name) == "min" else max
+            value, step, run = pick(reached, key=lambda each: each[0])
+            whose = join([run.label(), f", at step {step:,}"])
+            yield page.Figure(f"best {name}", text.value_of(name, value), whose)
+
+
+def _best(run: _Run, name: str) -> tuple[float, int] | None:
+    """Not of training, whose best point is merely its luckiest batch."""
+    found = None if name.startswith("train/") else run.entry.summaries.get(name)
+    return found.best(name) if found else None
+
+
+def _problems(runs: list[_Run]) -> str:
+    rows = [
+        [tag("td.whose", run.label()), tag("td", tag("div.message", run.problem))]
+        for run in runs
+        if run.problem
+    ]
+    title = tag("div", tag("p.note", "Went wrong"), tag("h2", text.counted(len(rows), "run")))
+    card = tag("section.card.verdict.bad", title, table("alerts", rows), id="outcome")
+    return card if rows else ""
+
+
+def _table(
+    runs: list[_Run], results: list[str], sound: list[_Run], differences: list[configs.Difference]
+) -> Html:
+    def box(label: str, **attributes: str) -> Html:
+        return tag("input", type="checkbox", checked="", aria_label=label, **attributes)
+
+    def named(run: _Run) -> Html:
+        shows = box(f"Show {run.name}", name=f"run{run.index}", data_run=str(run.index))
+        return tag("th", tag("label", shows, run.label()), scope="row")
+
+    columns = [
+        _Column(head("th", "run", before=box("Show all", id="every")), list(map(named, runs))),
+        _Column(head("th", "status"), [tag("td", page.pill(run.kind)) for run in runs]),
+        *(column for name in results for column in _results(runs, name)),
+        *(_setting(runs, sound, difference) for difference in differences),
+        _numbers("step", [run.entry.step for run in runs], "{:,}".format),
+        _numbers("wall time", [run.wall_s for run in runs], text.duration),
+        _numbers("typical step", [run.step_s for run in runs], text.duration),
+    ]
+    rows = (tag("tr", *cells) for cells in zip(*(c.cells for c in columns), strict=True))
+    return tag("div.card", sortable("runs", (column.head for column in columns), rows))
+
+
+def _numbers(title: str, values: list[float | None], worded: Callable[[float], str]) -> _Column:
+    cells = [cell("td.number", value, "" if value is None else worded(value)) for value in values]
+    return _Column(head("th.number", title), cells)
+
+
+def _results(runs: list[_Run], name: str) -> Iterator[_Column]:
+    way = best.direction(name)
+    lasts = [(s.last, None) if (s := run.entry.summaries.get(name)) else None for run in runs]
+    for which, points in ("last", lasts), ("best", [_best(run, name) for run in runs]):
+        if not any(points):
+            continue
+        finite = [point[0] for point in points if point and math.isfinite(point[0])]
+        top = (min if way == "min" else max)(finite, default=None) if way else None
+        title = tag("span.which", f"{which} "), text.one_line(name)
+        cells = [_result(name, point, top) if point else tag("td") for point in points]
+        yield _Column(head("th.number", *title, first=way), cells)
+
+
+def _result(name: str, point: tuple[float, int | None], top: float | None) -> Html:
+    value, step = point
+    kind = ".top" if value == top else "" if math.isfinite(value) else ".bad"
+    when = "" if step is None else tag("span.when", f" at {step:,}")
+    return cell(f"td.number{kind}", value, text.value_of(name, value), when)
+
+
+def _setting(runs: list[_Run], sound: list[_Run], difference: configs.Difference) -> _Column:
+    words = _worded(difference)
+    cells = [tag("td")] * len(runs)
+    for run, value, word in zip(sound, difference.values, words, strict=True):
+        shown = tag("div", word, title=word)
+        if type(value) in (int, float) and abs(value) < 1e308:
+            cells[run.index] = cell("td.setting", value, shown)
+        elif value is not configs.MISSING:
+            cells[run.index] = tag("td.setting", shown)
+    return _Column(head("th", tag("span.which", "config "), text.one_line(difference.key)), cells)
+
+
+def _worded(difference: configs.Difference) -> list[str]:
+    """Strings go without their quotes, unless that would hide the difference."""
+    is_text = all(isinstance(v, str) and v for v in difference.values if v is not configs.MISSING)
+    return [
+        "not set" if value is configs.MISSING else value if is_text else configs.spelled(value)
+        for value in difference.values
+    ]
+
+
+def _config(runs: list[_Run], differences: list[configs.Difference]) -> str:
+    rows = []
+    for difference in differences:
+        having: dict[str, list[_Run]] = defaultdict(list)
+        for run, word in zip(runs, _worded(difference), strict=True):
+            having[word].append(run)
+        for place, word in enumerate(sorted(having, key=many.text_order)):
+            key = tag("th", "" if place else text.one_line(difference.key))
+            labels = (tag("span.whose", run.label()) for run in having[word])
+            rows.append([key, tag("td", word), tag("td.having", *labels)])
+    differing = {difference.key for difference in differences}
+    same = [
+        each for run in runs[:1] for each in flatten(run.entry.config) if each[0] not in differing
+    ]
+    both = [
+        tag("div.card.wide", tag("h3", "What differs"), table("pairs", rows)) if rows else "",
+        sections.config(same, "The same in all"),
+    ]
+    return tag("div.row", *both) if any(both) else ""

@@ -1,0 +1,104 @@
+"""The few points that the page gets of a long series."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Final, TypeVar
+
+import numpy as np
+
+from evbus._cli import loading
+from evbus._core import text
+from evbus._rundir.arrays import Floats, Ints
+
+Curve = tuple[Ints, Floats]
+
+_MEANS: Final = (20, 80)
+_POINTS_PER_MEAN: Final = 4  # at least
+_MARKS_PER_CHART: Final = 60
+_T = TypeVar("_T")
+
+
+def line(steps: Ints, values: Floats, buckets: int) -> dict[str, Any]:
+    """The extremes of each bucket. A noisy curve also gets its means."""
+    x, y = loading.downsample(steps, values, buckets)
+    bad = np.flatnonzero(~np.isfinite(y))
+    points = {
+        "x": np.ascontiguousarray(x),
+        "y": brief(y),
+        "nonfinite": [(int(x[i]), text.number(y[i])) for i in some(bad.tolist())],
+    }
+    if len(values) >= _POINTS_PER_MEAN * _MEANS[0] and _is_noisy(y):
+        points["mean"] = _means(steps, values)
+    return points
+
+
+def cells(curves: Sequence[Curve], columns: int) -> dict[str, Any]:
+    """A row for each curve. A cell has the value furthest from 0 in its stretch of steps."""
+    steps = all_steps(curves)
+    starts, ends = _stretches(len(steps), min(columns, len(steps)))
+    rows, nonfinite = [], []
+    for own_steps, values in curves:
+        column, is_finite = steps[starts].searchsorted(own_steps, "right") - 1, np.isfinite(values)
+        low, high = np.full(len(starts), np.nan), np.full(len(starts), np.nan)
+        filled, first = np.unique(column[is_finite], return_index=True)
+        low[filled] = np.minimum.reduceat(values[is_finite], first)
+        high[filled] = np.maximum.reduceat(values[is_finite], first)
+        rows.append(brief(np.where(-low > high, low, high)))
+        nonfinite.append(np.unique(column[~is_finite]))
+    return {"first": steps[starts], "last": steps[ends], "cells": rows, "nonfinite": nonfinite}
+
+
+def envelope(curves: Sequence[Curve], pick: np.ufunc) -> Curve:
+    """At each step, what `pick` leaves of the curves' values there."""
+    steps = all_steps(curves)
+    picked = np.empty(len(steps))
+    places = [steps.searchsorted(own_steps) for own_steps, _ in curves]
+    for place, (_, values) in zip(places, curves, strict=True):
+        picked[place] = values
+    for place, (_, values) in zip(places, curves, strict=True):
+        picked[place] = pick(picked[place], values)
+    return steps, picked
+
+
+def all_steps(curves: Sequence[Curve]) -> Ints:
+    """Names that were logged together share one array of steps, which is looked at once."""
+    return np.unique(np.concatenate(list({id(steps): steps for steps, _ in curves}.values())))
+
+
+def brief(values: Floats) -> Any:
+    """As float32 where they fit, which is half as long in JSON. The non-finite ones are null."""
+    sizes = np.abs(values[np.isfinite(values) & (values != 0)])
+    fit = not len(sizes) or (sizes.min() > 1e-37 and sizes.max() < 1e38)
+    return np.ascontiguousarray(values, np.float32 if fit else np.float64)
+
+
+def some(marks: list[_T]) -> list[_T]:
+    """No more than a chart has room for, with the first and the last."""
+    if len(marks) <= _MARKS_PER_CHART:
+        return marks
+    return [marks[round(i)] for i in np.linspace(0, len(marks) - 1, _MARKS_PER_CHART).tolist()]
+
+
+def _is_noisy(values: Floats) -> bool:
+    """A schedule or a counter seldom turns round, and needs no smoothing."""
+    finite = values[np.isfinite(values)]
+    rises, falls = finite[1:] > finite[:-1], finite[1:] < finite[:-1]
+    turns = np.count_nonzero(np.diff(rises[rises | falls]))
+    return bool(turns > len(finite) / 20)
+
+
+def _means(steps: Ints, values: Floats) -> dict[str, Any]:
+    """Taken over every point, since those that thinning keeps are the extremes."""
+    starts, ends = _stretches(len(values), min(len(values) // _POINTS_PER_MEAN, _MEANS[1]))
+    is_finite = np.isfinite(values)
+    with np.errstate(all="ignore"):
+        sums = np.add.reduceat(np.where(is_finite, values, 0), starts)
+        means = sums / np.add.reduceat(is_finite.astype(np.int64), starts)
+    return {"first": steps[starts], "last": steps[ends], "y": brief(means)}
+
+
+def _stretches(length: int, count: int) -> tuple[Ints, Ints]:
+    """The first and last index of each of `count` stretches of nearly one size."""
+    starts = np.arange(count) * length // count
+    return starts, np.append(starts[1:], length) - 1
