@@ -1,22 +1,32 @@
 """Calls inside `torch.compile`: no graph break, no recompile, and no change to the result."""
 
+import copy
+import math
+import os
+from functools import partial
+
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounter
+from torch import nn
+from torch._dynamo.testing import CompileCounter, CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
 
 import evbus
 from evbus._loop import compiling
+from evbus.testing import CaptureSink
+from tests.watched import Net, at, batches, by_hand, close_to, loss_of
+
+CAN_RECORD = compiling._keeps_operators()
+records = pytest.mark.skipif(not CAN_RECORD, reason="this torch is too old to record in a graph")
 
 
 @pytest.fixture(autouse=True)
 def _fresh(monkeypatch):
-    monkeypatch.setattr(compiling, "_was_warned", True)
+    monkeypatch.setattr(compiling, "_said", set())
     torch._dynamo.reset()
 
 
-def test_traced_calls_leave_one_graph_and_warn_once(run, points, monkeypatch):
-    monkeypatch.setattr(compiling, "_was_warned", False)
-
+def test_spans_leave_one_graph_and_warn_once(run, points):
     @evbus.timed
     def double(x):
         return x * 2
@@ -27,13 +37,8 @@ def test_traced_calls_leave_one_graph_and_warn_once(run, points, monkeypatch):
 
     def model(x):
         with run.span("a"), run.paused("b"), run.batch(), evbus.span("c"):
-            y = negate(double(x)) + 1
-            run.log({"y": y.sum()}, n=x.shape[0], reduce="max")
-            run.count({"tokens": x.numel()})
             run.print("inside")
-            evbus.log({"y": y.sum()}, 3)
-            evbus.count({"tokens": 1})
-        return y
+            return negate(double(x)) + 1
 
     counter = CompileCounter()
     compiled = torch.compile(model, backend=counter, fullgraph=True)
@@ -52,6 +57,180 @@ def test_traced_calls_leave_one_graph_and_warn_once(run, points, monkeypatch):
     ]
 
 
+class Block(nn.Module):
+    def __init__(self, run, meter):
+        super().__init__()
+        self.run, self.meter, self.scale = run, meter, nn.Parameter(torch.tensor(2.0))
+
+    def forward(self, x):
+        y = x * self.scale
+        evbus.log({"aux": y.mean(), "deep": {"half": 0.5, "none": None}}, n=x.shape[0])
+        self.run.log({"load": evbus.Vector(y[:2], ["a", "b"])}, reduce="max")
+        for _ in range(2):
+            self.run.count({"twice": x.sum()})
+        evbus.count({"tokens": x.numel()})
+        self.meter.update(y.mean(), x.shape[0])
+        return y.sin()
+
+
+WRAPPERS = {
+    "plain": lambda block, compile: compile(block),
+    "checkpoint inside": lambda block, compile: compile(
+        lambda x: checkpoint(block, x, use_reentrant=False)
+    ),
+    "checkpoint outside": lambda block, compile: partial(
+        checkpoint, compile(block), use_reentrant=False
+    ),
+}
+# EVBUS_TEST_BACKEND=inductor takes minutes, and needs a C++ compiler.
+BACKEND = os.environ.get("EVBUS_TEST_BACKEND", "aot_eager")
+
+
+@records
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_log_and_count_record_once_for_each_forward_pass(run, points, wrapper):
+    counter, meter = CompileCounterWithBackend(BACKEND), evbus.AverageMeter()
+    block, sizes = Block(run, meter), [3, 5, 4, 4]
+    compile_whole = torch.compile(backend=counter, fullgraph=True, dynamic=True)
+    compiled = WRAPPERS[wrapper](block, compile_whole)
+    for size in run.steps(sizes, accumulate=2):
+        compiled(torch.full((size,), float(size))).sum().backward()
+    got = points(run)
+    assert (meter.count, meter.sum) == (16, 132)
+    assert block.scale.grad.item() == pytest.approx(sum(n * n * math.cos(2 * n) for n in sizes))
+    compiled(torch.ones(7))  # with no run open any more
+    assert counter.frame_count == 1
+    assert {name: got[name] for name in got if name.startswith("train/")} == {
+        "train/aux": {1: 8.5, 2: 8},
+        "train/deep/half": {1: 0.5, 2: 0.5},
+        "train/load/a": {1: 10, 2: 8},
+        "train/load/b": {1: 10, 2: 8},
+        "train/twice": {1: 68, 2: 64},
+        "train/tokens": {1: 8, 2: 8},
+    }
+
+
+@records
+def test_new_runs_meters_steps_and_floats_are_not_compiled_again(make_run):
+    def step(run, meter, x, number, rate):
+        run.log({"x": x.sum(), "rate": rate}, number)
+        meter.update(x.sum())
+        return x + 1
+
+    counter, runs = CompileCounterWithBackend(BACKEND), []
+    compiled = torch.compile(step, backend=counter, fullgraph=True, dynamic=True)
+    for number in range(3, 7):
+        meter, sink = copy.deepcopy(evbus.AverageMeter()), CaptureSink()
+        with make_run(None, sinks=[sink]) as run:
+            compiled(run, meter, torch.ones(2), number, 0.1 * number)
+        runs.append(run)
+        assert (sink.points("x"), sink.points("rate")) == ({number: 2}, {number: 0.1 * number})
+        assert meter.sum == 2
+    assert counter.frame_count == 1
+    other, own = CaptureSink(), CaptureSink()
+    with make_run(None, sinks=[other]), make_run(None, sinks=[own]) as run:
+        compiled(runs[-1], meter, torch.ones(2), 2, 0.5)
+        compiled(run, meter, torch.ones(2), 3, 0.5)
+    assert (other.points("x"), own.points("x")) == ({}, {3: 2})
+
+
+@records
+def test_a_bad_value_is_rejected_as_it_is_outside(run, points):
+    def step(x):
+        run.log({"text": "a", "many": x, "set": {1}, "fine": x.sum()})
+        return x + 1
+
+    with pytest.warns(RuntimeWarning) as caught:
+        torch.compile(step, backend="eager", fullgraph=True)(torch.ones(2))
+    assert [str(each.message).split("'")[1] for each in caught] == ["text", "many", "set"]
+    assert points(run) == {"fine": {0: 2}}
+
+
+@pytest.mark.parametrize("where", ["an old torch", pytest.param("a CUDA graph", marks=records)])
+def test_where_it_cannot_record_it_warns_once(run, points, monkeypatch, where):
+    meter, counter = evbus.AverageMeter(), CompileCounter()
+
+    @torch.compile(backend=counter, fullgraph=True)
+    def step(x):
+        run.log({"x": x.sum()})
+        evbus.count({"tokens": 1})
+        meter.update(x.sum())
+        return x + 1
+
+    def train():
+        for _ in run.steps(range(3)):
+            step(torch.ones(2))
+
+    with monkeypatch.context() as patch:
+        if where == "an old torch":
+            patch.setattr(compiling, "_keeps_operators", lambda: False)
+        else:
+            step(torch.ones(2))
+            meter.reset()
+            patch.setattr(torch.cuda, "is_initialized", lambda: True)
+            patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+        with pytest.warns(RuntimeWarning, match="record nothing") as caught:
+            train()
+    assert len([each for each in caught if "evbus" in str(each.message)]) == 1
+    assert (counter.frame_count, meter.count) == (1, 0)
+    assert not [name for name in points(run) if name.startswith("train/")]
+
+
+def test_a_meter_breaks_the_graph_where_that_is_the_only_way_to_count(monkeypatch):
+    monkeypatch.setattr(compiling, "_keeps_operators", lambda: False)
+    meter = evbus.AverageMeter()
+
+    @torch.compile(backend="eager")
+    def step(x):
+        meter.update((x * 2).sum(), 3)
+        return x + 1
+
+    step(torch.ones(2)), step(torch.zeros(2))
+    assert (meter.sum, meter.count) == (12, 6)
+
+
+@records
+def test_an_exported_model_has_nothing_of_evbus(run):
+    exported = torch.export.export(Block(run, evbus.AverageMeter()), (torch.ones(2),), strict=True)
+    assert "evbus" not in str([node.target for node in exported.graph.nodes])
+
+
+@pytest.mark.parametrize("how", ["first", "later", "blocks", "step"])
+def test_a_compiled_model_is_watched_with_one_graph_and_trains_the_same(run, points, how):
+    def trained(watch):
+        torch._dynamo.reset()
+        model, counter = Net(2), CompileCounterWithBackend(BACKEND)
+        optimizer = torch.optim.AdamW(model.parameters())
+        compile_whole, called = partial(torch.compile, backend=counter, fullgraph=True), model
+        if how == "first":
+            called = compile_whole(model)
+        watch(called, optimizer)
+        if how == "later":
+            called = compile_whole(model)
+        if how == "blocks":
+            for block in model.blocks:
+                block.compile(backend=counter, fullgraph=True)
+        loss = compile_whole(loss_of) if how == "step" else loss_of
+        for tokens in run.steps(batches(4)):
+            loss(called, tokens).backward()
+            expected = by_hand(model)
+            optimizer.step()
+            optimizer.zero_grad()
+        assert counter.frame_count == 1
+        return [*model.parameters()], expected
+
+    plain, _ = trained(lambda *_: None)
+    patterns = ["blocks.*", "*.linear"] if CAN_RECORD else []
+    watched, expected = trained(partial(run.watch, every=2, activations=patterns))
+    assert all(map(torch.equal, plain, watched))
+    found = points(run)
+    assert at(found, 8) == close_to(expected)
+    measured = [[*found[name]] for name in found if "activation_rms" in name]
+    assert measured == [[6, 8]] * 2 * len(patterns)
+    assert ("span/train/backward" in found) == (how != "step")
+
+
+@pytest.mark.filterwarnings("ignore:evbus.*record nothing")
 def test_a_decorator_around_timed_is_still_traced(run):
     @torch.no_grad()
     @evbus.timed
@@ -62,6 +241,7 @@ def test_a_decorator_around_timed_is_still_traced(run):
     assert not compiled(torch.ones(2, requires_grad=True)).requires_grad
 
 
+@pytest.mark.filterwarnings("ignore:evbus.*record nothing")
 def test_timed_works_on_either_side_of_compile(run, points):
     counter = CompileCounter()
     compile_whole = torch.compile(backend=counter, fullgraph=True)
@@ -94,6 +274,7 @@ def test_calls_in_a_frame_that_fell_back_to_eager_record_and_are_not_compiled(ru
     assert len(got["span/train/forward"]) == len(got["train/tokens"]) == 12
 
 
+@pytest.mark.filterwarnings("ignore:evbus.*record nothing")
 def test_a_whole_loop_inside_compile_still_counts_its_steps(run, points):
     def epoch(x):
         for _ in run.steps(range(12)):

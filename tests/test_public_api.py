@@ -98,6 +98,7 @@ MEMBERS = {
         "step",
         "meters",
         "update_config(values)",
+        "watch(model, optimizer=None, *, every=10, activations=(), updates=False)",
         "stats()",
         "close(status=None)",
     },

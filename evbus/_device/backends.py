@@ -31,6 +31,17 @@ class Device(NamedTuple):
         return stats["allocated_bytes"]["all"]["current"], stats["reserved_bytes"]["all"]["current"]
 
 
+def is_capturing(where: Any) -> bool:
+    """Whether work for this `torch.device` would go into a graph."""
+    if where.type not in ASYNCHRONOUS:
+        return False
+    device = Device(where.type, where.index)
+    if device.api.current_device() == device.number:
+        return device.is_capturing()
+    with device.selected():
+        return device.is_capturing()
+
+
 def fault() -> RuntimeError | None:
     """The error that has stopped the device in use, after which no copy will ever arrive."""
     try:

@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 from evbus._bus.compact import LoopInfo
 from evbus._core import checks
 from evbus._core.events import Event, Message
-from evbus._loop.compiling import traced_as_empty_context, traced_as_nothing
+from evbus._loop import compiling
+from evbus._loop.compiling import traced_as, traced_as_empty_context, traced_as_nothing
 from evbus._loop.loop import current
 from evbus._loop.recorder import Recorder
 from evbus._loop.spans import Pause
@@ -23,11 +24,26 @@ from evbus._loop.steps import Batch, SizedSteps, Steps, length
 T = TypeVar("T")
 
 
+def _log_in_graph(run: Calls, *arguments: Any, **keywords: Any) -> None:
+    if compiling.can_record():
+        from evbus._loop import traced
+
+        traced.call(run._number, "log", arguments, keywords)
+
+
+def _count_in_graph(run: Calls, *arguments: Any, **keywords: Any) -> None:
+    if compiling.can_record():
+        from evbus._loop import traced
+
+        traced.call(run._number, "count", arguments, keywords)
+
+
 class Calls:
     _state: RunState
     _recorder: Recorder
+    _number: int  # by which compiled code knows the run
 
-    @traced_as_nothing
+    @traced_as(_log_in_graph)
     def log(
         self,
         values: Mapping[str, Any],
@@ -45,7 +61,7 @@ class Calls:
         """
         self._recorder.log(values, step, n, reduce, across, split)
 
-    @traced_as_nothing
+    @traced_as(_count_in_graph)
     def count(self, values: Mapping[str, Any], *, across: str = "sum") -> None:
         """Publish amounts, such as tokens. They are summed, and in a loop also give a rate."""
         self._recorder.count(values, across)

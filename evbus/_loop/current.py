@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
+import sys
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar, overload
 
 from evbus._core import checks
+from evbus._loop import compiling
 from evbus._loop.calls import Calls
-from evbus._loop.compiling import traced_as_empty_context, traced_as_nothing
+from evbus._loop.compiling import traced_as, traced_as_empty_context
 from evbus._loop.wrapping import wrap
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _open: list[tuple[threading.Thread, Calls]] = []  # with the thread that opened each
+_numbers: dict[int, Calls] = {}  # of the open runs
+compiling.targets[compiling.CURRENT_RUN] = sys.modules[__name__]
 
 
 class _Nothing:
@@ -29,6 +34,11 @@ _NOTHING: AbstractContextManager[None] = _Nothing()
 
 
 def enter(run: Calls) -> None:
+    """It takes over the number of a closed run, so that code compiled for that one serves it."""
+    run._number = next(n for n in itertools.count(1) if _numbers.setdefault(n, run) is run)
+    if (closed := compiling.targets.get(run._number)) is not None:
+        closed._number = compiling.NO_RUN
+    compiling.targets[run._number] = run
     _open.append((threading.current_thread(), run))
 
 
@@ -36,6 +46,7 @@ def leave(run: Calls) -> None:
     for entry in _open[:]:
         if entry[1] is run:
             _open.remove(entry)
+            del _numbers[run._number]
 
 
 def _find() -> Calls | None:
@@ -47,7 +58,21 @@ def _find() -> Calls | None:
     return next((run for thread, run in runs if thread is this_thread), None)
 
 
-@traced_as_nothing
+def _log_in_graph(*arguments: Any, **keywords: Any) -> None:
+    if compiling.can_record():
+        from evbus._loop import traced
+
+        traced.call(compiling.CURRENT_RUN, "log", arguments, keywords)
+
+
+def _count_in_graph(*arguments: Any, **keywords: Any) -> None:
+    if compiling.can_record():
+        from evbus._loop import traced
+
+        traced.call(compiling.CURRENT_RUN, "count", arguments, keywords)
+
+
+@traced_as(_log_in_graph)
 def log(
     values: Mapping[str, Any],
     step: int | None = None,
@@ -62,7 +87,7 @@ def log(
         run.log(values, step, n=n, reduce=reduce, across=across, split=split)
 
 
-@traced_as_nothing
+@traced_as(_count_in_graph)
 def count(values: Mapping[str, Any], *, across: str = "sum") -> None:
     """`Run.count` on the current run. Does nothing when there is none."""
     if _open and (run := _find()):

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Final
 
 from evbus._core import checks
+from evbus._loop import compiling
 from evbus._values import scalars
 
 _FOLD_EVERY: Final = 128  # so that an update launches one copy, and a share of a few kernels
@@ -18,6 +19,15 @@ _SUMMARIES: Final = {"AVERAGE": "avg", "SUM": "sum", "COUNT": "count", "NONE": N
 
 _Pair = tuple[Any, Any]  # a value and its weight: each a float, or a tensor that is not read yet
 _Totals = tuple[float, float, float]  # the weighted sum, the weight, and the non-finite updates
+
+
+def _update_in_graph(meter: AverageMeter, *arguments: Any, **keywords: Any) -> None:
+    if meter._token is None or compiling.can_break_graph():
+        meter._update(*arguments, **keywords)
+    elif compiling.can_record():
+        from evbus._loop import traced
+
+        traced.call(meter._token, "update", arguments, keywords)
 
 
 class AverageMeter:
@@ -55,7 +65,15 @@ class AverageMeter:
             choices = ", ".join(repr(each.lower()) for each in _SUMMARIES)
             raise ValueError(f"summary_type={summary_type!r} is not a choice; use one of {choices}")
         self._window = checks.optional_whole("window", window, least=1)
+        self._token = compiling.token_for(self)
+        compiling.shield()
         self.reset()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_token": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _token=compiling.token_for(self))
 
     def reset(self) -> None:
         self._val: Any = 0.0
@@ -63,8 +81,13 @@ class AverageMeter:
         self._totals: _Totals = 0.0, 0.0, 0.0
         self._on_device: dict[object, Any] = {}
 
+    @compiling.traced_as(_update_in_graph)
     def update(self, val: Any, n: Any = 1) -> None:
         """Each is a number, or a tensor or array of one element."""
+        self._update(val, n)
+
+    @compiling.not_traced
+    def _update(self, val: Any, n: Any = 1) -> None:
         val, n = _snapshot("val", val, scalars.scalar), _snapshot("n", n, scalars.weight)
         self._val = val
         if self._window is None and type(val) is type(n) is float:

@@ -7,15 +7,16 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Final, TypeVar
+from typing import TYPE_CHECKING, Any, Final, TypeVar
 
 from evbus._bus.compact import LoopInfo
 from evbus._core import checks
 from evbus._core.clock import Deadline
 from evbus._core.events import Event
 from evbus._core.notebook import follow_cells
+from evbus._core.warn import warn
 from evbus._exit import endings, outcome
-from evbus._loop import current
+from evbus._loop import compiling, current
 from evbus._loop.calls import Calls
 from evbus._loop.device_values import wait_for_devices
 from evbus._loop.loop import Loop
@@ -23,6 +24,9 @@ from evbus._loop.loop import current as current_scope
 from evbus._run.meter import Meter
 from evbus._values.config import snapshot
 from evbus.sinks import Sink, defaults
+
+if TYPE_CHECKING:
+    from evbus._watch.watch import Watch
 
 F = TypeVar("F", bound=Callable[[Any], object])
 R = TypeVar("R", bound="Run")
@@ -90,6 +94,8 @@ class Run(Calls):
 
         parts = self._parts = Parts(path, **settings)
         self._bus, self._state, self._recorder = parts.bus, parts.state, parts.recorder
+        self._number = compiling.NO_RUN
+        self._watch: Watch | None = None
         self._ending = endings.Ending(self._end, self._disown, path)
 
     @property
@@ -100,6 +106,41 @@ class Run(Calls):
     def on(self, event_type: type[Event]) -> Callable[[F], F]:
         """Subscribe a `def` or an `async def`, which runs on a thread of its own."""
         return self._bus.on(event_type)
+
+    def watch(
+        self,
+        model: Any,
+        optimizer: Any = None,
+        *,
+        every: int = 10,
+        activations: str | Iterable[str] = (),
+        updates: bool = False,
+    ) -> Watch:
+        """Record the norms of each layer, and name the layer where a NaN begins. It never waits.
+
+        Args:
+            model: A `torch.nn.Module`, wrapped or not.
+            optimizer: With it, or a list, each step also gets the spans `forward`, `backward` and
+                `optimizer`.
+            every: How many steps apart the norms are.
+            activations: Patterns for the modules whose outputs are measured, such as `"blocks.*"`.
+            updates: Also record the size of each parameter's update, over that of its weights.
+        """
+        from evbus._watch.watch import Watch  # which loads torch
+
+        spans = self._recorder.spans
+        watch = Watch(self._state, spans, model, optimizer, every, activations, updates)
+        if self._watch is not None:
+            if self._watch._is_on and self._watch._model is not model:
+                warn(
+                    "this model replaces the one that was watched, as their names would clash; "
+                    "watch both in one nn.ModuleDict, or remove() the first handle"
+                )
+            self._watch.remove()
+        if not self._state.dispatcher.is_stopped:
+            self._watch = watch
+            watch._start()
+        return watch
 
     def update_config(self, values: object) -> None:
         """Add to the config. A key that is there already gets the new value."""
@@ -181,6 +222,9 @@ class Run(Calls):
 
     def _end(self, status: str, error: BaseException | None) -> None:
         try:
+            if self._watch is not None:
+                self._watch.remove()
+                self._watch = None
             self._end_loops()
             self._wait_for_devices(Deadline(min(self._close_timeout_s / 10, _DEVICE_TIMES_S)))
         finally:

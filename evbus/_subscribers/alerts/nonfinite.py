@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import Final
+from collections import deque
+from typing import Final, NamedTuple
 
 from evbus._bus.internal import Handlers
 from evbus._core import text
@@ -14,6 +15,15 @@ from evbus._values.points import Point, Series, is_finite
 from evbus._values.rows import StepRow
 
 _NAMED: Final = 3
+_ORIGINS_KEPT: Final = 1_000  # they come ahead of the rows
+_UNREPORTED: Final = ("system/", "layers/")  # a watched model's totals speak for its layers
+
+
+class Origin(NamedTuple):
+    """From `step` on, where a watched model first had a value that is not finite, if it has any."""
+
+    step: int
+    words: str | None
 
 
 class Nonfinite:
@@ -23,15 +33,24 @@ class Nonfinite:
         self._alert = alert
         self._bad: set[Series] = set()  # whose latest value is not finite
         self._reported: set[str] = set()
+        self._origins: deque[Origin] = deque(maxlen=_ORIGINS_KEPT)
 
     def handlers(self) -> Handlers:
-        return {OwnRows: self._take}
+        return {OwnRows: self._take, Origin: self._origins.append}
 
     def _take(self, event: OwnRows) -> None:
         for step, values in sorted(self._newly_bad(event.rows).items()):
-            alert = Alert(kind="nonfinite", step=step, text=_words(step, values))
+            words = text.one_line(_words(step, values) + self._origin_at(step))
+            alert = Alert(kind="nonfinite", step=step, text=words)
             self._alert(alert, is_repeat=self._reported.issuperset(values))
             self._reported.update(values)
+
+    def _origin_at(self, step: int) -> str:
+        origin = next((each for each in reversed(self._origins) if each.step <= step), None)
+        if origin is None or origin.words is None:
+            return ""
+        when = "" if origin.step == step else f"at step {origin.step}, "
+        return f"; {when}{origin.words}"
 
     def _newly_bad(self, rows: list[StepRow]) -> dict[int, dict[str, float]]:
         by_step: dict[int, dict[str, float]] = {}
@@ -50,7 +69,7 @@ class Nonfinite:
             return False
         is_new = point.series not in self._bad
         self._bad.add(point.series)
-        return is_new and not point.series.name.startswith("system/")
+        return is_new and not point.series.name.startswith(_UNREPORTED)
 
 
 def _words(step: int, values: dict[str, float]) -> str:
@@ -61,4 +80,4 @@ def _words(step: int, values: dict[str, float]) -> str:
         words += f"; also not finite: {', '.join(others[:_NAMED])}"
     if len(others) > _NAMED:
         words += f" and {text.counted(len(others) - _NAMED, 'more name')}"
-    return text.one_line(words)
+    return words

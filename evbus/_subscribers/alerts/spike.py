@@ -51,6 +51,7 @@ class Curve:
         self.is_training = not _TRAINING.isdisjoint(words)
         is_amount = first.rule.reduce == "sum" or any(map(_UNLIKELY.fullmatch, words))
         is_other = first.is_evaluation() or any(map(_NEVER.fullmatch, words))
+        is_other = is_other or first.series.name.startswith("layers/")  # the totals speak for them
         self.is_watched = not (is_other or (is_amount and not self.is_training))
         self.count = self.turns = 0
         self.was_up = self.was_reported = False

@@ -1,0 +1,1 @@
+"""`run.watch`. It imports torch, so it is loaded by the first call."""

@@ -1,0 +1,109 @@
+"""The outputs of the watched modules: measured at a watched step, and checked at every other."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, Final
+
+import torch
+from torch import Tensor
+
+from evbus._device import backends
+from evbus._loop import backward, compiling
+from evbus._loop.state import RunState
+from evbus._values import scalars
+from evbus._watch import modules
+from evbus._watch.findings import Findings, Look, Output
+
+_MOST_HELD: Final = 2_000
+
+
+def _tap_in_graph(tap: Tap, module: object, inputs: object, output: Any) -> None:
+    tensor = _first_real(output)
+    if tensor is not None and compiling.can_record():
+        from evbus._loop import traced
+
+        traced.call(tap.token, "take", (tensor, torch.is_grad_enabled()), {})
+
+
+class Tap:
+    """The hook on one module."""
+
+    def __init__(self, name: str, take: Callable[[str, Tensor, bool], None]) -> None:
+        self._name, self._take = name, take
+        self.token = compiling.token_for(self)
+
+    @compiling.traced_as(_tap_in_graph)
+    def hook(self, module: object, inputs: object, output: Any) -> None:
+        if (tensor := _first_real(output)) is not None:
+            self.take(tensor, torch.is_grad_enabled())
+
+    def take(self, tensor: Tensor, has_gradients: bool) -> None:
+        self._take(self._name, tensor, has_gradients)
+
+
+class Outputs:
+    """Each is reduced at once, since a later layer may overwrite it or checkpointing free it."""
+
+    def __init__(self, state: RunState, findings: Findings) -> None:
+        self.has_seen_any = False
+        self._state, self._findings = state, findings
+        self._number = self._step = 0
+        self._outputs: list[Output] = []
+        self._tensors: list[Tensor] = []
+
+    def add(self, name: str, tensor: Any, number: int, is_watched: bool) -> None:
+        self.has_seen_any = True
+        # Activation checkpointing runs a module again. Its selective form counts the operations,
+        # and needs the same ones both times.
+        is_repeat = backward.is_in_backward()
+        if is_repeat and not torch._C._len_torch_dispatch_stack():
+            return
+        if (tensor := _readable(tensor)) is None:
+            return
+        dtype = torch.float64 if tensor.dtype is torch.float64 else torch.float32
+        if is_watched:
+            norm = functools.partial(torch.linalg.vector_norm, tensor, dtype=dtype)
+            found = [norm(2), norm(math.inf)]
+        else:
+            found = [tensor.sum(dtype=dtype)]  # which is finite if they all are
+        if not is_repeat:
+            if number != self._number or len(self._outputs) >= _MOST_HELD:
+                self.publish()
+            self._number, self._step = number, self._state.step
+            self._outputs.append(Output(name, tensor.numel() if is_watched else 0))
+            self._tensors += found
+
+    def publish(self) -> None:
+        if self._outputs:
+            outputs, tensors, self._outputs, self._tensors = self._outputs, self._tensors, [], []
+            look = Look(self._state, self._step)
+            for tensor in tensors:
+                look.add(tensor)
+            look.publish(functools.partial(self._findings.of_outputs, self._number, outputs))
+
+
+def _first_real(output: Any) -> Tensor | None:
+    for tensor in modules.tensors_in(output):
+        if tensor.is_floating_point():
+            return tensor
+    return None
+
+
+def _readable(tensor: Any) -> Tensor | None:
+    """None for what has no numbers of its own, as while a model is exported or under `vmap`."""
+    tensor = tensor.detach()
+    if type(tensor) is not Tensor:
+        if scalars.is_dtensor(tensor) and not any(p.is_partial() for p in tensor.placements):
+            tensor = tensor.to_local()
+        if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            return None
+        tensor = tensor.as_subclass(Tensor)
+    is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta)
+    if not (is_dense and tensor.numel()) or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return None
+    if backends.is_capturing(tensor.device):
+        return None
+    return tensor.float() if tensor.element_size() == 1 else tensor  # type: ignore[no-any-return]

@@ -1,0 +1,302 @@
+"""The hooks on a model and its optimizers, and which steps they measure."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Container, Iterable
+from typing import Any, TypeVar, cast
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import (
+    Optimizer,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from evbus._core import checks, text
+from evbus._core.warn import warn
+from evbus._loop import backward, compiling
+from evbus._loop.loop import current
+from evbus._loop.state import RunState
+from evbus._watch import modules
+from evbus._watch.findings import Findings
+from evbus._watch.outputs import Outputs, Tap
+from evbus._watch.parameters import Parameters, Update
+from evbus._watch.phases import Phase
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _guarded(method: F) -> F:
+    """A failure ends the watching, and never the training."""
+
+    @functools.wraps(method)
+    def guarded(self: Watch, *arguments: Any) -> Any:
+        if self._is_on and not self._state.dispatcher.is_stopped:
+            try:
+                return method(self, *arguments)
+            except Warning:  # the program has asked for warnings to be raised
+                raise
+            except Exception as error:
+                self._is_on = False  # torch may be going through the hooks, so they stay
+                self._state.lose(0, f"watch ends here: {text.located(error)}")
+        return None
+
+    return cast(F, guarded)
+
+
+class _Schedule:
+    """The first step at or after each multiple of `every`, of those that it is asked about."""
+
+    def __init__(self, every: int) -> None:
+        self._every = every
+        self._step: int | None = None
+        self._is_due = False
+
+    def has(self, step: int) -> bool:
+        if step != self._step:
+            last = step - 1 if self._step is None else self._step
+            self._step, self._is_due = step, step // self._every != last // self._every
+        return self._is_due
+
+
+class Watch:
+    """What `run.watch` returns."""
+
+    def __init__(
+        self,
+        state: RunState,
+        own_spans: Container[str],
+        model: Any,
+        optimizer: Any,
+        every: object,
+        activations: Any,
+        updates: object,
+    ) -> None:
+        self._model = _checked_model(model)
+        self._given = _checked_optimizers(optimizer)
+        self._every = checks.whole("every", every, least=1)
+        self._chosen = modules.matching(model, _checked_patterns(activations))
+        if not isinstance(updates, bool):
+            raise TypeError(f"updates={updates!r} is not True or False; pass one of them")
+        self._state, findings = state, Findings(state)
+        self._parameters = Parameters(state, model, findings, updates)
+        self._outputs = Outputs(state, findings)
+        if self._given and not any(map(self._parameters.held_by, self._given)):
+            raise ValueError(
+                "the optimizer has none of the model's parameters; pass the one that trains it, "
+                "after the model is wrapped or sharded, or leave it out"
+            )
+        self._forward, self._backward, self._optimizer = (
+            Phase(state, name, own_spans) for name in ("forward", "backward", "optimizer")
+        )
+        self._is_on = self._is_in_loop = self._has_warned = False
+        self._for_outputs, self._for_backward = _Schedule(self._every), _Schedule(self._every)
+        self._for_optimizers: WeakKeyDictionary[Optimizer, _Schedule] = WeakKeyDictionary()
+        self._done = 0  # updates, which stand for steps in a program with no loop
+        self._counted: int | None = None  # the id of the first optimizer that stepped the model
+        self._backward_pass = -1
+        self._under_way: dict[int, Update | None] = {}  # by the optimizer's id
+        self._hooks = modules.Hooks(), modules.Hooks()
+        self._handles: list[Any] = []
+
+    def remove(self) -> None:
+        """Stop watching, and leave the model and the optimizer as they were."""
+        self._publish_outputs()
+        self._is_on = False
+        self._under_way.clear()
+        for hooks in self._hooks:
+            hooks.remove()
+        while self._handles:
+            self._handles.pop().remove()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A trainer that keeps the handle can still be copied. The copy watches nothing."""
+        return _Removed, ()
+
+    def _start(self) -> None:
+        self._is_on = True
+        compiling.shield(("evbus._watch.",))
+        taps, around = self._hooks
+        for name, module in self._chosen.items():
+            taps.add(module._forward_hooks, Tap(name, self._take_output).hook)
+        for module in modules.entry_points(self._model):
+            around.add(module._forward_pre_hooks, self._before_forward)
+            around.add(module._forward_hooks, self._after_forward)
+        # These hear every optimizer, also one that a framework makes later.
+        self._handles += [
+            register_optimizer_step_pre_hook(self._before_step),
+            register_optimizer_step_post_hook(self._after_step),
+        ]
+
+    def _step_number(self) -> int:
+        self._is_in_loop = self._is_in_loop or current(self._state).parent is not None
+        return self._state.step if self._is_in_loop else self._done + 1
+
+    # The model.
+
+    @compiling.traced_as(compiling.ignore)
+    def _before_forward(self, module: object, inputs: object) -> None:
+        if self._given:
+            self._begin_forward()
+
+    @compiling.traced_as(compiling.ignore)
+    def _after_forward(self, module: object, inputs: object, output: object) -> None:
+        self._end_forward(output)
+
+    @_guarded
+    def _begin_forward(self) -> None:
+        if not backward.is_in_backward():
+            self._forward.begin()
+
+    @_guarded
+    def _end_forward(self, output: object) -> None:
+        if backward.is_in_backward():
+            return
+        self._forward.end()
+        self._outputs.publish()
+        if self._given or self._counted is None:
+            for tensor in modules.tensors_in(output):
+                if tensor.grad_fn is not None:
+                    tensor.grad_fn.register_prehook(self._in_backward)
+
+    @_guarded
+    def _take_output(self, name: str, tensor: Tensor, has_gradients: bool) -> None:
+        if current(self._state).in_pass is None and (has_gradients or self._model.training):
+            number = self._step_number()
+            self._outputs.add(name, tensor, number, self._for_outputs.has(number))
+
+    @_guarded
+    def _publish_outputs(self) -> None:
+        self._outputs.publish()
+
+    # The backward pass.
+
+    @compiling.traced_as(compiling.ignore)
+    def _in_backward(self, gradients: object) -> None:
+        self._begin_backward()
+
+    @_guarded
+    def _begin_backward(self) -> None:
+        if (this := torch._C._current_graph_task_id()) != self._backward_pass:
+            self._backward_pass = this
+            if self._given:
+                self._backward.begin()
+            # Queued twice over, it follows the callbacks in which DDP and FSDP finish their work.
+            queue = torch.autograd.Variable._execution_engine.queue_callback
+            queue(functools.partial(queue, self._end_backward))
+
+    @_guarded
+    def _end_backward(self) -> None:
+        self._backward.end()
+        if not self._given and self._counted is None:  # the program may update the weights itself
+            number = self._step_number()
+            if self._for_backward.has(number) and (found := self._parameters.find_all()):
+                self._parameters.begin(number, found, None)
+            self._done += 1
+
+    # The optimizers.
+
+    @compiling.not_traced
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        self._under_way.pop(id(optimizer), None)
+        if not callable(closure):
+            self._begin_update(optimizer)
+            return None
+
+        @compiling.not_traced
+        def then_measure(*arguments: Any, **keywords: Any) -> Any:
+            """The gradients are made inside the step, as in Lightning."""
+            if id(optimizer) in self._under_way and optimizer in self._given:
+                self._optimizer.end()
+            loss = closure(*arguments, **keywords)
+            self._begin_update(optimizer)
+            return loss
+
+        if len(args) > 1:
+            return (args[0], then_measure, *args[2:]), kwargs
+        return args, {**kwargs, "closure": then_measure}
+
+    @_guarded
+    def _begin_update(self, optimizer: Optimizer) -> None:
+        if id(optimizer) not in self._under_way:  # else L-BFGS is trying other weights
+            self._under_way[id(optimizer)] = self._measure(optimizer)
+        if optimizer in self._given:
+            self._optimizer.begin()
+
+    def _measure(self, optimizer: Optimizer) -> Update | None:
+        self._outputs.publish()
+        if self._counted is None and self._parameters.held_by(optimizer):
+            self._counted = id(optimizer)
+            self._done -= not self._given and self._done > 0  # its backward pass has counted
+        number = self._step_number()
+        schedule = self._for_optimizers.setdefault(optimizer, _Schedule(self._every))
+        if not (schedule.has(number) and (own := self._parameters.held_by(optimizer))):
+            return None
+        if self._chosen and not (self._outputs.has_seen_any or self._has_warned):
+            self._has_warned = True
+            warn(
+                "watch has seen no output of the modules in activations=; call watch before "
+                "a compiled model first runs, and name modules that are called and give floats"
+            )
+        return self._parameters.begin(number, own, optimizer)
+
+    @compiling.not_traced
+    def _after_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
+        self._end_update(optimizer)
+
+    @_guarded
+    def _end_update(self, optimizer: Optimizer) -> None:
+        if id(optimizer) not in self._under_way:  # a subclass's step has called its parent's
+            return
+        if optimizer in self._given:
+            self._optimizer.end()
+        if (update := self._under_way.pop(id(optimizer))) is not None:
+            self._parameters.end(update)
+        self._done += id(optimizer) == self._counted
+
+
+class _Removed:
+    def remove(self) -> None:
+        """There is nothing to stop."""
+
+
+def _checked_model(model: object) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"watch() cannot take a {type(model).__name__}; pass a torch.nn.Module, "
+            "or an nn.ModuleDict of several"
+        )
+    is_flat = any(type(each).__name__ == "FullyShardedDataParallel" for each in model.modules())
+    if is_flat or any(hasattr(each, "ds_id") for each in model.parameters()):
+        raise TypeError(
+            "watch() cannot tell the layers in the flat shards of FSDP1 or ZeRO-3; "
+            "shard the model with fully_shard"
+        )
+    return model
+
+
+def _checked_optimizers(given: Any) -> list[Optimizer]:
+    found = []
+    for each in given if isinstance(given, (list, tuple)) else [] if given is None else [given]:
+        # Accelerate and Lightning wrap it, and only the one inside calls the hooks.
+        while isinstance(each, Optimizer) and getattr(each, "optimizer", each) is not each:
+            each = each.optimizer  # type: ignore[attr-defined]
+        if not isinstance(each, Optimizer):
+            raise TypeError(
+                f"optimizer is a {type(each).__name__}; pass a torch.optim.Optimizer, or a list"
+            )
+        found.append(each)
+    return found
+
+
+def _checked_patterns(given: Any) -> list[str]:
+    patterns = [*given] if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not all(isinstance(each, str) for each in patterns):
+        raise TypeError(
+            f"activations={given!r} names no modules; pass patterns such as ['blocks.*', 'head']"
+        )
+    return patterns
