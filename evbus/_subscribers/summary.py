@@ -13,12 +13,6 @@ from evbus.sinks import _shown
 from evbus.sinks._base import Note
 
 
-def summarise(
-    meters: Meters, diagnosis: Diagnosis, *, status: str, step: int, directory: Path | None
-) -> str:
-    return summary_note(meters, diagnosis, status=status, step=step, directory=directory).text
-
-
 def summary_note(
     meters: Meters, diagnosis: Diagnosis, *, status: str, step: int, directory: Path | None
 ) -> Note:

@@ -6,14 +6,18 @@ import atexit
 import math
 import multiprocessing.util
 import os
+import sys
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 from evbus._core import checks
 from evbus._exit import outcome
 from evbus._loop.loop import Loop, own_scope
 from evbus._loop.spans import record_pause
+from evbus._run.earlier import Earlier, later_names
 from evbus._run.run import Run
+from evbus._values.config import snapshot
 from evbus._values.sizes import leading_dimension
 
 Target = Run | str | os.PathLike[str]
@@ -44,6 +48,15 @@ class Driver:
         self._run = run if isinstance(run, Run) else None
         self._loops: dict[str, Loop] = {}
         self._earlier_error: BaseException | None = None
+        # From `evaluate_at` until `train_from`.
+        self._is_after_training = False
+        self._weights_step: int | None = None
+        self._end_step = 0  # where the run was when this driver last closed it
+        self._restored_step: int | None = None  # that this driver took the run to
+        self._earlier: Earlier | None = None
+        # The results that `log` was given: each name and step, and the names in each open pass.
+        self._results: set[tuple[str, int]] = set()
+        self._renamed: dict[Loop, dict[str, str]] = {}
 
     @property
     def run(self) -> Run:
@@ -54,6 +67,9 @@ class Driver:
                 _opened[key] = Run(self._target, **self._arguments)
             self._run = _opened[key]
             _holders[self._run] += 1
+            self._restored_step = None
+            if self._is_after_training:
+                self._reach(self._end_step)
         assert self._run is not None
         return self._run
 
@@ -73,6 +89,69 @@ class Driver:
         if total_steps is not None and total_steps > 0:
             self.run._parts.expect(int(total_steps))
 
+    def train_from(self, step: int | None = None) -> None:
+        """Training begins with `step` steps done, or by default from where a new run would."""
+        step = checks.optional_whole("step", step, least=0)
+        self._is_after_training, self._earlier = False, None
+        self._results.clear()
+        run = self.run
+        if step is None and run.step == self._restored_step:
+            step = 0
+        if step is not None and run.step != step:
+            run.load_state_dict({"step": step})
+        self._restored_step = None
+
+    def evaluate_at(self, step: int | None) -> None:
+        """Training is over, and what follows is about the weights of `step`. This opens nothing.
+
+        None is for weights whose step is not known. Their results go at the run's last step.
+        """
+        self._weights_step = checks.optional_whole("step", step, least=0)
+        self._is_after_training, self._earlier = True, None
+
+    def log(
+        self,
+        values: Mapping[str, Any],
+        step: int | None = None,
+        *,
+        split: str | None = None,
+        **options: Any,
+    ) -> None:
+        """`Run.log` for results, which replace no earlier one and never move the step.
+
+        One whose name has a point at its step already is kept as `val/later/loss` or the like.
+        """
+        step = checks.optional_whole("step", step, least=0)
+        if not isinstance(values, Mapping):
+            raise TypeError(f"values={values!r} has no names; pass a dict, such as {{'loss': 0.5}}")
+        run = self.run
+        follows = self._is_after_training and run._state.merges_all_ranks and rank() != 0
+        if follows and (options.get("across") == "first" or not self._look_back().is_on_disk):
+            return  # rank 0 chooses the names, and this rank must not log under others
+        name = "results" if split in (None, "train") else checks.label("split", split, "val")
+        loop = self._loops.get(name)
+        if is_alone := loop is None or loop.is_closed:
+            loop = self._new_loop(name, None, step)
+        assert loop is not None
+        is_placed = step is not None or self._weights_step is not None
+        step = loop.info.step if step is None else step
+        prefix, was_entered = run._state.names.prefix(split), loop.is_entered
+        renamed = {} if is_alone else self._renamed.setdefault(loop, {})
+        named = {}
+        for key, value in values.items():
+            if (series := prefix.value(key)) is not None:
+                if series.name not in renamed:
+                    renamed[series.name] = self._free_name(series.name, step, is_placed)
+                named[f"/{renamed[series.name]}"] = value
+        try:
+            loop.enter()
+            run.log(named, step, **options)
+        finally:
+            if is_alone:
+                loop.close(True)
+            elif not was_entered:
+                loop.leave()
+
     def clock(self) -> float:
         """Seconds, on a clock that leaves out finished passes and pauses."""
         return own_scope(self.run._state).timeline.training_time()
@@ -88,7 +167,9 @@ class Driver:
         state = self.run._state
         if replaces:
             state.last_pass.pop(name, None)
-        self._loops[split] = Loop(own_scope(state), name, total, False)
+        if self._is_after_training and name != "train":
+            name = self._free_split(name)
+        self._loops[split] = self._new_loop(name, total, None)
 
     def begin(
         self, split: str, batch: object = None, *, size: int | None = None, step: int | None = None
@@ -128,6 +209,7 @@ class Driver:
     def stop(self, split: str) -> None:
         """The epoch or the pass is over."""
         if loop := self._loops.pop(split, None):
+            self._renamed.pop(loop, None)
             loop.close(True)
 
     def leave_out(self, name: str, seconds: float, *, is_pause: bool = False) -> None:
@@ -162,9 +244,10 @@ class Driver:
             self.stop(split)
         if self._run is not None and self.is_guarded:
             del _guarded[self._run]
-        self._earlier_error = None
+        self._earlier_error = self._earlier = None
         if isinstance(self._target, Run) or (run := self._run) is None:
             return
+        self._end_step = run.step
         self._run, status = None, status or outcome.status_after(error)
         _holders[run] -= 1
         if _holders[run] <= 0 or status != "finished":
@@ -172,6 +255,58 @@ class Driver:
             for key in [key for key in _opened if _opened[key] is run]:
                 del _opened[key]
             run._ending.close(status, error)
+
+    def _look_back(self) -> Earlier:
+        """The first result after training takes the run to where its history ends."""
+        if self._earlier is None:
+            self._earlier = Earlier(self.run, self.directory)
+            self._reach(max(self._earlier.last_step, self._weights_step or 0))
+        return self._earlier
+
+    def _reach(self, step: int) -> None:
+        """Loading a state hides nothing, so results after training join its record."""
+        if self.run.step < step:
+            self.run.load_state_dict({"step": step})
+            self._restored_step = step
+
+    def _step_of_results(self) -> int:
+        if self._is_after_training:
+            self._look_back()
+            if self._weights_step is not None:
+                return self._weights_step
+        return self.run.step
+
+    def _new_loop(self, split: str, total: int | None, step: int | None) -> Loop:
+        """A pass is at the step where it begins, so that is set for a moment and not published."""
+        state = self.run._state
+        if split == "train":
+            return Loop(own_scope(state), split, total, False)
+        usual = self._step_of_results()
+        now, state.step = state.step, usual if step is None else step
+        try:
+            return Loop(own_scope(state), split, total, False)
+        finally:
+            state.step = now
+
+    def _free_name(self, name: str, step: int, is_placed: bool) -> str:
+        """A result of unknown weights stays off every curve, not only off its points."""
+        earlier = self._look_back() if self._is_after_training else None
+
+        def is_free(name: str, at: int | None) -> bool:
+            return (name, step) not in self._results and not (earlier and earlier.has(name, at))
+
+        if not is_free(name, step if is_placed else None):
+            name = next(each for each in later_names(name) if is_free(each, step))
+        self._results.add((name, step))
+        return name
+
+    def _free_split(self, split: str) -> str:
+        """The name for a pass after training, under which its times replace none."""
+        earlier, step = self._look_back(), self._step_of_results()
+        if not earlier.has(f"time/{split}/step", self._weights_step):
+            return split
+        others = (name.removesuffix("/") for name in later_names(f"{split}/"))
+        return next(each for each in others if not earlier.has(f"time/{each}/step", step))
 
     def _give_up(self, error: BaseException | None) -> None:
         """An exception that the program caught has left no trace but the missing end."""
@@ -182,7 +317,23 @@ class Driver:
     def __getstate__(self) -> dict[str, Any]:
         """Frameworks pickle their callbacks for other processes, which open the directory anew."""
         given = self._target if isinstance(self._target, Run) else None
-        return {**vars(self), "_loops": {}, "_run": given, "_earlier_error": None}
+        dropped: dict[str, Any] = {
+            "_loops": {},
+            "_renamed": {},
+            "_earlier": None,
+            "_earlier_error": None,
+        }
+        return {**vars(self), **dropped, "_run": given}
+
+
+def copied_config(values: object) -> dict[str, Any]:
+    """As `update_config` would copy it, for a run that cannot be opened yet."""
+    return snapshot(values)
+
+
+def rank() -> int:
+    group = sys.modules.get("torch.distributed")
+    return int(group.get_rank()) if group and group.is_available() and group.is_initialized() else 0
 
 
 def _is_open(run: Run | None) -> bool:

@@ -36,6 +36,32 @@ def is_from_self_log(trainer: Any, metrics: Mapping[str, Any]) -> bool:
     )
 
 
+def has_named_step(trainer: Any, metrics: Mapping[str, Any], step: int | None) -> bool:
+    """Whether `step` is from `self.log("step", ...)`. Lightning then adds no `epoch` of its own."""
+    sent = trainer._logger_connector._logged_metrics
+    if "step" in metrics or "step" not in sent or ("epoch" in metrics and "epoch" not in sent):
+        return False
+    return step == int(sent["step"])
+
+
+def step_of_checkpoint(trainer: Any) -> int | None:
+    """Of the checkpoint that the trainer holds while it starts.
+
+    Lightning counts a step as done only after a checkpoint that was saved at its end.
+    """
+    checkpoint = trainer._checkpoint_connector._loaded_checkpoint
+    if trainer.lightning_module.automatic_optimization:
+        return checkpoint.get("global_step")  # type: ignore[no-any-return]
+    loop = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.state_dict", {})
+    return loop.get("_batches_that_stepped")  # type: ignore[no-any-return]
+
+
+def without_step(values: list[Value]) -> tuple[list[Value], int | None]:
+    """The other values, and the step that was logged with them. Reading it waits for its device."""
+    steps = [int(value.tensor) for value in values if value.name == "step"]
+    return [value for value in values if value.name != "step"], steps[-1] if steps else None
+
+
 def trainer_of(logger: Any, trainer_types: tuple[type, ...]) -> Any:
     """A slow search. With `enable_autolog_hparams=False` a trainer tells its loggers nothing."""
     trainers: Any = (each for each in gc.get_objects() if issubclass(type(each), trainer_types))
@@ -55,14 +81,16 @@ class Logged:
         for metric in results.values():
             tensor, meta = metric._forward_cache, metric.meta
             is_new = tensor is not None and tensor is not self._seen.get(id(metric))
-            if is_new and meta.on_step and not metric.has_reset and meta.fx.startswith(hook):
+            is_wanted = meta.logger and meta.on_step and meta.fx.startswith(hook)
+            if is_new and is_wanted and not metric.has_reset:
                 self._seen[id(metric)] = tensor
                 yield _value(results, metric, tensor, on_step=True)
 
     def of_pass(self, results: Any) -> Iterator[tuple[Value, Any]]:
         """Those with `on_epoch`, and their weights."""
         for metric in results.values():
-            if metric.meta.on_epoch and not metric.has_reset and metric._computed is not None:
+            is_wanted = metric.meta.logger and metric.meta.on_epoch
+            if is_wanted and not metric.has_reset and metric._computed is not None:
                 weight = getattr(metric, "cumulated_batch_size", 1)
                 yield _value(results, metric, metric._computed, on_step=False), weight
 
@@ -77,7 +105,8 @@ class Logged:
         results, now = trainer.fit_loop._results, trainer._logger_connector._callback_metrics
         for metric in results.values():
             name = results._forked_name(metric, False)[1]
-            if metric.meta.on_epoch and now.get(name) is not before.get(name):
+            is_wanted = metric.meta.logger and metric.meta.on_epoch
+            if is_wanted and now.get(name) is not before.get(name):
                 yield _value(results, metric, now[name], on_step=False)
 
 
@@ -86,7 +115,7 @@ def _value(results: Any, metric: Any, tensor: Any, *, on_step: bool) -> Value:
     if not metric.is_tensor:  # a torchmetrics object, which syncs itself
         is_reduced = metric.value.dist_sync_on_step if on_step else metric.value.sync_on_compute
     else:
-        is_reduced = meta.sync.should
+        is_reduced = meta.sync.should or meta.sync.rank_zero_only
         if not meta.is_mean_reduction:
             reduce = "max" if meta.is_max_reduction else "min" if meta.is_min_reduction else "sum"
     name = results._forked_name(metric, on_step)[1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any, Final
 
@@ -40,6 +41,20 @@ def evaluation_names(metrics: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
         for key, value in metrics.items()
         if key not in _POSITION
     }
+
+
+def step_of_weights(args: Any, state: Any) -> int | None:
+    """When training ends. The best step is that of the best checkpoint that was saved."""
+    if not (args.load_best_model_at_end and state.best_model_checkpoint):
+        return int(state.global_step)
+    found = re.search(r"checkpoint-(\d+)\W*$", str(state.best_model_checkpoint))
+    return int(found[1]) if found else None
+
+
+def used_batch_size(loader: Any, stated: int | None) -> int | None:
+    """Of one process. After a resume, the trainer's state has the size of the earlier training."""
+    size = getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
+    return size if isinstance(size, int) else stated
 
 
 def batch_sizes(loader: Any, default: int | None, world: int) -> tuple[float | None, int]:

@@ -37,6 +37,7 @@ class EvbusTracker(GeneralTracker):
         self._driver = Driver(run, **arguments)
         self._is_given = isinstance(run, Run)
         self._stand_in: Run | None = None
+        self._has_ended = False
 
     @property
     def tracker(self) -> Run:
@@ -48,6 +49,9 @@ class EvbusTracker(GeneralTracker):
         return self._stand_in
 
     def start(self) -> None:
+        if self._has_ended:
+            self._has_ended = False
+            self._driver.train_from()
         _ = self.tracker  # a bad directory raises here, not at the first log
 
     def store_init_configuration(self, values: object) -> None:
@@ -57,7 +61,14 @@ class EvbusTracker(GeneralTracker):
         """`options` are `Run.log`'s, from `log_kwargs={"evbus": {...}}`."""
         if isinstance(values, Mapping) and str in map(type, values.values()):
             values = {k: Text(v) if isinstance(v, str) else v for k, v in values.items()}
-        self.tracker.log(values, step, **options)
+        if self._has_ended:
+            self._driver.log(values, step, **options)
+            if not self._is_given:  # no later call is sure to come
+                self._driver.close()
+        else:
+            self.tracker.log(values, step, **options)
 
     def finish(self) -> None:
         self._driver.close(sys.exc_info()[1])  # `end_training()` may be in a `finally` block
+        self._has_ended = self._is_given or PartialState().is_main_process
+        self._driver.evaluate_at(None)

@@ -7,6 +7,7 @@ from typing import Any, Final
 from catalyst.core.callback import Callback, CallbackOrder
 
 from evbus import Run
+from evbus.integrations import _weights
 from evbus.integrations._driver import Driver, Target
 
 __all__ = ["EvbusCallback"]
@@ -29,20 +30,23 @@ class EvbusCallback(Callback):
         self._driver = Driver(run, **arguments)
         self._split = "train"
         self._ended = self._began = 0.0  # the last batch, and this one
-        self._trained = 0  # steps, for an evaluation that follows
+        self._is_training = False
 
     @property
     def run(self) -> Run:
         return self._driver.run
 
     def on_experiment_start(self, runner: Any) -> None:
-        run = self.run
-        run.update_config(runner.hparams)
         loaders = runner.loaders.items()
         per_epoch = sum(len(loader) for key, loader in loaders if key.startswith("train"))
-        if not per_epoch:
-            run.step = run.step or self._trained
+        self._is_training = per_epoch > 0
+        if not self._is_training:
+            self._driver.evaluate_at(_weights.step_of(runner.model))
+            self.run.update_config(runner.hparams)
             return
+        self._driver.train_from()
+        run = self.run
+        run.update_config(runner.hparams)
         # A resume has restored `epoch_step`. `batch_step` also counts validation, on every rank.
         if runner.epoch_step:
             run.step = runner.epoch_step * per_epoch
@@ -70,14 +74,23 @@ class EvbusCallback(Callback):
         self._ended = now
 
     def on_loader_end(self, runner: Any) -> None:
+        if not self._is_training:
+            self._driver.log(runner.loader_metrics, split=self._split, across="first")
+            self._driver.stop(self._split)
+            self._driver.evaluate_at(_weights.step_of(runner.model))  # for a further epoch
+            return
         self._driver.stop(self._split)
         prefix = f"epoch/{runner.loader_key}" if runner.is_train_loader else runner.loader_key
         if metrics := dict(runner.loader_metrics):  # which Catalyst has reduced over the ranks
             self.run.log(metrics, self.run.step, split=prefix, across="first")
 
+    def on_epoch_end(self, runner: Any) -> None:
+        if self._is_training:  # at the experiment's end, `load_best_on_end` has changed them
+            _weights.remember(runner.model, self.run.step)
+
     def on_experiment_end(self, runner: Any) -> None:
-        self._trained = self.run.step
         self._driver.close()
+        self._driver.evaluate_at(None)
 
     def on_exception(self, runner: Any) -> None:
         self._driver.close(runner.exception)

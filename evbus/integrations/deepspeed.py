@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable
 from types import TracebackType
 from typing import Any, Final
 
 from evbus import Run
-from evbus.integrations._driver import Driver, Target
+from evbus.integrations._driver import Driver, Target, rank
 
 __all__ = ["EvbusMonitor"]
 
@@ -32,6 +31,7 @@ class EvbusMonitor:
         self.enabled = True
         self._samples: int | None = None  # the newest count
         self._gained = 1  # since the count before it
+        self._has_ended = False
 
     @property
     def run(self) -> Run:
@@ -39,14 +39,20 @@ class EvbusMonitor:
 
     def write_events(self, event_list: Iterable[tuple[str, Any, int]]) -> None:
         """Each event is a name, a value and the engine's `global_samples`."""
-        if not self.enabled or _rank() != 0:
+        if not self.enabled or rank() != 0:
             return
-        run = self.run
         for name, value, count in event_list:
             if (samples := int(count)) < 0 or samples != count:
                 raise ValueError(
                     f"an event's count of samples={count!r} is no count; pass engine.global_samples"
                 )
+            if self._has_ended and not name.startswith(_ENGINES):
+                self._driver.log({name: value}, samples, across="first")
+                continue
+            if self._has_ended:
+                self._has_ended = False
+                self._driver.train_from()
+            run = self.run
             if self._samples is None or (samples < self._samples and name.startswith(_ENGINES)):
                 run.step = self._samples = samples  # the start, or a checkpoint was loaded
             elif samples > self._samples:
@@ -67,10 +73,8 @@ class EvbusMonitor:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        self._has_ended |= self._samples is not None
         self._samples = None
         self._driver.close(error)
-
-
-def _rank() -> int:
-    group = sys.modules.get("torch.distributed")
-    return int(group.get_rank()) if group and group.is_available() and group.is_initialized() else 0
+        if self._has_ended:
+            self._driver.evaluate_at(None)

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-import copy
+import dataclasses
 import importlib
 import importlib.util
 import math
+import os
 import sys
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Final
 
 from evbus import Run
+from evbus._values.config import snapshot
 from evbus.integrations import _lightning_state as state
-from evbus.integrations._driver import Driver, Target
+from evbus.integrations import _weights
+from evbus.integrations._driver import Driver, Target, rank
+from evbus.integrations._lightning_axis import Axis
 
 __all__ = ["EvbusCallback", "EvbusLogger"]
 
@@ -48,6 +52,7 @@ class _Adapter:
         self._target, self._arguments = run, arguments
         self._directory = self._driver.directory
         self._is_open = False
+        self._opened_with: tuple[Target, Mapping[str, Any]] | None = run, arguments
 
     @property
     def run(self) -> Run:
@@ -61,7 +66,9 @@ class _Adapter:
             pair = self._sharing(others)
             given = [each._target for each in pair if isinstance(each._target, Run)]
             arguments = {key: value for each in pair for key, value in each._arguments.items()}
-            self._driver = Driver(given[0]) if given else Driver(self._target, **arguments)
+            wanted = (given[0], {}) if given else (self._target, arguments)
+            if not _is_same(wanted, self._opened_with):  # else it knows where training ended
+                self._driver, self._opened_with = Driver(wanted[0], **wanted[1]), wanted
         return self.run
 
     def _sharing(self, others: Iterable[object]) -> list[_Adapter]:
@@ -74,10 +81,7 @@ class _Adapter:
             status = "interrupted"
         self._is_open = False
         self._driver.close(error, status=status)
-
-    def _evaluate_at(self, step: int) -> None:
-        """Declaring the step keeps the points of an earlier `fit` in view."""
-        self.run.load_state_dict({"step": max(step, self.run.step)})
+        self._driver.evaluate_at(None)
 
 
 class EvbusCallback(_Adapter, _Callback):
@@ -86,7 +90,13 @@ class EvbusCallback(_Adapter, _Callback):
     def __init__(self, run: Target, **arguments: Any) -> None:
         super().__init__(run, **arguments)
         self._logged = state.Logged()
-        self._step = 0
+        self._axis = Axis()
+        self._loaded_step: int | None = None  # of the checkpoint that this call of the trainer has
+        self._saved_steps: dict[str, int] = {}  # by path, as one of weights alone has no state
+        self._total: int | None = None  # of Lightning's steps, and what the run was told
+        self._expected = 0
+        self._named: int | None = None  # the step that the module named in this step
+        self._held: list[tuple[list[state.Value], int | None]] = []  # for it, with their weights
         self._size: int | None = None
         self._samples = 0  # in this epoch
         self._save_checkpoint: Any = None
@@ -97,21 +107,32 @@ class EvbusCallback(_Adapter, _Callback):
         _unused.add(self)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"step": self._step}
+        axis = self._axis
+        return dataclasses.asdict(axis) if axis.gap else {"step": axis.step}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        self._step = state_dict["step"]
+        self._axis = Axis(**state_dict)
+        self._loaded_step = self._axis.step
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._step = state.steps_done(trainer)
+        self._loaded_step = None
+        if self._axis.own != state.steps_done(trainer):
+            self._axis = Axis()
         _unused.discard(self)
         for logger in self._sharing(trainer.loggers):
             logger._meet(trainer)  # type: ignore[attr-defined]
-        if stage != "predict":
-            run = self._open([*trainer.loggers, *trainer.callbacks])
-            for source in (trainer.datamodule, pl_module) if stage == "fit" else ():
-                if getattr(source, "_log_hyperparams", False):
-                    run.update_config(dict(source.hparams_initial))
+        if trainer.fast_dev_run:  # Lightning turns its loggers off for it
+            self._close()
+            self._driver, self._opened_with = Driver(_unrecorded()), None
+            self._is_open = True
+        elif stage != "predict":
+            self._open([*trainer.loggers, *trainer.callbacks])
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        for source in (trainer.datamodule, pl_module) if trainer.enable_autolog_hparams else ():
+            if getattr(source, "_log_hyperparams", False):
+                given = source.hparams_initial
+                self.run.update_config({key: given[key] for key in given if key != "_class_path"})
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._finish(trainer, None)
@@ -122,14 +143,16 @@ class EvbusCallback(_Adapter, _Callback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         total = trainer.estimated_stepping_batches
         if pl_module.automatic_optimization:
-            self._step = trainer.global_step
+            done = trainer.global_step
         else:
-            self._step = max(self._step, state.steps_done(trainer))
+            done = max(self._axis.step, state.steps_done(trainer))
             if total == trainer.max_steps:  # which counts each optimizer's steps
                 total = math.ceil(total / max(len(trainer.optimizers), 1))
-        if self._step or self.run.step:
-            self.run.load_state_dict({"step": self._step})
-        self._driver.expect(total if math.isfinite(total) else None)
+        if not self._axis.gap:
+            self._axis = Axis(step=done, own=done)
+        self._driver.train_from(self._axis.step)
+        self._total, self._expected = int(total) if math.isfinite(total) else None, 0
+        self._expect()
         self._pause_checkpoints(trainer)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
@@ -140,8 +163,8 @@ class EvbusCallback(_Adapter, _Callback):
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
         self._log_late(trainer)
-        self._step = state.steps_done(trainer) + 1
-        self._size = self._driver.begin("train", batch, step=self._step)
+        step = self._axis.begin(state.steps_done(trainer) + 1)
+        self._size = self._driver.begin("train", batch, step=step)
         self._samples += self._size or 1
 
     def on_train_batch_end(
@@ -154,8 +177,20 @@ class EvbusCallback(_Adapter, _Callback):
             if pl_module.automatic_optimization and trainer.accumulate_grad_batches > 1:
                 loss = loss * trainer.accumulate_grad_batches
             values.append(state.Value("loss", loss, "mean", None))
-        self._log(values)
-        self._driver.end("train", ends_step=state.ends_step(trainer))
+        values, named = state.without_step(values)
+        if named is None and not self._held:
+            self._log(values)
+        else:  # of the batches that a step accumulates, Lightning takes the last one's step
+            self._held.append((values, self._size))
+        self._named = self._named if named is None and len(self._held) > 1 else named
+        ends_step = state.ends_step(trainer)
+        self._driver.end("train", ends_step=ends_step)
+        if ends_step and self._named is not None:
+            for values, size in self._held:
+                self._log(values, step=self._named, n=size, split="train")
+            self._held = []
+            self._axis.follow(self._named)
+            self._expect()
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._log_late(trainer)
@@ -173,9 +208,12 @@ class EvbusCallback(_Adapter, _Callback):
         if trainer.state.fn == "fit":
             self._log_late(trainer)
         else:
-            self._evaluate_at(self._step)
+            if trainer.ckpt_path:
+                saved = self._saved_steps.get(os.path.abspath(trainer.ckpt_path))
+                _weights.remember(pl_module, self._loaded_step or saved)
+            self._driver.evaluate_at(_weights.step_of(pl_module))
         total = sum(trainer.num_test_batches if trainer.testing else trainer.num_val_batches)
-        # `validate` after `fit` is at the same step by design, so it needs no warning.
+        # While gradients accumulate, Lightning may validate the same weights more than once.
         total = int(total) if math.isfinite(total) else None
         self._driver.start(_split(trainer), total, replaces=True)
 
@@ -195,44 +233,71 @@ class EvbusCallback(_Adapter, _Callback):
         dataloader_idx: int = 0,
     ) -> None:
         if not trainer.sanity_checking:
-            self._log(self._logged.of_batch(trainer._results))
+            values = list(self._logged.of_batch(trainer._results))
+            self._log(values, results_of=None if _is_fit(trainer) else _split(trainer))
             self._driver.end(_split(trainer))
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if not trainer.sanity_checking:
-            self._driver.enter(_split(trainer))
-            for value, weight in self._logged.of_pass(trainer._results):
-                self._log([value], n=weight)
-            self._driver.stop(_split(trainer))
+            split, weighed = _split(trainer), list(self._logged.of_pass(trainer._results))
+            named = state.without_step([value for value, _ in weighed])[1]
+            results_of = None if _is_fit(trainer) and named is None else split
+            self._driver.enter(split)
+            for value, weight in weighed:
+                if value.name != "step":
+                    self._log([value], results_of, step=named, n=weight)
+            self._driver.stop(split)
 
     on_test_start = on_validation_start
     on_test_batch_start = on_validation_batch_start
     on_test_batch_end = on_validation_batch_end
     on_test_end = on_validation_end
 
-    def _log(self, values: Iterable[state.Value], **options: Any) -> None:
+    def _log(
+        self, values: Iterable[state.Value], results_of: str | None = None, **options: Any
+    ) -> None:
+        """With `results_of`, a split, the values replace no earlier ones."""
         groups: dict[tuple[str, str | None], dict[str, Any]] = {}
         for name, tensor, reduce, across in values:
             groups.setdefault((reduce, across), {})[name] = tensor
         for (reduce, across), group in groups.items():
-            self.run.log(group, reduce=reduce, across=across, **options)
+            if results_of is None:
+                self.run.log(group, reduce=reduce, across=across, **options)
+            else:
+                self._driver.log(group, split=results_of, reduce=reduce, across=across, **options)
+
+    def _expect(self) -> None:
+        """Where the module names the steps, the end is an estimate that is revised if far off."""
+        total = None if self._total is None else self._axis.at(self._total)
+        if total is not None and abs(total - self._expected) > self._expected / 100:
+            self._expected = total
+            self._driver.expect(total)
 
     def _log_late(self, trainer: Any) -> None:
         """The module's `on_train_batch_end`, and later callbacks', run after this one's."""
         late = self._logged.of_batch(trainer.fit_loop._results, "on_train_batch_end")
-        self._log(late, step=self._step, n=self._size, split="train")
+        values, named = state.without_step(list(late))
+        step = next(each for each in (named, self._named, self._axis.step) if each is not None)
+        self._log(values, step=step, n=self._size, split="train")
+        if named is not None:
+            self._axis.follow(named)
 
     def _log_epoch(self, trainer: Any) -> None:
-        self._log(self._logged.of_epoch(trainer), step=self._step, n=self._samples, split="train")
+        values, named = state.without_step(list(self._logged.of_epoch(trainer)))
+        if named is None:
+            self._log(values, step=self._axis.step, n=self._samples, split="train")
+        else:
+            self._log(values, "train", step=named, n=self._samples)
         self._samples = 0
 
     def _pause_checkpoints(self, trainer: Any) -> None:
         """No hook follows a save, and none precedes one of weights only, so wrap the call."""
         save, run = trainer.save_checkpoint, self.run
 
-        def save_checkpoint(*args: Any, **kwargs: Any) -> Any:
+        def save_checkpoint(filepath: Any, *args: Any, **kwargs: Any) -> Any:
+            self._saved_steps[os.path.abspath(filepath)] = self._axis.step
             with run.paused("checkpoint"):
-                return save(*args, **kwargs)
+                return save(filepath, *args, **kwargs)
 
         if "save_checkpoint" not in vars(trainer):
             trainer.save_checkpoint = self._save_checkpoint = save_checkpoint
@@ -242,8 +307,15 @@ class EvbusCallback(_Adapter, _Callback):
             del trainer.save_checkpoint
         if self._is_open:
             self._log_epoch(trainer)
+        if _is_fit(trainer):
+            _weights.remember(trainer.lightning_module, self._axis.step)
         self._logged, self._save_checkpoint = state.Logged(), None
+        self._held, self._named = [], None
         self._close(error)
+        if self._opened_with is None:
+            self._driver.run.close()
+            self._driver = Driver(self._target, **self._arguments)
+            self._opened_with = self._target, self._arguments
 
 
 class EvbusLogger(_Adapter, _Logger):
@@ -253,8 +325,10 @@ class EvbusLogger(_Adapter, _Logger):
         super().__init__(run, **arguments)
         self._configs: list[object] = []  # that wait for the run to open
         self._trainer: Any = None
-        self._callbacks: list[_Adapter] = []  # of the last trainer, for the same run
-        self._has_step = self._has_searched = False
+        self._callbacks: list[Any] = []  # of the last trainer, for the same run
+        self._has_begun = self._has_searched = False  # in this call of the trainer
+        self._has_ended = False  # a trainer has been through with it
+        self._names_steps = False  # the module does, while it trains
 
     @property
     def name(self) -> str:
@@ -283,43 +357,94 @@ class EvbusLogger(_Adapter, _Logger):
         """No graph is logged. But this is the one call from which a logger learns its trainer."""
         if (trainer := getattr(model, "_trainer", None)) is not None:
             self._meet(trainer)
+            if trainer.ckpt_path and not (self._callbacks or _is_fit(trainer)):
+                step = None if self._names_steps else state.step_of_checkpoint(trainer)
+                _weights.remember(model, step)
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         """Before `fit` they wait, as a run that opened now would lock out spawned ranks."""
-        self._configs.append(copy.copy(params))
+        self._configs.append(snapshot(params))
         if self._is_open or isinstance(self._target, Run):
             _ = self.experiment
+        elif self._has_ended and rank() == 0:
+            self._add_later(lambda driver: driver.run.update_config(self._configs.pop()))
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        if self._has_ended and not self._is_open:  # a trainer at work would have opened the run
+            if rank() == 0:
+                self._add_later(lambda driver: driver.log(metrics, step, reduce="last"))
+            return
         if self._trainer is None and not self._has_searched:
-            self._trainer, self._has_searched = state.trainer_of(self, _TRAINERS), True
+            self._has_searched = True
+            if (found := state.trainer_of(self, _TRAINERS)) is not None:
+                self._meet(found)
         run, trainer = self.experiment, self._trainer
-        if trainer is None:  # Fabric, or a call outside `fit`
+        if trainer is None and self._has_ended:
+            self._driver.log(metrics, step, reduce="last", across="first")
+        elif trainer is None:  # Fabric, or a call before `fit`
+            self._driver.train_from()
             run.log(metrics, step, reduce="last", across="first")
-            return
-        is_self_log = state.is_from_self_log(trainer, metrics)
-        has_callback = bool(self._sharing(trainer.callbacks))
-        if trainer.sanity_checking or (is_self_log and has_callback):
-            return
-        now = done = state.steps_done(trainer)
-        if trainer.state.fn == "fit":
-            now += trainer.lightning_module._current_fx_name not in _AFTER_THE_STEP
+        elif not trainer.sanity_checking:
+            is_self_log = state.is_from_self_log(trainer, metrics)
+            if not (is_self_log and self._callbacks):
+                self._log_for(trainer, dict(metrics), step, is_self_log)
+
+    def _log_for(
+        self, trainer: Any, values: dict[str, Any], step: int | None, is_self_log: bool
+    ) -> None:
+        split, done = _split(trainer), state.steps_done(trainer)
+        # Lightning's own step for a validation batch's values is a count of those batches.
+        if is_self_log:
+            is_named = state.has_named_step(trainer, values, step)
         else:
-            if not (self._has_step or has_callback):
-                self._evaluate_at(done)
-            now, self._has_step = run.step, True
-        # The step of a validation batch's values is a count of those batches.
-        at = now if is_self_log or step is None or step in (done, trainer.global_step) else step
-        values, split = dict(metrics), _split(trainer)
-        if is_self_log and (epoch := values.pop("epoch", None)) is not None and split == "train":
-            run.log({"epoch": epoch}, at, reduce="last", across="first")
-        run.log(values, at, across="first", split=split)
+            is_named = step not in (None, done, trainer.global_step)
+        epoch = values.pop("epoch", None) if is_self_log else None
+        if not _is_fit(trainer):
+            driver = self._callbacks[0]._driver if self._callbacks else self._driver
+            if not (self._has_begun or self._callbacks):
+                driver.evaluate_at(_weights.step_of(trainer.lightning_module))
+                driver.start(split)
+            self._has_begun = True
+            driver.log(values, step if is_named else None, split=split, across="first")
+            return
+        is_in_step = trainer.lightning_module._current_fx_name not in _AFTER_THE_STEP
+        now = (
+            self._callbacks[0]._axis.at(done + is_in_step) if self._callbacks else done + is_in_step
+        )
+        at = step if is_named and step is not None else now
+        self._names_steps |= is_named and is_self_log and is_in_step and split == "train"
+        if not (self._has_begun or self._callbacks):
+            self._driver.train_from(max(at - 1, 0) if 0 < self.run.step >= at else None)
+        self._has_begun = True
+        if is_named and is_self_log and not (is_in_step and split == "train"):
+            self._driver.log(values, at, split=split, across="first")  # and the step stays
+            return
+        if epoch is not None and split == "train":
+            self.run.log({"epoch": epoch}, at, reduce="last", across="first")
+        self.run.log(values, at, across="first", split=split)
+
+    def _add_later(self, add: Callable[[Driver], object]) -> None:
+        """Between calls of the trainer. Other ranks may not make this call, and none may follow."""
+        target, arguments = self._opened_with or (self._target, self._arguments)
+        local = {} if isinstance(target, Run) else {**arguments, "ranks": "local"}
+        driver = Driver(target, **local)
+        driver.evaluate_at(None)
+        try:
+            driver.log({})  # which takes the run to its last step
+            add(driver)
+        finally:
+            driver.close()
 
     def save(self) -> None:
         """Lightning calls it after every `log_metrics`. Rows go out within a second anyway."""
 
     def finalize(self, status: str) -> None:
-        self._trainer, self._has_step, self._has_searched = None, False, False
+        trainer = self._trainer
+        if trainer is not None and _is_fit(trainer) and not self._callbacks:
+            step = self.run.step if self._names_steps else state.steps_done(trainer)
+            _weights.remember(trainer.lightning_module, step)
+        self._has_ended |= trainer is not None
+        self._trainer, self._has_begun, self._has_searched = None, False, False
         error = sys.exc_info()[1] if status == "failed" else None
         self._close(error, "failed" if status == "failed" and error is None else None)
 
@@ -328,6 +453,21 @@ class EvbusLogger(_Adapter, _Logger):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_trainer": None}
+
+
+def _is_same(ours: tuple[object, Mapping[str, Any]], theirs: Any) -> bool:
+    """Whether a driver would be made from the very same objects."""
+    if theirs is None or ours[0] is not theirs[0] or ours[1].keys() != theirs[1].keys():
+        return False
+    return all(value is theirs[1][key] for key, value in ours[1].items())
+
+
+def _unrecorded() -> Run:
+    return Run(None, sinks=[], ranks="local", stall_after_s=None)
+
+
+def _is_fit(trainer: Any) -> bool:
+    return bool(trainer.state.fn == "fit")
 
 
 def _split(trainer: Any) -> str:

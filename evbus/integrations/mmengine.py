@@ -14,6 +14,7 @@ from mmengine.registry import HOOKS
 from mmengine.runner import IterBasedTrainLoop
 
 from evbus import Run
+from evbus.integrations import _weights
 from evbus.integrations._driver import Driver, Target
 
 __all__ = ["EvbusHook"]
@@ -51,11 +52,11 @@ class EvbusHook(Hook):
     priority = "NORMAL"  # before LoggerHook reads the times, and the scheduler moves the rate
 
     def __init__(self, run: Target | None = None, **arguments: Any) -> None:
-        self._arguments = arguments
+        self._arguments, self._is_in_work_dir = arguments, run is None
         self._driver = None if run is None else Driver(run, **arguments)
         self._paces: dict[str, _Pace] = {}
         self._pause = ExitStack()
-        self._iter: int | None = None  # that the weights have been trained to
+        self._loaded: list[int | None] = []  # the iteration of a checkpoint that is being loaded
         self._is_timer = self._is_skipping = False
 
     @property
@@ -69,8 +70,10 @@ class EvbusHook(Hook):
         return self._driver
 
     def before_run(self, runner: Any) -> None:
-        if self._driver is None:
-            self._driver = Driver(os.path.join(runner.work_dir, "evbus"), **self._arguments)
+        if self._is_in_work_dir:
+            own = Driver(os.path.join(runner.work_dir, "evbus"), **self._arguments)
+            if self._driver is None or self._driver.directory != own.directory:
+                self._driver = own
         self._paces.clear()
         self._is_timer = not any(isinstance(hook, IterTimerHook) for hook in runner.hooks)
         if not any(getattr(hook, "resume", None) == self._pause.close for hook in runner.hooks):
@@ -80,9 +83,10 @@ class EvbusHook(Hook):
     def after_run(self, runner: Any) -> None:
         self._pause.close()
         self._drive.close()
+        self._drive.evaluate_at(None)
 
     def after_load_checkpoint(self, runner: Any, checkpoint: Mapping[str, Any]) -> None:
-        self._iter = checkpoint.get("meta", {}).get("iter")
+        self._loaded = [checkpoint.get("meta", {}).get("iter")]  # the weights follow this hook
 
     def before_save_checkpoint(self, runner: Any, checkpoint: Mapping[str, Any]) -> None:
         if "train" in self._paces:
@@ -90,6 +94,8 @@ class EvbusHook(Hook):
             self._pause.enter_context(self.run.paused("checkpoint"))
 
     def before_train(self, runner: Any) -> None:
+        self._loaded.clear()
+        self._drive.train_from()
         self.run.step = runner.iter
         self._drive.expect(runner.max_iters)
         self._paces["train"] = _Pace(runner.max_iters, runner.iter)
@@ -97,7 +103,7 @@ class EvbusHook(Hook):
         self._is_skipping = runner.iter > 0 and isinstance(runner.train_loop, IterBasedTrainLoop)
 
     def after_train(self, runner: Any) -> None:
-        self._iter = runner.iter
+        _weights.remember(runner.model, runner.iter)
         del self._paces["train"]
 
     def _before_epoch(self, runner: Any, mode: str = "train") -> None:
@@ -108,8 +114,10 @@ class EvbusHook(Hook):
         else:
             total = _length(loop)
             self._paces[mode] = _Pace(total)
-            if "train" not in self._paces and self._iter is not None:
-                self.run.step = self._iter
+            if "train" not in self._paces:
+                if self._loaded:
+                    _weights.remember(runner.model, self._loaded.pop())
+                self._drive.evaluate_at(_weights.step_of(runner.model))
         self._drive.start(mode, total)
         self._paces[mode].mark = self._drive.clock()
 
@@ -155,10 +163,10 @@ class EvbusHook(Hook):
         self._after_pass("test", metrics or {})
 
     def _after_pass(self, mode: str, metrics: Mapping[str, Any]) -> None:
-        self._drive.stop(mode)
         if scalars := {name: value for name, value in metrics.items() if _is_scalar(value)}:
             # The evaluator has gathered all ranks' results.
-            self.run.log(scalars, self.run.step, split=mode, across="first")
+            self._drive.log(scalars, split=mode, across="first")
+        self._drive.stop(mode)
 
 
 class _AfterSaving(Hook):

@@ -7,9 +7,16 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from evbus import Run
+from evbus import Run, Text
+from evbus.integrations import _weights
 from evbus.integrations._driver import Driver, Target
-from evbus.integrations._trainer_values import batch_sizes, evaluation_names, training_names
+from evbus.integrations._trainer_values import (
+    batch_sizes,
+    evaluation_names,
+    step_of_weights,
+    training_names,
+    used_batch_size,
+)
 
 __all__ = ["EvbusCallback"]
 
@@ -29,7 +36,7 @@ class EvbusCallback(TrainerCallback):
         self._evaluation: dict[str, Any] | None = None  # the logs of the one under way
         self._size: float | None = None
         self._lacking = self._batches = self._logged_at = 0
-        self._awaits_log = False
+        self._awaits_log = self._is_unfinished = False
 
     @property
     def run(self) -> Run:
@@ -37,15 +44,17 @@ class EvbusCallback(TrainerCallback):
         return self._driver.run
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._driver.guard()
-        run = self.run
-        if run.step != state.global_step:
-            run.load_state_dict({"step": state.global_step})
-        run.update_config(_config(args, kwargs.get("model")))
+        if args.auto_find_batch_size and self._is_training:  # the next try, with a smaller batch
+            self._driver.stop("train")
+        else:
+            self._driver.guard()
+        self._driver.train_from(state.global_step)
+        self._is_unfinished = True
+        loader = kwargs.get("train_dataloader")
+        size = used_batch_size(loader, state.train_batch_size)
+        self.run.update_config(_config(args, state, kwargs.get("model"), size))
         self._driver.expect(state.max_steps)
-        self._size, self._lacking = batch_sizes(
-            kwargs.get("train_dataloader"), state.train_batch_size, args.world_size
-        )
+        self._size, self._lacking = batch_sizes(loader, size, args.world_size)
         self._logged_at, self._evaluation = state.global_step, None
         self._mark()
 
@@ -86,16 +95,20 @@ class EvbusCallback(TrainerCallback):
             return
         if self._awaits_log:
             self._end_step()
-        run = self._run_at(state)
+        logs = {key: Text(each) if isinstance(each, str) else each for key, each in logs.items()}
+        named = training_names(logs, is_training=self._is_training)
+        if not self._is_training:
+            self._log_results("results", named, state, kwargs.get("model"))
+            return
+        run = self.run
         steps = max(run.step - self._logged_at, 1)  # that the loss is the mean of
         if "loss" in logs:
             self._logged_at = run.step
-        named = training_names(logs, is_training=self._is_training)
         if "summary/loss" in named:
-            self._log_results("summary", named, n=steps)
+            self._driver.log(_absolute(named), split="summary", n=steps, across="first")
         else:
             run.log(_absolute(named), run.step, n=steps, across="first")
-        self._after_logging()
+        self._mark()
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._evaluation is None:
@@ -107,21 +120,22 @@ class EvbusCallback(TrainerCallback):
     ) -> None:
         logs, self._evaluation = self._evaluation or {}, None
         split, named = evaluation_names({**(metrics or {}), **logs})
-        self._run_at(state)
         self._account_for("eval")
-        self._log_results(split, named)
-        self._after_logging()
+        self._log_results(split, named, state, kwargs.get("model"))
 
     def on_predict(
         self, args: Any, state: Any, control: Any, metrics: Any = None, **kwargs: Any
     ) -> None:
-        self.on_evaluate(args, state, control, metrics)
+        self.on_evaluate(args, state, control, metrics, **kwargs)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._account_for("checkpoint", is_pause=True)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._is_unfinished = False
+        _weights.remember(kwargs.get("model"), step_of_weights(args, state))
         self._driver.close()
+        self._driver.evaluate_at(None)
 
     @property
     def _is_training(self) -> bool:
@@ -142,33 +156,22 @@ class EvbusCallback(TrainerCallback):
             self._driver.leave_out(name, self._driver.clock() - self._since, is_pause=is_pause)
             self._mark()
 
-    def _log_results(self, split: str, named: Mapping[str, Any], n: int | None = None) -> None:
-        """As a pass with no batches, since the trainer has reduced them over its own."""
-        self._driver.start(split)
-        self._driver.enter(split)
-        try:
-            self.run.log(_absolute(named), n=n, across="first")
-        finally:
-            self._driver.stop(split)
-
-    def _run_at(self, state: Any) -> Run:
-        """Loading a state hides nothing, so results after training join its record."""
-        run = self.run
-        if not self._is_training and run.step < state.global_step:
-            run.load_state_dict({"step": state.global_step})
-        return run
-
-    def _after_logging(self) -> None:
-        """Outside training, no later hook is sure to come."""
+    def _log_results(self, split: str, named: Mapping[str, Any], state: Any, model: Any) -> None:
+        """The trainer has reduced them over its batches and its ranks."""
         if not self._is_training:
+            step = state.global_step if self._is_unfinished else _weights.step_of(model)
+            self._driver.evaluate_at(step)
+        self._driver.log(_absolute(named), split=split, across="first")
+        if not self._is_training:  # no later hook is sure to come
             self._driver.close()
         self._mark()
 
 
-def _config(args: Any, model: Any) -> dict[str, Any]:
+def _config(args: Any, state: Any, model: Any, batch_size: int | None) -> dict[str, Any]:
     config: Any = getattr(model, "config", None)
     described = {"model_config": config.to_dict()} if hasattr(config, "to_dict") else {}
-    return {**args.to_dict(), **described}
+    trial = {"trial_params": state.trial_params} if state.trial_params else {}
+    return {**args.to_dict(), "train_batch_size": batch_size, **described, **trial}
 
 
 def _absolute(named: Mapping[str, Any]) -> dict[str, Any]:

@@ -111,3 +111,21 @@ def test_the_example(tmp_path, monkeypatch):
     history = evbus.read("runs/accelerate")
     assert history["train/loss"].steps == history["rate/train/samples"].steps == [*range(1, 41)]
     assert history.status == "finished"
+
+
+def test_what_is_logged_after_the_end_replaces_nothing(tmp_path):
+    accelerator = tracked(EvbusTracker(tmp_path, sinks=[]))
+    for step in range(20):
+        accelerator.log({"loss": step})
+    accelerator.end_training()
+    accelerator.log({"loss": -1, "bleu": 3})
+    accelerator.log({"loss": -2}, step=5)
+    history = evbus.read(tmp_path)
+    assert history["loss"].values == list(range(20))
+    assert (history["later/loss"].steps, history["later/loss"].values) == ([5, 19], [-2, -1])
+    assert (history["bleu"].steps, history.status) == ([19], "finished")
+
+    accelerator.init_trackers("again")
+    accelerator.log({"loss": 7})
+    accelerator.end_training()
+    assert evbus.read(tmp_path, attempt=4)["loss"].steps == [0]

@@ -153,3 +153,24 @@ def test_the_example(tmp_path, monkeypatch):
     runpy.run_path(str(EXAMPLE))
     first, second = evbus.read("runs/catalyst")["valid/loss"].values
     assert second < first
+
+
+def test_a_later_evaluation_replaces_nothing(train, tmp_path):
+    callback = EvbusCallback(tmp_path, sinks=[])
+    runner = train(callback)
+    before = dict(evbus.read(tmp_path))
+    data = torch.utils.data.TensorDataset(torch.randn(4, 3), torch.randn(4, 1))
+    scorer = dl.CriterionCallback("logits", "targets", "loss")
+    runner.train(
+        engine=Engine(),
+        model=runner.model,
+        criterion=torch.nn.MSELoss(),
+        loaders={"valid": torch.utils.data.DataLoader(data, 4)},
+        callbacks=[scorer, callback],
+    )
+    history = evbus.read(tmp_path)
+    assert {name: history[name] for name in before} == before
+    later = history["valid/later/loss"]
+    assert (later.steps, later.values) == ([6], pytest.approx([runner.loader_metrics["loss"]]))
+    train(callback, num_epochs=1)
+    assert evbus.read(tmp_path)["train/loss"].steps == [1, 2, 3]

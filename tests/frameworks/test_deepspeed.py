@@ -132,3 +132,12 @@ def test_the_example(deepspeed, tmp_path, monkeypatch):
     losses = evbus.read("runs/deepspeed")[LOSS]
     assert list(losses.steps) == list(range(0, 640, 16))
     assert losses.values[-1] < losses.values[0]
+
+
+def test_what_is_written_after_the_close_replaces_nothing(tmp_path):
+    with EvbusMonitor(tmp_path, sinks=[]) as monitor:
+        monitor.write_events([("Eval/loss", samples, samples) for samples in (4, 8, 12)])
+    with monitor:
+        monitor.write_events([("Eval/loss", -1, 4)])
+    history = evbus.read(tmp_path)
+    assert (history["Eval/loss"].values, history["Eval/later/loss"].values) == ([4, 8, 12], [-1])

@@ -311,3 +311,147 @@ def test_two_ranks(tmp_path, strategy):
     assert ours["train/loss"] == {1: 0.5, 2: 0.5}
     assert ours["train/reduced"] == ours["train/local"] == {1: 3, 2: 3}
     assert ours["val/reduced"] == ours["val/local"] == {2: 6}
+
+
+def test_a_warning_of_evbus_is_an_error_in_these_tests(tmp_path):
+    logger = EvbusLogger(tmp_path, sinks=[])
+
+    class Careless(pl.Callback):
+        def on_train_start(self, trainer, pl_module):
+            warnings.warn("evbus: careful", RuntimeWarning, stacklevel=2)  # at Lightning's line
+
+    with pytest.raises(RuntimeWarning, match="careful"):
+        pl.Trainer(logger=logger, callbacks=[Careless()], **QUIET).fit(Model(), loader())
+
+
+@KINDS
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_a_later_result_is_at_its_weights_step_and_replaces_nothing(tmp_path, kind, weights_only):
+    saver = pl.callbacks.ModelCheckpoint(
+        tmp_path / "saved",
+        "{step}",
+        save_top_k=-1,
+        every_n_train_steps=2,
+        save_weights_only=weights_only,
+    )
+    trainer, model = trainer_for(tmp_path, kind, [saver]), Model()
+    trainer.fit(model, loader(), loader(8))
+    before = read(tmp_path)
+
+    def validate(step=None):
+        path = step and tmp_path / f"saved/step={step}.ckpt"
+        return trainer.validate(model, loader(6), path, verbose=False)[0]["error"]
+
+    between, again = validate(2), validate(4)
+    [tested] = trainer.test(model, loader(6), verbose=False)  # the weights are still those of 4
+    model.load_state_dict(Model().state_dict())
+    unknown = validate()
+    ours = read(tmp_path)
+    assert ours.pop("val/error") == pytest.approx({2: between} | before.pop("val/error"))
+    assert ours["val/later/error"] == pytest.approx({4: again, 8: unknown})
+    assert ours["test/score"] == pytest.approx({4: tested["score"]})
+    assert all(before[name].items() <= ours[name].items() for name in before)
+
+
+@KINDS
+def test_what_is_logged_after_fit_replaces_nothing(tmp_path, kind):
+    trainer = trainer_for(tmp_path, kind)
+    trainer.fit(Model(), loader(), loader(8))
+    before = read(tmp_path)
+    if kind == "callback":
+        with trainer.callbacks[0].run as run:
+            run.log({"bleu": 1.0})
+    else:
+        trainer.logger.log_metrics({"bleu": 1.0, "train/mse_step": 2.0})
+        trainer.logger.log_metrics({"train/mse_step": 3.0}, step=1)
+        trainer.logger.log_hyperparams({"best": "last"})
+        assert read(tmp_path)["train/later/mse_step"] == {1: 3, 8: 2}
+        assert evbus.read(tmp_path).config["best"] == "last"
+    ours = read(tmp_path)
+    assert {name: ours[name] for name in before} == before
+    assert (ours["bleu"], evbus.read(tmp_path).status) == ({8: 1}, "finished")
+
+    again = pl.Trainer(
+        max_epochs=1,
+        log_every_n_steps=1,
+        enable_checkpointing=False,
+        callbacks=[each for each in trainer.callbacks if isinstance(each, EvbusCallback)],
+        logger=trainer.loggers,
+        **QUIET,
+    )
+    again.fit(Model(), loader())
+    assert list(read(tmp_path)["train/mse_step"]) == [1, 2, 3, 4]
+
+
+class OwnAxis(Model):
+    on_train_batch_end = pl.LightningModule.on_train_batch_end
+
+    def __init__(self, step_of=lambda step: 100 * step):
+        pl.LightningModule.__init__(self)
+        self.layer, self.step_of = torch.nn.Linear(2, 1), step_of
+
+    def training_step(self, x, batch_idx):
+        self.log("reward", float(self.global_step))
+        if self.step_of:
+            self.log("step", float(self.step_of(self.global_step + 1)))
+        return self.loss(x)
+
+    def on_train_epoch_end(self):
+        self.log_dict({"step": float(self.current_epoch), "mean": 5.0 + self.current_epoch})
+
+    def on_validation_epoch_end(self):
+        self.log("step", float(self.current_epoch))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+@KINDS
+@pytest.mark.parametrize(
+    "step_of", [lambda step: 100 * step, lambda step: step - 1, lambda step: step**3, None]
+)
+def test_a_logged_step_is_the_axis_as_for_lightnings_loggers(tmp_path, kind, step_of):
+    trainer = trainer_for(tmp_path, kind, accumulate_grad_batches=2)
+    trainer.fit(OwnAxis(step_of), loader(24), loader(8))
+    ours, theirs = read(tmp_path), trainer.loggers[-1].points
+    for name in ("train/reward", "train/mean", "val/error"):
+        shift = name != "train/reward" or step_of is not None  # the witness counts from 1
+        given = theirs[name.partition("/")[2]]
+        assert ours[name] == pytest.approx({step - shift: value for step, value in given.items()})
+    assert not {"train/step", "val/step"} & set(ours)
+    assert "rollbacks" not in (tmp_path / "run.json").read_text()
+
+
+def test_times_the_eta_and_a_resume_follow_a_logged_step(tmp_path, clock):
+    saver = pl.callbacks.ModelCheckpoint(tmp_path / "saved", "{step}", save_top_k=-1)
+    model = OwnAxis()
+    model.loss = lambda x: clock.sleep(1) or model.layer(x).sum()
+    trainer_for(tmp_path, "both", [saver]).fit(model, loader())
+    path = tmp_path / "saved/step=4.ckpt"
+    trainer_for(tmp_path, "both", [saver], max_epochs=3).fit(model, loader(), ckpt_path=path)
+    ours = read(tmp_path)
+    assert ours["train/reward"] == {100 * (step + 1): step for step in range(12)}
+    assert list(ours["time/train/step"]) == [1, 101, *range(300, 1201, 100)]
+    assert ours["time/eta"][1000] == pytest.approx(2, abs=1)
+
+
+def test_the_arguments_for_logging_are_honoured(tmp_path):
+    class Private(Model):
+        def training_step(self, x, batch_idx):
+            self.log("for_the_bar", 1.0, logger=False, on_epoch=True)
+            return super().training_step(x, batch_idx)
+
+    trainer_for(tmp_path, enable_autolog_hparams=False).fit(Private(), loader())
+    before = read(tmp_path)
+    assert not [name for name in before if "for_the_bar" in name]
+    assert evbus.read(tmp_path).config == {}
+    trainer_for(tmp_path, "both", fast_dev_run=2).fit(Model(), loader())
+    assert read(tmp_path) == before
+
+
+def test_hyperparameters_are_as_they_were_when_they_were_logged(tmp_path):
+    trainer, given = trainer_for(tmp_path, "logger"), {"optimizer": {"betas": [0.9]}}
+    trainer.logger.log_hyperparams(given)
+    given["optimizer"]["betas"].append(0.99)
+    trainer.fit(Model(), loader())
+    assert evbus.read(tmp_path).config["optimizer"] == {"betas": [0.9]}

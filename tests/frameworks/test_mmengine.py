@@ -182,3 +182,17 @@ def test_the_example(tmp_path, monkeypatch):
     losses = evbus.read("runs/mmengine/evbus")["train/loss"].values
     assert len(losses) == 40
     assert losses[-1] < losses[0]
+
+
+def test_a_later_result_is_at_its_weights_step_and_replaces_nothing(make_runner, tmp_path):
+    loop = {"by_epoch": False, "max_iters": 6, "val_interval": 3}
+    runner, _ = make_runner(dict(loop))
+    runner.train()
+    before = dict(evbus.read(tmp_path / "run"))
+    earlier, _ = make_runner(dict(loop), load_from=str(tmp_path / "iter_3.pth"))
+    results = [earlier.val()["toy/error"], make_runner(dict(loop))[0].val()["toy/error"]]
+    history = evbus.read(tmp_path / "run")
+    assert {name: history[name] for name in before} == before
+    later = history["val/later/toy/error"]
+    assert (later.steps, later.values) == ([3, 6], pytest.approx(results))
+    assert history["time/val/later/step"].steps == [3, 6]

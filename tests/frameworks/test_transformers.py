@@ -246,3 +246,57 @@ def test_the_example(tmp_path, monkeypatch):
     history = evbus.read("runs/transformers")
     assert history["train/loss"].steps == [5, 10, 15, 20]
     assert history["eval/loss"].steps == history["span/checkpoint"].steps == [10, 20]
+
+
+def test_results_of_other_weights_leave_the_curve_alone(tmp_path):
+    trainer = make(
+        tmp_path,
+        eval_strategy="steps",
+        eval_steps=2,
+        save_strategy="steps",
+        save_steps=2,
+        load_best_model_at_end=True,
+        metric_for_best_model="epoch",
+        greater_is_better=False,
+    )
+    trainer.compute_metrics = lambda _: {"epoch": trainer.state.global_step}
+    trainer.train()
+    before = {name: curve(tmp_path, name) for name in evbus.read(tmp_path)}
+    best, other_data = trainer.evaluate()["eval_loss"], trainer.evaluate(DATA)["eval_loss"]
+    tested = trainer.predict(DATA).metrics["test_loss"]
+    trainer.log({"loss": 7.0, "note": "the end"})
+    untrained = make(tmp_path).evaluate()["eval_loss"]
+    assert {name: curve(tmp_path, name) for name in before} == before
+    assert curve(tmp_path, "eval/later/loss") == {2: best, 5: untrained}
+    assert curve(tmp_path, "eval/later2/loss") == {2: other_data}
+    assert curve(tmp_path, "test/loss") == {2: tested}
+    assert curve(tmp_path, "train/later/loss") == {2: 7}
+
+
+def test_two_evaluations_at_one_step_of_training_are_both_kept(tmp_path):
+    class Evaluates(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            if state.global_step == 2:
+                losses.extend(trainer.evaluate(part)["eval_loss"] for part in (DATA, DATA[:3]))
+
+    losses, trainer = [], make(tmp_path, before=[Evaluates()])
+    trainer.train()
+    assert [curve(tmp_path, f"eval/{name}")[2] for name in ("loss", "later/loss")] == losses
+
+
+def test_the_batch_size_is_the_one_that_was_used(tmp_path, clock):
+    class Small(Slow):
+        def training_step(self, model, inputs, *args):
+            if len(inputs["labels"]) > 3:
+                raise RuntimeError("CUDA out of memory.")
+            return super().training_step(model, inputs, *args)
+
+    saving = {"save_strategy": "steps", "save_steps": 2}
+    trainer = make(tmp_path, clock=clock, auto_find_batch_size=True, max_steps=2, **saving)
+    trainer.__class__ = Small
+    trainer.train()
+    assert evbus.read(tmp_path).config["train_batch_size"] == 3
+    assert curve(tmp_path, "rate/train/samples") == {1: 1, 2: 1}
+    assert statuses(tmp_path) == ["finished"]
+    make(tmp_path, per_device_train_batch_size=2, max_steps=3).train(resume_from_checkpoint=True)
+    assert evbus.read(tmp_path).config["train_batch_size"] == 2

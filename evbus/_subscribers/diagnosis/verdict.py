@@ -54,6 +54,8 @@ def judge(evidence: Evidence, spent: Spent) -> Verdict:
         part = "storage, loader workers and shard" if lag.phase == DATA else "device and its inputs"
         advice = f"Check rank {lag.rank}'s {part}."
         return Verdict("straggler", f"R{said[1:]}. {advice}", lag.rank)
+    if not evidence.steps and not all(is_pause for _, is_pause in evidence.breaks_s):
+        return _unknown("No training step was timed, only passes such as validation.")
     if not evidence.steps:
         return _unknown("No training step was timed. Loop over run.steps(loader).")
     if evidence.steps < WARM_UP_STEPS + LEAST_STEPS or not evidence.host:
