@@ -32,9 +32,8 @@ def main() -> None:
         for seed in range(arguments.runs):
             _record(folder / f"run{seed}", seed, arguments.steps)
         _timed("write", [sys.executable, "-m", "evbus", "report", str(folder), "-o", str(page)])
-        print(
-            f"{arguments.runs} runs of {arguments.steps:,} steps: {page.stat().st_size / 1e6:.1f} MB"
-        )
+        megabytes = page.stat().st_size / 1e6
+        print(f"{arguments.runs} runs of {arguments.steps:,} steps: {megabytes:.1f} MB")
         if chromium := shutil.which("chromium") or shutil.which("chromium-browser"):
             flags = ["--headless", "--disable-gpu", "--disable-background-networking"]
             flags += [

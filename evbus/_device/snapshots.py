@@ -70,7 +70,7 @@ class Slot:
         if raw[self._last] != raw[self._echo]:
             return None
         # Earlier copies may have landed just after their bytes were read.
-        return raw if len(self._parts) == 1 else self._memory.tobytes()  # type: ignore[no-any-return]
+        return raw if len(self._parts) == 1 else self._memory.tobytes()
 
     def may_await_echo(self, raw: bytes) -> bool:
         """A value can look like an echo that is still to come."""

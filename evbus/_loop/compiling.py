@@ -24,7 +24,7 @@ _ENTERED: Final = tuple(
     f"evbus.{name}" for name in ("_loop.", "_run.run", "_run.average", "_values.", "_core.checks")
 )
 _CALLED_BY_THOSE: Final = ("evbus._bus.", "evbus._core.", "evbus._device.")
-_CALL_THE_PROGRAM: Final = ("called", "awaited", "then_measure")  # these are wrappers
+_CALL_THE_PROGRAM: Final = ("called", "awaited", "resumed", "then_measure")  # wrappers
 
 # What compiled code can call, by number. A graph can hold a number, and not an object.
 targets: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()

@@ -78,7 +78,8 @@ def _warn_of_split() -> bool:
 def _run(tensors: list[Any], numbers: list[int], plan: str) -> None:
     if backward.is_in_backward():  # activation checkpointing is running the forward pass again
         return
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+    cuda: Any = torch.cuda
+    if cuda.is_initialized() and cuda.is_current_stream_capturing():
         compiling.warn_once(
             "calls inside a CUDA graph, as with mode='reduce-overhead', record nothing; "
             "return the values and log them outside it"

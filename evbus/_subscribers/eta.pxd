@@ -1,9 +1,7 @@
-cimport cython
 from evbus._bus.compact cimport LoopInfo
 from evbus._bus.dispatcher cimport Taker
 from evbus._subscribers.steps cimport StepReached
 
-@cython.final
 cdef class Eta(Taker):
     cdef public object total_steps, pace_s
     cdef object _emit, _column, _marks

@@ -12,7 +12,7 @@ cdef class Sizer:
     cdef tuple _keys
     cdef int _what
     @cython.locals(expected=cython.longlong, count=cython.longlong)
-    cpdef long long size_of(self, batch) except? -3
-    cdef long long _read(self, item) except? -3
+    cpdef Py_ssize_t size_of(self, batch) except? -3
+    cdef Py_ssize_t _read(self, item) except? -3
 
 cdef bint _holds_nothing(item) except? -1

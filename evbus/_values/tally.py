@@ -23,14 +23,14 @@ class Extremes:
         if step == self.low_step or step == self.high_step:  # noqa: SIM109, RUF100
             return False
         if step < self.last_step:
-            self.include(step, value)
+            self.consider(step, value)
             return True
         if step > self.last_step:
-            self.include(self.last_step, self.last)
+            self.consider(self.last_step, self.last)
         self.last_step, self.last = step, value
         return True
 
-    def include(self, step: int, value: float) -> None:
+    def consider(self, step: int, value: float) -> None:
         if is_finite(value):
             if value < self.low or (value == self.low and step < self.low_step):
                 self.low, self.low_step = value, step
@@ -39,9 +39,9 @@ class Extremes:
 
     def summary(self) -> Summary:
         whole = Extremes()
-        whole.include(self.low_step, self.low)
-        whole.include(self.high_step, self.high)
-        whole.include(self.last_step, self.last)
+        whole.consider(self.low_step, self.low)
+        whole.consider(self.high_step, self.high)
+        whole.consider(self.last_step, self.last)
         if whole.low_step < 0:
             return Summary(self.last, self.last_step, None, None, None, None)
         found = whole.low, whole.low_step, whole.high, whole.high_step
@@ -58,7 +58,7 @@ class Tally:
             extremes = self._extremes(name)
             for step, value in summary.points():
                 extremes.add(step, value)
-            extremes.include(summary.last_step, summary.last)  # what it once beat is not known
+            extremes.consider(summary.last_step, summary.last)  # what it once beat is not known
 
     def add(self, rows: list[StepRow]) -> None:
         for row in rows:

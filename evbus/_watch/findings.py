@@ -104,7 +104,8 @@ class Findings:
 
     def of_norms(self, number: int, norms: Norms, look: Look) -> dict[Column, float]:
         self._turn_to(number)
-        values, points = look.values, {}
+        values = look.values
+        points: dict[Column, float] = {}
         found = {
             family: dict(zip(parts, values[first : first + len(parts)], strict=True))
             for family, (first, parts) in norms.families.items()

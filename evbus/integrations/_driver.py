@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from evbus._core import checks
-from evbus._exit import outcome
+from evbus._exit import endings, outcome
 from evbus._loop.loop import Loop, own_scope
 from evbus._loop.spans import record_pause
 from evbus._run.earlier import Earlier, later_names
@@ -245,6 +245,7 @@ class Driver:
         if self._run is not None and self.is_guarded:
             del _guarded[self._run]
         self._earlier_error = self._earlier = None
+        endings.take_signals()  # Lightning has reset them, and the run may stay open
         if isinstance(self._target, Run) or (run := self._run) is None:
             return
         self._end_step = run.step
