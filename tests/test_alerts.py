@@ -15,7 +15,7 @@ from torch import nn
 import evbus
 from evbus._bus import dispatcher
 from evbus._core import clock as clock_module
-from evbus._device import arena, snapshots
+from evbus._device import snapshots
 from evbus.sinks import Console, LogFile
 from tests.children import until
 from tests.fake_device import Gpu
@@ -275,7 +275,7 @@ def test_where_a_stall_can_be(make_run, clock):
 
 
 def test_a_stall_gets_past_a_device_that_holds_up_the_queue(make_run, clock, monkeypatch):
-    monkeypatch.setattr(arena, "_arenas", {})
+    monkeypatch.setattr(snapshots, "_pools", {})
     monkeypatch.setattr(snapshots, "_in_flight", deque())
     gpu, run = Gpu(monkeypatch), make_run()
     alerts = heard(run)

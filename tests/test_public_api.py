@@ -114,7 +114,7 @@ MEMBERS = {
     "Note": {"kind", "step", "text", "data"},
     "RunInfo": {"directory", "config", "attempt", "world_size", "total_steps", "extra_notes"},
     "history": {"config", "status", "error", "alerts", "to_pandas()"},
-    "series": {"steps", "times", "values"},
+    "series": {"steps", "times", "values", "partial"},
     "Bus": {*BUS, "close()"},
     "AverageMeter": {
         *("update(val, n=1)", "reset()", "val", "avg", "sum", "count", "nonfinite"),
@@ -138,6 +138,8 @@ MEMBERS = {
         "end(split, *, ends_step=True, size=None)",
         "leave_out(name, seconds, *, is_pause=False)",
         "close(error=None, *, status=None)",
+        *("train_from(step=None)", "evaluate_at(step)"),
+        "log(values, step=None, *, split=None, **options)",
     },
     "TrainingTracker": {
         *STATE,

@@ -449,7 +449,8 @@ def failure_of_rank_0_waits_for_no_rank_in_a_collective(jobs):
     )
     assert [process.wait() for process in job.ranks] == [1, 1]
     assert loss(job) == expected(1, 10, 50)
-    assert job.log().count("rank 0 raised") == job.log().count("ZeroDivisionError: ") == 1
+    assert job.log().count("rank 0 raised") == job.log().count("Traceback (most") == 1
+    assert "ZeroDivisionError: division by zero" in job.log()
     assert job.read().status == "failed"
 
 

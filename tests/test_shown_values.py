@@ -158,7 +158,7 @@ def test_the_summary_and_the_verdict_give_the_same_figures(clock, make_run):
     summary = " ".join(notes.texts("summary")[0].split())
     assert "data 31.7 s (74%)" in summary
     assert "300 ms of each 400 ms step, and 74% of the run's time" in summary
-    assert "pace 400 ms/step, 250 tokens/s" in summary
+    assert "pace 400 ms/step, 10 samples/s, 250 tokens/s" in summary
 
 
 def test_a_last_value_that_is_not_finite_is_not_hidden(shown):

@@ -6,7 +6,7 @@ from collections import deque
 import numpy as np
 import pytest
 
-from evbus._device import arena, snapshots
+from evbus._device import snapshots
 from evbus._subscribers.diagnosis.lineup import LineUp
 from evbus._subscribers.diagnosis.stragglers import Stragglers
 from evbus._values import rules
@@ -136,7 +136,7 @@ def test_a_live_run_has_its_own_diagnosis(train, clock, make_run, tmp_path):
     [(0.05, "compute_bound", "hides the host's 50 ms", 0), (0.145, "input_bound", "60 ms", 0.4)],
 )
 def test_device_times_decide(clock, make_run, monkeypatch, tmp_path, load_s, kind, said, idle):
-    monkeypatch.setattr(arena, "_arenas", {})
+    monkeypatch.setattr(snapshots, "_pools", {})
     monkeypatch.setattr(snapshots, "_in_flight", deque())
     gpu = Gpu(monkeypatch)
     gpu.host_clock = clock

@@ -16,7 +16,7 @@ cdef class Slot:
 
 @cython.final
 cdef class Pool:
-    cdef object arena
+    cdef readonly object arena
     cdef frozenset dtypes
     cdef dict[object, list] _spare
     cdef Slot take(self, tuple layout)

@@ -15,7 +15,6 @@ import numpy as np
 import torch
 
 from evbus._loop import backward, compiling
-from evbus._values.scalars import is_dtensor
 from evbus._values.vector import Vector
 
 
@@ -58,7 +57,7 @@ def _tensor(value: Any) -> Any:
         return torch.ones((), dtype=torch.float64, device="cpu") * value
     if isinstance(value, np.ndarray):
         return torch.from_numpy(value)
-    if not is_dtensor(value):
+    if not hasattr(value, "placements"):  # no DTensor. Dynamo cannot trace the compiled test.
         return value.detach()
     if all(placement.is_replicate() for placement in value.placements):
         return value.detach().to_local()

@@ -21,13 +21,19 @@ _Pair = tuple[Any, Any]  # a value and its weight: each a float, or a tensor tha
 _Totals = tuple[float, float, float]  # the weighted sum, the weight, and the non-finite updates
 
 
-def _update_in_graph(meter: AverageMeter, *arguments: Any, **keywords: Any) -> None:
+def _update_in_graph(meter: AverageMeter, val: Any, n: Any) -> None:
     if meter._token is None or compiling.can_break_graph():
-        meter._update(*arguments, **keywords)
+        meter._add(val, n)
     elif compiling.can_record():
         from evbus._loop import traced
 
-        traced.call(meter._token, "update", arguments, keywords)
+        traced.call(meter._token, "update", (val, n), {})
+
+
+@compiling.traced_as(_update_in_graph)
+def _update(meter: AverageMeter, val: Any, n: Any) -> None:
+    """A function, because after a graph break Dynamo calls a method's stand-in without `self`."""
+    meter._add(val, n)
 
 
 class AverageMeter:
@@ -81,13 +87,12 @@ class AverageMeter:
         self._totals: _Totals = 0.0, 0.0, 0.0
         self._on_device: dict[object, Any] = {}
 
-    @compiling.traced_as(_update_in_graph)
     def update(self, val: Any, n: Any = 1) -> None:
         """Each is a number, or a tensor or array of one element."""
-        self._update(val, n)
+        _update(self, val, n)
 
     @compiling.not_traced
-    def _update(self, val: Any, n: Any = 1) -> None:
+    def _add(self, val: Any, n: Any) -> None:
         val, n = _snapshot("val", val, scalars.scalar), _snapshot("n", n, scalars.weight)
         self._val = val
         if self._window is None and type(val) is type(n) is float:

@@ -18,7 +18,7 @@ WAY_OUT: Final = "repair it or restore it from a backup, or train in another dir
 Manifest = dict[str, Any]
 
 
-def load(directory: Path) -> Manifest:
+def load(directory: Path, *, to_resume: bool = False) -> Manifest:
     """The manifest, or an error that says why `directory` cannot be opened as a run."""
     path = directory / NAME
     try:
@@ -38,8 +38,11 @@ def load(directory: Path) -> Manifest:
         raise ValueError(f"{directory} is not an evbus run: its {NAME} is another program's")
     for part in manifest, *attempts:
         for key in part.keys() & _IS_SOUND.keys():
-            if not _IS_SOUND[key](part[key]):
+            if _IS_SOUND[key](part[key]):
+                continue
+            if to_resume or key not in ("config", "environment"):
                 raise ValueError(f"{path} has a damaged {key}; {WAY_OUT}")
+            part[key] = {}  # the points can be read without it
     return dict(manifest)
 
 

@@ -209,7 +209,7 @@ def _load_or_new(directory: Path) -> manifest.Manifest:
     last_attempt = lines.last_attempt(metrics)  # first, as a writer saves the manifest first
     has_points = metrics.is_file() and metrics.stat().st_size
     try:
-        found = manifest.load(directory)
+        found = manifest.load(directory, to_resume=True)
     except FileNotFoundError:
         if not has_points:
             return {"format": manifest.FORMAT, "status": "", "config": {}, "attempts": []}

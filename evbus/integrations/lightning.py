@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import importlib
 import importlib.util
@@ -13,7 +14,6 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Final
 
 from evbus import Run
-from evbus._values.config import snapshot
 from evbus.integrations import _lightning_state as state
 from evbus.integrations import _weights
 from evbus.integrations._driver import Driver, Target, rank
@@ -363,7 +363,7 @@ class EvbusLogger(_Adapter, _Logger):
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         """Before `fit` they wait, as a run that opened now would lock out spawned ranks."""
-        self._configs.append(snapshot(params))
+        self._configs.append(copy.copy(params))
         if self._is_open or isinstance(self._target, Run):
             _ = self.experiment
         elif self._has_ended and rank() == 0:
