@@ -39,6 +39,10 @@ def table(title: str, *columns: str) -> Table:
     return made
 
 
+def verdict(is_met: bool) -> Text:
+    return Text("met", "green") if is_met else Text("missed", "bold red")
+
+
 def show(parts: Iterable[RenderableType]) -> None:
     console = Console(width=None if sys.stdout.isatty() else 130)
     for part in parts:

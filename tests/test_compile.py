@@ -195,6 +195,7 @@ def test_an_exported_model_has_nothing_of_evbus(run):
     assert "evbus" not in str([node.target for node in exported.graph.nodes])
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo's own, for a block's input
 @pytest.mark.parametrize("how", ["first", "later", "blocks", "step"])
 def test_a_compiled_model_is_watched_with_one_graph_and_trains_the_same(run, points, how):
     def trained(watch):

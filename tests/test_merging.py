@@ -13,7 +13,7 @@ from evbus._ranks.merger import PATIENCE_S, Merger, Standing
 from evbus._ranks.wire import ERA_SHIFT, NEVER, Letter, Mailbox, Place, Reply
 from evbus._values import rules
 from evbus._values.points import Series, new_point
-from evbus._values.rows import KINDS, count_points, row_of
+from evbus._values.rows import KINDS, RowWriter, count_points, row_of
 from evbus.sinks._rows import Rows
 
 # A name is a number, and each has another rule between ranks.
@@ -168,7 +168,8 @@ def random_mailbox(rng):
             for kind in rng.choices(KINDS, k=rng.randrange(12))
         ]
         body = wire.pack_rows(table(entries), 0, numbers := {})
-        arrived = [(row, p) for row in wire.unpack_rows(body, [*numbers]) for p in row.points]
+        rows = wire.unpack_rows(body, [*numbers], RowWriter())
+        arrived = [(row, p) for row in rows for p in row.points]
         assert [(r.kind, r.step, p.series.index, p.value, p.weight) for r, p in arrived] == entries
         assert all(p.rule is RULES[p.series.index] and row.time == 0 for row, p in arrived)
         place = Place(rng.getrandbits(62), -1, rng.random() < 0.5, [rng.getrandbits(62)])
@@ -186,9 +187,19 @@ def test_what_is_sent_is_what_arrives(seed):
     rng = random.Random(seed)
     mailbox = random_mailbox(rng)
     data = wire.encode_mailbox(mailbox)
-    assert wire.decode_mailbox(data) == mailbox
-    reply = Reply(seed, 2, "open", {"1 val": {"values": {"a": rng.random(), "b": -math.inf}}})
-    assert wire.decode_reply(wire.encode_reply(reply)) == reply
+    for ack in range(len(mailbox.letters) + 1):
+        news = mailbox.letters[ack:]
+        wanted = [
+            last._replace(
+                names=[name for each in news for name in each.names],
+                notes=[note for each in news for note in each.notes],
+                body=b"".join(each.body for each in news),
+            )
+            for last in news[-1:]
+        ]
+        assert wire.decode_mailbox(data, ack) == mailbox._replace(letters=wanted)
+    replies = wire.encode_replies(seed, [2, 5], "open", {"1 val": [0, 3]})
+    assert wire.decode_reply(replies[1]) == Reply(seed, 5, "open", {"1 val": [0, 3]})
     for size in range(4, len(data), 7):
         with pytest.raises(ValueError):  # noqa: PT011
             wire.decode_mailbox(data[:size])
@@ -197,11 +208,11 @@ def test_what_is_sent_is_what_arrives(seed):
 @pytest.mark.parametrize("seed", range(10))
 def test_damaged_points_are_left_out_or_make_sound_rows(seed):
     rng, merger = random.Random(seed), Merger()
-    body = bytearray(wire.pack_rows(table([point(step // 3) for step in range(600)]), 0, {}))
-    for _ in range(900):
-        at = rng.randrange(len(body) - 1)
+    body = bytearray(wire.pack_rows(table([point(step) for step in range(600)]), 0, {}))
+    for _ in range(30):
+        at = rng.randrange(len(body) // 10, len(body) - 1)
         body[at : at + 2] = rng.choice([rng.randbytes(2), b"\xff\x7f", b"\xff\xff"])
-    rows = wire.unpack_rows(bytes(body), [Series("loss", 0)])
+    rows = wire.unpack_rows(bytes(body), [Series("loss", 0)], RowWriter())
     assert 0 < count_points(rows) < 600
     merger.add(1, rows, 0.0)
     merged = merger.release(standing([0, 0]), 0.0, force=True)

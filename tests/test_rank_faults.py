@@ -5,11 +5,13 @@ The scenarios mostly wait, so they run side by side, and each is reported as a t
 
 import json
 import re
+import socket
 import sys
 import textwrap
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from signal import SIGCONT, SIGKILL, SIGSTOP, SIGTERM
 
 import pytest
@@ -17,13 +19,13 @@ import pytest
 from evbus._ranks.pace import Pace
 from tests.children import until
 from tests.jobs import Jobs, forker  # noqa: F401
+from tests.tensorboard_readers import accumulator
 
 SCENARIOS = {}
 
 # Rank r logs step + 100 r, so a row's value tells which ranks are in it.
 PRELUDE = """
-from evbus._ranks import collector, roster, sender
-from evbus._ranks import follower
+from evbus._ranks import collector, follower, roster
 
 def go(run, steps):
     for _ in (loop := run.steps(range(steps))):
@@ -157,12 +159,11 @@ def elastic_restart_mixes_in_no_old_data(jobs):
 
 
 @scenario
-def killed_rank_is_named_and_not_waited_for(jobs):
+def killed_rank_is_named_and_holds_up_no_row(jobs):
     job = jobs.met(
         """
-        collector.GONE_S = 4
         wait_for("killed")
-        mark(f"refusal{rank}", refusal(go(run, 5), timeout_s=600))
+        mark(f"refusal{rank}", refusal(go(run, 5), timeout_s=4))
         """,
         3,
     )
@@ -252,9 +253,8 @@ def without_rank_0(jobs, number, agent):
     job = jobs.met(
         """
         follower._LEADER_PATIENCE_S = follower._LAST_WAIT_S = 1
-        sender.GONE_S = 2
         wait_for("gone")
-        mark("refusal", refusal(go(run, 5), timeout_s=600))
+        mark("refusal", refusal(go(run, 5), timeout_s=5))
         go(run, 5)
         """,
         agent=agent,
@@ -299,11 +299,161 @@ def without_store(job):
 
 @scenario
 def dead_store_holds_up_nobody(jobs):
-    source = "wait_for('gone'); mark(f'refusal{rank}', refusal(go(run, 5), timeout_s=600))"
+    source = "wait_for('gone'); mark(f'refusal{rank}', refusal(go(run, 5), timeout_s=5))"
     job = jobs.met(source, agent=True)
     job.store.bury()
     job.mark("gone")
     without_store(job)
+
+
+class Cable:
+    """Stands between a rank and the store, on loopback, and can be pulled."""
+
+    def __init__(self):
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.port, self.store_port = self._listener.getsockname()[1], None
+        self.is_out, self._ends = False, []
+
+    def plug(self, store_port):
+        self.store_port = store_port
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def reset(self):
+        while self._ends:
+            with suppress(OSError):
+                self._ends.pop().shutdown(socket.SHUT_RDWR)
+
+    def close(self):
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def _accept(self):
+        with suppress(OSError):
+            while near := self._listener.accept()[0]:
+                if self.is_out:
+                    near.close()
+                    continue
+                far = socket.create_connection(("127.0.0.1", self.store_port))
+                self._ends += [near, far]
+                for ends in (near, far), (far, near):
+                    threading.Thread(target=self._copy, args=ends, daemon=True).start()
+
+    @staticmethod
+    def _copy(source, target):
+        with suppress(OSError), source:
+            while data := source.recv(65536):
+                target.sendall(data)
+            target.shutdown(socket.SHUT_RDWR)
+
+
+def through_a_cable(jobs, cut_rank, source):
+    cable = Cable()
+
+    def variables(rank, port):
+        if rank == cut_rank:
+            cable.plug(port)
+        given = {"RANK": rank, "WORLD_SIZE": 2, "TORCHELASTIC_USE_AGENT_STORE": "True"}
+        port = cable.port if rank == cut_rank else port
+        return given | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+
+    source = f"run = start(); go(run, 5).result(); mark(f'met{{rank}}')\n{textwrap.dedent(source)}"
+    job = jobs.start(source, agent=True, variables=variables)
+    job.marked("met0"), job.marked("met1")
+    return job, cable
+
+
+def after_a_reset(jobs, cut_rank):
+    source = "wait_for('reset'); mark(f'result{rank}', go(run, 5).result())"
+    job, cable = through_a_cable(jobs, cut_rank, source)
+    cable.reset()
+    job.mark("reset")
+    job.succeeds()
+    cable.close()
+    assert job.marked("result0") == job.marked("result1") == {"loss": 58}
+    assert (loss(job), lacking(job), alerts(job)) == (expected(1, 10, 50), {}, [])
+
+
+@scenario
+def reset_connection_of_rank_0_is_made_again(jobs):
+    after_a_reset(jobs, 0)
+
+
+@scenario
+def reset_connection_of_another_rank_is_made_again(jobs):
+    after_a_reset(jobs, 1)
+
+
+@scenario
+def rank_that_is_back_is_named_and_every_curve_is_put_right(jobs):
+    job, cable = through_a_cable(
+        jobs,
+        1,
+        """
+        roster._LOST_S = 3
+        wait_for("cut")
+        go(run, 50)
+        wait_for("back")
+        mark(f"result{rank}", go(run, 5).result())
+        """,
+    )
+    cable.is_out = True
+    cable.reset()
+    job.mark("cut")
+    until(lambda: alerts(job) and 55 in lacking(job))
+    cable.is_out = False
+    until(lambda: len(alerts(job)) == 2)
+    job.mark("back")
+    job.succeeds()
+    cable.close()
+    assert re.fullmatch(r"rank 1 fell silent.*, so later rows have 1 of 2 ranks", alerts(job)[0])
+    assert alerts(job)[1:] == ["rank 1 is back, so later rows have 2 of 2 ranks"]
+    assert job.marked("result0") == job.marked("result1") == {"loss": 108}
+    assert (loss(job), lacking(job)) == (expected(1, 60, 50), {})
+    shown = accumulator(job.folder / "run" / "tensorboard")["train/loss"]
+    assert shown == [*expected(1, 60, 50).items()]
+
+
+HOLD_THE_GIL = """
+import ctypes
+loop = go(run, 5)
+if rank == {slow}:
+    ctypes.PyDLL(None).sleep(6)
+mark(f"first{{rank}}", refusal(loop, timeout_s={timeout_s}))
+dist.barrier()
+mark(f"second{{rank}}", go(run, 5).result())
+"""
+
+
+@scenario
+def result_waits_for_a_rank_that_holds_the_gil(jobs):
+    source = "collector._SILENT_S = roster._LOST_S = 2" + HOLD_THE_GIL.format(slow=1, timeout_s=600)
+    job = jobs.met(source).succeeds()
+    assert job.marked("first0") == job.marked("first1") == {"loss": 58}
+
+
+def all_raise(jobs, slow):
+    job = jobs.met(HOLD_THE_GIL.format(slow=slow, timeout_s=1), 3).succeeds()
+    for rank in range(3):
+        assert f" {slow}" in job.marked(f"first{rank}").partition("did not answer")[0]
+        assert job.marked(f"second{rank}") == {"loss": 113}
+
+
+@scenario
+def rank_0_that_comes_after_a_time_out_raises_too(jobs):
+    all_raise(jobs, 0)
+
+
+@scenario
+def another_rank_that_comes_after_a_time_out_raises_too(jobs):
+    all_raise(jobs, 2)
+
+
+@scenario
+def result_does_not_wait_for_a_rank_that_has_ended(jobs):
+    job = jobs.met("rank == 2 or mark(f'refusal{rank}', refusal(go(run, 5), timeout_s=600))", 3)
+    job.succeeds()
+    for rank in (0, 1):
+        assert re.search(r"ranks? (1, )?2 did not answer", job.marked(f"refusal{rank}"))
 
 
 @scenario
@@ -430,9 +580,10 @@ def exception_and_alert_reach_the_log_once(jobs):
     job.mark("failed")
     assert job.ranks[0].wait() == 0
     log = job.log()
-    for once in ("rank 1 raised", "no such shard", "rank 0: odd0", "rank 1: odd1"):
+    for once in ("rank 1 raised", "  KeyError: 'no such shard'", "rank 0: odd0", "rank 1: odd1"):
         assert log.count(once) == 1, log
     assert job.read().status == "failed"
+    assert (job.read().error["rank"], job.read().error["type"]) == (1, "KeyError")
     assert not has_own_record(job)
 
 
@@ -452,6 +603,13 @@ def failure_of_rank_0_waits_for_no_rank_in_a_collective(jobs):
     assert job.log().count("rank 0 raised") == job.log().count("Traceback (most") == 1
     assert "ZeroDivisionError: division by zero" in job.log()
     assert job.read().status == "failed"
+
+
+@scenario
+def cause_is_the_first_exception_and_not_the_broken_collective(jobs):
+    job = jobs.met("with run: dist.barrier() if rank == 0 else int('out of memory')", agent=True)
+    assert [process.wait() for process in job.ranks] == [1, 1]
+    assert (job.read().error["rank"], job.read().error["type"]) == (1, "ValueError")
 
 
 @scenario

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -17,12 +18,20 @@ import torch
 from evbus._loop import backward, compiling
 from evbus._values.vector import Vector
 
+_serials = itertools.count()
+
+
+@compiling.while_tracing
+def _serial() -> int:
+    """Makes each call differ from all others, as the compiler folds two that are alike into one."""
+    return next(_serials)
+
 
 def call(target: Any, method: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
     """Dynamo traces this. `target` is a number in `compiling.targets`, or a token."""
     tensors: list[Any] = []
     numbers: list[int] = []
-    plan = repr((method, _packed([target, arguments, keywords], tensors, numbers)))
+    plan = repr((_serial(), method, _packed([target, arguments, keywords], tensors, numbers)))
     torch.ops.evbus.call_v1(tensors, numbers, plan)
 
 
@@ -84,7 +93,7 @@ def _run(tensors: list[Any], numbers: list[int], plan: str) -> None:
             "return the values and log them outside it"
         )
         return
-    method, packed = _parsed(plan)
+    _, method, packed = _parsed(plan)
     number, arguments, keywords = _unpacked(packed, iter(tensors), iter(numbers))
     target = compiling.targets.get(number if type(number) is int else number.tolist())
     if target is not None:

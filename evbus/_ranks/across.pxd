@@ -1,7 +1,23 @@
 cimport cython
-from evbus._values.points cimport Point, Series, combined, new_point
+from evbus._values.points cimport Column, Point, Series, combined, new_point
+from evbus._values.rows cimport StepRow
+from evbus._values.rules cimport Rule
 
-@cython.locals(
-    point=Point, total=double, weights=double, longest=double, value=double, weight=double
-)
-cpdef Point combine(list[Point] points)
+@cython.final
+cdef class Across:
+    cdef Column _column
+    cdef Rule _rule
+    cdef str _how
+    cdef bint _is_norm
+    cdef Py_ssize_t _count
+    cdef double _first, _total, _weights, _longest
+    @cython.locals(share=double, amount=double)
+    cdef add(self, double value, double weight)
+    cpdef Point point(self)
+    @cython.locals(amount=double)
+    cdef double _amount(self, double value, double weight) noexcept
+
+@cython.locals(found=dict, columns=list, placed=list[Across], place=Py_ssize_t)
+cpdef dict combine_rows(list[StepRow] rows)
+@cython.locals(across=Across)
+cdef Across _add(dict found, Column column, double value, double weight)

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from evbus._bus.compact import LoopInfo
 from evbus._bus.internal import Emit
+from evbus._core.cause import Cause
 from evbus._core.clock import Deadline
 from evbus._core.events import Alert
 from evbus._ranks.link import Link
@@ -26,7 +27,7 @@ class Alone:
     # On the bus's thread.
 
     def take(self, rows: list[StepRow]) -> None:
-        self._emit(RankRows(0, rows))
+        self._emit(RankRows([(0, rows)]))
         self._emit(MergedRows(rows))
 
     def alert(self, alert: Alert) -> None:
@@ -44,8 +45,12 @@ class Alone:
     def flush(self) -> None:
         """The program is waiting: pass on whatever is held."""
 
-    def end(self, status: str, step: int, losses: str) -> None:
+    def end(self, status: str, step: int, losses: str, cause: Cause | None) -> None:
         """This process has no more points."""
+
+    def first_cause(self, own: Cause | None) -> Cause | None:
+        """After `finish`: why the run has ended early, on whichever rank that began."""
+        return own
 
     def finish(self, status: str) -> str:
         """After `part`: no more points will come from anywhere. Gives the run's status."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import time
 from collections import deque
@@ -12,15 +13,17 @@ from typing import Any, Final
 from evbus._core.clock import Deadline
 from evbus._ranks import wire
 from evbus._ranks.job import Job
-from evbus._ranks.link import GONE_S, SESSIONS, Link, RanksMissing, RunId, key
-from evbus._ranks.wire import Letter, Place, Reply, Totals
+from evbus._ranks.link import SESSIONS, Link, Outcome, RunId, key
+from evbus._ranks.wire import Letter, Place, Totals
 
 JOIN_S: Final = 10.0  # after which a rank that has opened no run is not expected to
 
 _KEYS_AT_ONCE: Final = 256  # the server's time for one call grows faster than its keys
 _INBOX_BYTES: Final = 4 * 1024 * 1024  # shared out among the ranks
 _LEAST_SHARE_BYTES: Final = 64 * 1024
-_KEPT_ANSWERS: Final = 64
+_FLOOD_BYTES: Final = 1024 * 1024  # in one round
+_KEPT_OUTCOMES: Final = 64
+_MOST_NAMED: Final = 64  # of the ranks that a `result()` is waiting for
 _ALONE_AT_CLOSE_S: Final = 3.0
 _QUIET_S: Final = 2.5
 _SILENT_S: Final = 5.0
@@ -32,11 +35,12 @@ class Peer:
     """What the link's thread knows of another rank."""
 
     rank: int
+    keys: tuple[str, str] = ("", "")  # of its mailbox, and of the reply
     beat: int = 0  # 0 until it has joined
     ack: int = 0
     place: Place = field(default_factory=Place)
     asks: dict[str, Totals] = field(default_factory=dict)
-    system: dict[str, float] | None = None
+    system: bytes = b""
     has_ended: bool = False
     has_left: bool = False
     received_bytes: int = 0
@@ -53,11 +57,9 @@ class Collector(Link):
         self.is_cut_short = False  # this rank has failed, or was interrupted
         self._held: list[tuple[int, Letter]] = []
         self._received_bytes = 0
-        self._to_unclaim: list[int] = []
-        self._session = 0
+        self._to_unclaim = [0]
         self._state = "open"
-        self._question: str | None = None  # that this rank is waiting with
-        self._answers: dict[str, dict[str, Any]] = {}  # replaced, never changed
+        self._asked: deque[str] = deque()  # the questions whose outcomes are in the store
 
     def start(self, job: Job) -> None:
         self.peers = [Peer(rank) for rank in range(1, job.world)]
@@ -69,8 +71,12 @@ class Collector(Link):
 
     def samples(self) -> list[dict[str, float]]:
         """The newest system sample of each rank that is still heard from."""
-        now = self.now()
-        return [s for p in self._present() if (s := p.system) and now - p.heard < _SILENT_S]
+        now, samples = self.now(), []
+        for peer in self._present():
+            if peer.system and now - peer.heard < _SILENT_S:
+                with contextlib.suppress(Exception):  # not one of ours
+                    samples.append(wire.decode_system(peer.system))
+        return samples
 
     def letters(self, held: Container[int] = ()) -> list[tuple[int, Letter]]:
         """Those that have come, each with its rank. A `held` rank's stay, and its inbox fills."""
@@ -86,32 +92,25 @@ class Collector(Link):
         question: str,
         merge: Callable[[Mapping[int, Totals]], dict[str, float]],
         deadline: Deadline,
-    ) -> dict[str, float]:
+    ) -> Outcome:
         """Wait for the others' totals, and give every rank what `merge` makes of them."""
 
-        def is_decided() -> bool:
-            now, missing = self.now(), self._missing(question)
+        def is_ready() -> bool:
             if not self.has_company:
-                return time.monotonic() - self.since > JOIN_S
-            return not missing or any(
-                peer.has_ended or peer.has_left or (peer.beat and now - peer.heard > GONE_S)
-                for peer in missing
-            )
+                return not self.error and time.monotonic() - self.since > JOIN_S
+            missing = self._missing(question)
+            return not missing or any(peer.has_ended or peer.has_left for peer in missing)
 
-        self._question = question
-        self.wait_for(is_decided, deadline)
-        asks = {peer.rank: peer.asks.get(question) for peer in self.peers if peer.beat}
-        trouble = self.trouble
-        is_alone = not (asks or trouble)  # the run was opened on rank 0 only
-        missing = [] if is_alone else [p.rank for p in self.peers if asks.get(p.rank) is None]
-        values = {} if missing else merge({rank: each or {} for rank, each in asks.items()})
-        answer = {"is_final": True, **({"missing": missing} if missing else {"values": values})}
-        self._answers = dict([*self._answers.items(), (question, answer)][-_KEPT_ANSWERS:])
-        if asks:
-            self.wait_for_a_round(Deadline(_FAREWELL_S))
-        if missing:
-            raise RanksMissing.of(missing, trouble)
-        return values
+        def propose() -> Outcome:
+            if not (self.has_company or self.trouble or self.error):
+                return {"values": merge({}), "is_alone": True}  # the run is on rank 0 only
+            asks = {peer.rank: peer.asks.get(question) for peer in self.peers}
+            if missing := [rank for rank, totals in asks.items() if totals is None]:
+                return {"missing": missing}
+            return {"values": merge({rank: totals or {} for rank, totals in asks.items()})}
+
+        self._asked.append(question)
+        return self._decide(question, is_ready, propose, deadline)
 
     def close(self, deadline: Deadline, *, is_patient: bool) -> None:
         """Wait for the others' last letters. After a failure, they may be stuck in a collective."""
@@ -152,23 +151,23 @@ class Collector(Link):
     def _round(self, store: Any, job: Job) -> bool:
         if not self._session:
             self._announce(store)
-        session, state, received = self._session, self._state, self._received_bytes
+        state, received = self._state, self._received_bytes
         present = self._present()
         for peers in self._in_groups(present):
-            mailboxes = store.multi_get([key(session, "from", peer.rank) for peer in peers])
+            mailboxes = store.multi_get([peer.keys[0] for peer in peers])
+            now = self.now()
             for peer, data in zip(peers, mailboxes, strict=True):
                 if data:
-                    self._read(peer, data)
-        answers = self._answers_so_far()
+                    self._read(peer, data, now)
+        self._put_proposals(store)
+        missing = self._missing_by_question()
         for peers in self._in_groups([p for p in present if p.beat and not p.has_left]):
-            replies = [
-                Reply(self.rounds, peer.ack, state, {each: answers[each] for each in peer.asks})
-                for peer in peers
-            ]
-            keys = [key(session, "to", peer.rank) for peer in peers]
-            store.multi_set(keys, [*map(wire.encode_reply, replies)])
+            replies = wire.encode_replies(self.rounds, [p.ack for p in peers], state, missing)
+            store.multi_set([peer.keys[1] for peer in peers], replies)
         self._tidy(store, [peer.rank for peer in present if peer.has_left], state)
-        return self._received_bytes - received > 1024 * 1024
+        # A crowd sends much at any pace, so it is each rank's share that shows a flood.
+        flood_bytes = max(_FLOOD_BYTES, len(present) * _LEAST_SHARE_BYTES // 2)
+        return self._received_bytes - received > flood_bytes
 
     def _tidy(self, store: Any, have_left: list[int], state: str) -> None:
         """A claim stays while the session is open, or the rank's next run would take it up."""
@@ -177,6 +176,9 @@ class Collector(Link):
             store.delete_key(key(session, "from", rank))
             store.delete_key(key(session, "to", rank))
         self._to_unclaim += have_left
+        is_deserted = state == "closed" and not self._present()
+        while len(self._asked) > (0 if is_deserted else _KEPT_OUTCOMES):
+            store.delete_key(key(session, "outcome", self._asked.popleft()))
         if state == "closed":
             store.set(key(session, "run"), "")
             while self._to_unclaim:
@@ -185,37 +187,38 @@ class Collector(Link):
     def _announce(self, store: Any) -> None:
         """Every key is made first, as reading one that is absent would block."""
         session = store.add(SESSIONS, 1)
+        for peer in self.peers:
+            peer.keys = key(session, "from", peer.rank), key(session, "to", peer.rank)
         for peers in self._in_groups(self.peers):
-            keys = [key(session, part, peer.rank) for peer in peers for part in ("from", "to")]
+            keys = [each for peer in peers for each in peer.keys]
             store.multi_set(keys, [""] * len(keys))
+        self._claim(store, session, 0)
         store.set(key(session, "run"), json.dumps(self._run))
         self._session = session
 
-    def _read(self, peer: Peer, data: bytes) -> None:
+    def _read(self, peer: Peer, data: bytes, now: float) -> None:
         try:
-            mailbox = wire.decode_mailbox(data)
+            beat, letters, asks, has_left, peer.system = wire.decode_mailbox(data, peer.ack)
         except Exception:  # not one of ours, so that rank counts as silent
             return
-        now, share = self.now(), max(_INBOX_BYTES // len(self.peers), _LEAST_SHARE_BYTES)
-        if mailbox.beat != peer.beat:
+        if beat != peer.beat:
             peer.heard = now
-        for letter in mailbox.letters:
-            has_room = peer.received_bytes - peer.taken_bytes < share or mailbox.has_left
-            if letter.number == peer.ack + 1 and has_room:
-                self._received_bytes += len(letter.body)
-                peer.received_bytes += len(letter.body)
-                self._inbox.append((peer.rank, letter))
-                peer.ack, peer.place, peer.moved = letter.number, letter.place, now
-                peer.has_ended = letter.status is not None
-        peer.asks, peer.beat, peer.has_left = mailbox.asks, mailbox.beat, mailbox.has_left
-        peer.system = mailbox.system
+        share = max(_INBOX_BYTES // len(self.peers), _LEAST_SHARE_BYTES)
+        if letters and (peer.received_bytes - peer.taken_bytes < share or has_left):
+            letter = letters[0]
+            self._received_bytes += len(letter.body)
+            peer.received_bytes += len(letter.body)
+            self._inbox.append((peer.rank, letter))
+            peer.ack, peer.place, peer.moved = letter.number, letter.place, now
+            peer.has_ended = letter.status is not None
+        peer.asks, peer.beat, peer.has_left = asks, beat, has_left
 
-    def _answers_so_far(self) -> dict[str, dict[str, Any]]:
-        answers = dict(self._answers)
-        for question in {each for peer in self.peers for each in peer.asks} - answers.keys():
-            others = [peer.rank for peer in self._missing(question)[:64]]
-            answers[question] = {"missing": [0] * (question != self._question) + others}
-        return answers
+    def _missing_by_question(self) -> dict[str, list[int]]:
+        return {
+            question: [0] * (question not in self._proposals)
+            + [peer.rank for peer in self._missing(question)[:_MOST_NAMED]]
+            for question in {question for peer in self.peers for question in peer.asks}
+        }
 
     @staticmethod
     def _in_groups(peers: list[Peer]) -> list[list[Peer]]:

@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Final
 
 from evbus._bus.internal import Emit
 from evbus._core import text
+from evbus._core.cause import Cause
 from evbus._core.checks import MAX_STEP
 from evbus._core.clock import Deadline
 from evbus._core.events import Alert
+from evbus._core.warn import warn
 from evbus._ranks import wire
 from evbus._ranks.alone import Alone
-from evbus._ranks.link import STUCK_S, RunId
+from evbus._ranks.link import STUCK_S, Outcome, RunId
 from evbus._ranks.member import Member
 from evbus._ranks.sender import Sender
 from evbus._ranks.wire import Letter, Place, Totals
 from evbus._subscribers.events import MergedRows
 from evbus._subscribers.position import Position
 from evbus._values.points import Series
-from evbus._values.rows import StepRow, count_points
+from evbus._values.rows import RowWriter, StepRow, count_points
 
-_LETTER_BYTES: Final = 20_000 * wire.POINT.size
+_LETTER_POINTS: Final = 20_000
 _OUTBOX_BYTES: Final = 64 * 1024 * 1024
 _OUTBOX_LETTERS: Final = 20_000
 _NOTE_CHARACTERS: Final = 32_000
@@ -49,20 +52,24 @@ class Follower(Member):
         self.link: Sender = Sender(run)
         self._keep_own, self._is_certain = keep_own, is_certain
         self._keeps_own: bool | None = None  # until that has been tried
-        self._body = bytearray()  # of the next letter
+        self._rows: list[StepRow] = []  # for the next letter
+        self._points = 0
         self._numbers: dict[Series, int] = {}
         self._notes: _Notes = []
         self._letters = self._names = 0  # sent so far
         self._sent_place = Place()
+        self._cause: Cause | None = None
         self._has_ended = self._has_finished = False
         self._ack, self._acked_at = 0, self._now()
         self._withheld = 0  # points that rank 0 has not been told it lacks
 
     def take(self, rows: list[StepRow]) -> None:
         super().take(rows)  # for this rank's meters, and its own record if it has one
-        self._body += wire.pack_rows(rows, self._era, self._numbers)
-        if len(self._body) > _LETTER_BYTES:
-            self._seal(self._sent_place)
+        for row in rows:
+            self._rows.append(row)
+            self._points += row.size
+            if self._points > _LETTER_POINTS:
+                self._seal(self._sent_place)
 
     def alert(self, alert: Alert) -> None:
         super().alert(alert)
@@ -75,6 +82,8 @@ class Follower(Member):
     def set_step(self, step: int, *, declared: bool, is_rewind: bool) -> None:
         super().set_step(step, declared=declared, is_rewind=is_rewind)
         if is_rewind:
+            if self._rows:
+                self._seal(self._sent_place)
             self._next_era()
 
     def tick(self) -> None:
@@ -85,8 +94,7 @@ class Follower(Member):
             self._ack, self._acked_at = ack, now
         is_stuck = link.trouble or not (link.job or self._is_certain)
         patience_s = STUCK_S if is_stuck else _LEADER_PATIENCE_S
-        is_hopeless = link.error is not None or link.is_dismissed
-        if link.backlog_bytes and (is_hopeless or now - self._acked_at > patience_s):
+        if link.backlog_bytes and (link.is_hopeless or now - self._acked_at > patience_s):
             self._fall_back()
 
     def flush(self) -> None:
@@ -94,7 +102,8 @@ class Follower(Member):
         if self.link.job is None and not self._is_certain:
             self._fall_back()
 
-    def end(self, status: str, step: int, losses: str) -> None:
+    def end(self, status: str, step: int, losses: str, cause: Cause | None) -> None:
+        self._cause = cause
         if losses:
             self._note("dropped", step, losses)
         self._seal(self._place(), status)
@@ -110,7 +119,7 @@ class Follower(Member):
         return status
 
     def exchange(self, sample: Mapping[str, float]) -> Sequence[Mapping[str, float]]:
-        self.link.system = dict(sample)
+        self.link.system = json.dumps(dict(sample)).encode()
         return ()
 
     def is_behind(self) -> bool:
@@ -139,7 +148,7 @@ class Follower(Member):
     def replay(self, take: Callable[[list[StepRow]], object]) -> None:
         """All rows that rank 0 has not acknowledged."""
         for letter in self.link.outbox.copy():
-            if rows := wire.unpack_rows(letter.body, list(self._numbers)):
+            if rows := wire.unpack_rows(letter.body, list(self._numbers), RowWriter()):
                 take([*map(wire.in_steps, rows)])
 
     def _has_company(self) -> bool:
@@ -150,8 +159,14 @@ class Follower(Member):
             )
         return self.link.job is not None
 
-    def _agree(self, question: str, totals: Totals, deadline: Deadline) -> dict[str, float]:
-        return self.link.agree(question, totals, deadline)
+    def _agree(self, question: str, totals: Totals, deadline: Deadline) -> Outcome:
+        outcome = self.link.agree(question, totals, deadline)
+        if outcome.get("is_alone"):
+            warn(
+                "result() has rank 0's values alone, because no other rank had opened the run when "
+                "rank 0 asked; open the run on all ranks at about the same time"
+            )
+        return outcome
 
     def _note(self, kind: str, step: int, said: str) -> None:
         if len(self._notes) >= _LETTER_NOTES:
@@ -160,33 +175,30 @@ class Follower(Member):
 
     def _post(self) -> None:
         place = self._place()
-        if self._body or self._notes or place != self._sent_place:
+        if self._rows or self._notes or place != self._sent_place:
             self._seal(place)
 
     def _seal(self, place: Place, status: str | None = None) -> None:
-        link, body, notes = self.link, bytes(self._body), self._notes
-        self._body, self._notes = bytearray(), []
+        link, rows, points, notes = self.link, self._rows, self._points, self._notes
+        self._rows, self._points, self._notes = [], 0, []
         if self._has_ended:
             return
-        is_hopeless = link.error is not None or link.is_dismissed
-        if self._keeps_own is not None and (is_hopeless or self._is_full()):
-            self._withheld += len(body) // wire.POINT.size
-            self.lost += 0 if self._keeps_own else len(body) // wire.POINT.size
+        if self._keeps_own is not None and (link.is_hopeless or self._is_full()):
+            self._withheld += points
+            self.lost += 0 if self._keeps_own else points
             if status is None:
                 return
-            body = b""
-        if self._withheld and not is_hopeless:
+            rows = []
+        if self._withheld and not link.is_hopeless:
             said = f"{text.counted(self._withheld, 'point')} did not reach rank 0"
             notes.append(("dropped", max(place.reached, 0) & MAX_STEP, said))
             self._withheld = 0
+        body = wire.pack_rows(rows, self._era, self._numbers)
         # In parts, since one letter must fit a mailbox.
         names = [series.name for series in list(self._numbers)[self._names :]]
         while len(names) > _LETTER_NAMES:
             self._send(self._sent_place, names[:_LETTER_NAMES], [], None, b"")
             names = names[_LETTER_NAMES:]
-        while len(body) > 2 * _LETTER_BYTES:
-            self._send(self._sent_place, names, [], None, body[:_LETTER_BYTES])
-            names, body = [], body[_LETTER_BYTES:]
         self._send(place, names, notes, status, body)
         if self._is_full():
             self._fall_back("it logs faster than rank 0 takes its points")
@@ -195,7 +207,8 @@ class Follower(Member):
         self, place: Place, names: list[str], notes: _Notes, status: str | None, body: bytes
     ) -> None:
         self._names, self._letters = self._names + len(names), self._letters + 1
-        self.link.post(Letter(self._letters, place, names, notes, status, body))
+        cause = self._cause if status else None
+        self.link.post(Letter(self._letters, place, names, notes, status, body, cause))
         self._sent_place = place
 
     def _is_full(self) -> bool:
@@ -224,6 +237,8 @@ class Follower(Member):
             return "there is no process group"
         if link.is_dismissed:
             return "rank 0 has closed its run"
-        if link.trouble or not link.rounds:
-            return link.trouble or "the job's store has not answered"
+        if link.error or link.trouble:
+            return link.out_of_reach
+        if not link.rounds:
+            return "the job's store has not answered"
         return "rank 0 does not answer" if link.reply else "rank 0 has not opened this run"

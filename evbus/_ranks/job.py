@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import socket
 import sys
 import traceback
 from collections.abc import Callable
@@ -91,7 +92,7 @@ def _agent() -> Job | None:
     if client is None or rank is None or world < 2 or _spawn_index() is not None:
         return None
     host = os.environ["MASTER_ADDR"]
-    return Job(rank, world, lambda: client(host, port, is_master=False, timeout=_TIMEOUT))
+    return Job(rank, world, lambda: _connect(client, host, port))
 
 
 def _of_group(distributed: Any) -> Job:
@@ -101,10 +102,16 @@ def _of_group(distributed: Any) -> Job:
 
     def connect() -> Any:
         if isinstance(store, distributed.TCPStore):
-            return distributed.TCPStore(store.host, store.port, is_master=False, timeout=_TIMEOUT)
+            return _connect(distributed.TCPStore, store.host, store.port)
         return store  # a file, whose users take turns
 
     return Job(distributed.get_rank(), distributed.get_world_size(), connect)
+
+
+def _connect(client: Any, host: str, port: int | None) -> Any:
+    """A plain socket goes first. Where nobody listens, torch tries for a minute, and loudly."""
+    socket.create_connection((host, port or 0), _TIMEOUT.total_seconds()).close()
+    return client(host, port, is_master=False, timeout=_TIMEOUT)
 
 
 def _spawn_index() -> int | None:

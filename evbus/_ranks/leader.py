@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from typing import Final
 
 from evbus._bus.internal import Emit, Report
+from evbus._core.cause import Cause
 from evbus._core.checks import MAX_STEP
 from evbus._core.clock import Deadline
 from evbus._core.events import Alert
@@ -16,7 +17,7 @@ from evbus._ranks import wire
 from evbus._ranks.across import combine_totals
 from evbus._ranks.alone import Alone
 from evbus._ranks.collector import Collector
-from evbus._ranks.link import RunId
+from evbus._ranks.link import Outcome, RunId
 from evbus._ranks.member import Member
 from evbus._ranks.merger import Merger, Standing
 from evbus._ranks.pace import Pace
@@ -27,11 +28,11 @@ from evbus._subscribers.alerts.limit import KINDS, Limit
 from evbus._subscribers.events import MergedRows, RankRows, RowsGoOn
 from evbus._subscribers.position import Position
 from evbus._values.names import ETA, Names
-from evbus._values.points import Series
-from evbus._values.rows import StepRow, count_points
+from evbus._values.points import Point, Series
+from evbus._values.rows import RowWriter, StepRow, count_points
 from evbus._values.scalars import NotScalar
 
-_ABOUT_OTHERS: Final = ("rank_lost", "straggler")
+_ABOUT_OTHERS: Final = ("rank_lost", "rank_back", "straggler")
 
 
 class Leader(Member):
@@ -50,22 +51,24 @@ class Leader(Member):
         self.link: Collector = Collector(run)
         self._report, self._names, self._chosen = report, names, chosen
         self._merger = Merger()
+        self._writer = RowWriter()  # one for all ranks, so that like rows share their columns
         self._pace = Pace()
         self._limit, self._traces = Limit(self._now), Traces()  # for the other ranks' alerts
         self._roster = Roster(self.link)
-        self._series: dict[int, list[Series | None]] = {}  # by rank, for each of its numbers
+        self._series: dict[int, list[Series | None]] = defaultdict(list)  # by rank and number
         self._rewinds: deque[tuple[int, int, bool]] = deque()  # era, step, declared
+        self._causes: list[Cause] = []  # in the order that rank 0 learned of them
         self._output_era = 0
         self._is_through = self._is_finished = False  # this rank's training, and the merging
 
     def take(self, rows: list[StepRow]) -> None:
-        self._add(0, [_in_era(row, self._era) for row in rows] if self._era else rows)
+        self._add([(0, [_in_era(row, self._era) for row in rows] if self._era else rows)])
         if self.link.job is None:
             self._release(force=True)
 
     def remember(self, rows: list[StepRow]) -> None:
         """The sinks had these before the job came to light, and other ranks may yet revise them."""
-        self._add(0, rows)
+        self._add([(0, rows)])
         self._merger.release(self._standing(), self._now(), force=True)
 
     def alert(self, alert: Alert) -> None:
@@ -93,8 +96,8 @@ class Leader(Member):
             self._pace.review(self._now())
             self._count_held_alerts(is_last=False)
             self._release()
-            for news in self._roster.losses(self._now()):
-                self._report("rank_lost", news)
+            for kind, news in self._roster.news():
+                self._report(kind, news)
 
     def flush(self) -> None:
         """Rows that lack other ranks go to the sinks as they stand, and again when whole."""
@@ -104,16 +107,23 @@ class Leader(Member):
         if rows := [wire.in_steps(row) for row in rows if _era_of(row) == self._output_era]:
             self._emit(MergedRows(rows, self._world(), is_repeat=True))
 
-    def end(self, status: str, step: int, losses: str) -> None:
+    def end(self, status: str, step: int, losses: str, cause: Cause | None) -> None:
         self._is_through = status == "finished"
+        if cause:
+            self._read_letters()
+            self._causes.append(cause)
+
+    def first_cause(self, own: Cause | None) -> Cause | None:
+        """One rank's exception brings the others a broken collective, or the launcher's signal."""
+        return min(self._causes, key=lambda cause: cause["type"] is None, default=own)
 
     def finish(self, status: str) -> str:
         self._read_letters()
         self._release(force=True)
         self._is_finished = True
         self._count_held_alerts(is_last=True)
-        for news in self._roster.losses(self._now(), is_last=True):
-            self._report("rank_lost", news)
+        for kind, news in self._roster.news(is_last=True):
+            self._report(kind, news)
         statuses = {status, *self._roster.statuses.values()}
         return next((worst for worst in ("failed", "interrupted") if worst in statuses), status)
 
@@ -140,7 +150,7 @@ class Leader(Member):
     def _has_company(self) -> bool:
         return self.link.has_company if self._has_parted else self.link.job is not None
 
-    def _agree(self, question: str, totals: Totals, deadline: Deadline) -> dict[str, float]:
+    def _agree(self, question: str, totals: Totals, deadline: Deadline) -> Outcome:
         def merge(others: Mapping[int, Totals]) -> dict[str, float]:
             everyone = {0: totals, **others}.items()
             return combine_totals({rank: each for rank, each in everyone if self._counts(rank)})
@@ -153,18 +163,23 @@ class Leader(Member):
     def _world(self) -> int:
         return 1 + len(self.link.peers) * self.link.has_company
 
-    def _add(self, rank: int, rows: list[StepRow]) -> None:
-        if not self._counts(rank):
-            rows = [times for row in rows if (times := _times_of(row)).points]
-        if rows:
-            self._emit(RankRows(rank, rows, 1 + len(self.link.peers)))
-            self._pace.take(rank, max(row.step for row in rows), count_points(rows), self._now())
-            self.lost += self._merger.add(rank, rows, self._now())
+    def _add(self, batches: list[tuple[int, list[StepRow]]]) -> None:
+        if self._chosen is not None:
+            batches = [(r, rows if self._counts(r) else _times_in(rows)) for r, rows in batches]
+        if batches := [batch for batch in batches if batch[1]]:
+            self._emit(RankRows(batches, 1 + len(self.link.peers)))
+        now = self._now()
+        for rank, rows in batches:
+            self._pace.take(rank, max([row.step for row in rows]), count_points(rows), now)
+            self.lost += self._merger.add(rank, rows, now)
 
     def _read_letters(self, held: Container[int] = ()) -> None:
-        for rank, letter in self.link.letters(held):
-            self._add(rank, self._rows_of(rank, letter))
+        letters = self.link.letters(held)
+        self._add([(rank, self._rows_of(rank, letter)) for rank, letter in letters])
+        for rank, letter in letters:
             self._roster.take(rank, letter)
+            if letter.cause:
+                self._causes.append(letter.cause)
             for kind, step, text in letter.notes:
                 if kind:
                     alert = Alert(kind=kind, step=step, text=f"rank {rank}: {text}")
@@ -178,9 +193,9 @@ class Leader(Member):
             Alone.alert(self, alert)
 
     def _rows_of(self, rank: int, letter: Letter) -> list[StepRow]:
-        series = self._series.setdefault(rank, [])
-        series += map(self._admit, letter.names)
-        return wire.unpack_rows(letter.body, series)
+        if letter.names:
+            self._series[rank] += map(self._admit, letter.names)
+        return wire.unpack_rows(letter.body, self._series[rank], self._writer)
 
     def _admit(self, name: str) -> Series | None:
         try:
@@ -191,7 +206,7 @@ class Leader(Member):
 
     def _standing(self) -> Standing:
         own = Place(NEVER, NEVER) if self._is_through else self._place()
-        return self._roster.standing(own, self._now())
+        return self._roster.standing(own)
 
     def _release(self, *, force: bool = False) -> None:
         if self._merger.is_idle:
@@ -220,12 +235,11 @@ def _in_era(row: StepRow, era: int) -> StepRow:
     return moved
 
 
-def _times_of(row: StepRow) -> StepRow:
+def _times_in(rows: list[StepRow]) -> list[StepRow]:
     """Times come from all ranks, also from those whose values are not merged."""
-    return row.with_points(
-        [
-            point
-            for point in row.points
-            if point.rule.role in ("step_time", "duration") or point.series.name == ETA
-        ]
-    )
+    kept = [row.with_points([*filter(_is_time, row.points)]) for row in rows]
+    return [row for row in kept if row.size]
+
+
+def _is_time(point: Point) -> bool:
+    return point.rule.role in ("step_time", "duration") or point.series.name == ETA

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import os
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -13,13 +15,17 @@ from evbus._core.clock import Deadline
 from evbus._ranks import parking
 from evbus._ranks.job import Job
 
-SESSIONS: Final = "evbus/2/sessions"  # counts them; the 2 is the protocol's version
-GONE_S: Final = 30.0  # of silence, after which `result()` stops waiting for a rank
-STUCK_S: Final = 3.5  # in one round, after which the store counts as out of reach
+SESSIONS: Final = "evbus/3/sessions"  # counts them; the 3 is the protocol's version
+STUCK_S: Final = 3.5  # with no round done, after which the store counts as out of reach
 
 _ROUND_S: Final = 0.4
 _HURRIED_S: Final = 0.01
 _POLL_S: Final = 0.003
+_FIRST_RETRY_S: Final = 0.1
+_LAST_RETRY_S: Final = 5.0
+
+# What became of one `result()`: `values`, or the ranks that were `missing`.
+Outcome = dict[str, Any]
 
 
 class RunId(NamedTuple):
@@ -55,9 +61,14 @@ class AttentiveClock:
         return now
 
 
-def key(session: int, part: str, rank: int = 0) -> str:
+def key(session: int, part: str, which: int | str = 0) -> str:
     """Each run of rank 0 is a new session, so a restart never meets the old one's keys."""
-    return f"evbus/2/{session}/{part}/{rank}"
+    return f"evbus/3/{session}/{part}/{which}"
+
+
+def peek(store: Any, session: int, part: str, which: int = 0) -> bytes:
+    """A `get` that cannot block on a key that is absent, and that torch 2.1 has too."""
+    return bytes(store.compare_set(key(session, part, which), "", ""))
 
 
 def named(ranks: Iterable[int]) -> str:
@@ -72,14 +83,18 @@ class Link:
 
     def __init__(self, run: RunId) -> None:
         self.job: Job | None = None
-        self.error: str | None = None  # the first one ends it: each prints a C++ backtrace
+        self.error: str | None = None  # why the connection broke, until a round is done again
         self.rounds = 0
         self.cpu_s = 0.0
         self.since = time.monotonic()  # the other ranks have been expected
         self.now = AttentiveClock()
         self._run = run
         self._is_over = False
-        self._asked_at: float | None = None  # when the round under way began
+        self._session = 0
+        self._token = os.urandom(16).hex().encode()  # in this rank's claim on the session
+        self._proposals: dict[str, str] = {}  # by question; "" only looks
+        self._outcomes: dict[str, Outcome] = {}
+        self._asked_at: float | None = None  # since when a round has been under way, or failing
         self._waits: list[float] = []  # when each began; a signal handler may nest them
         self._bell = Bell()
         self._thread = threading.Thread(target=self._serve, name="evbus-ranks", daemon=True)
@@ -103,9 +118,12 @@ class Link:
     @property
     def trouble(self) -> str | None:
         """Why the store is out of reach, if it is."""
-        if self.unanswered_s > STUCK_S or self.error:
-            return f"the job's store is out of reach ({self.error or 'no answer'})"
-        return None
+        is_lasting = self.unanswered_s > STUCK_S or (self.error and not self.is_running)
+        return self.out_of_reach if is_lasting else None
+
+    @property
+    def out_of_reach(self) -> str:
+        return f"the job's store is out of reach ({self.error or 'no answer'})"
 
     def wait_for(self, condition: Callable[[], object], deadline: Deadline) -> bool:
         began = time.monotonic()
@@ -132,6 +150,39 @@ class Link:
             parking.abandon(self._thread)
         self.job = self.job and Job(self.job.rank, self.job.world, lambda: None)
 
+    def _decide(
+        self,
+        question: str,
+        is_ready: Callable[[], object],
+        propose: Callable[[], Outcome],
+        deadline: Deadline,
+    ) -> Outcome:
+        """The first outcome that any rank puts in the store holds for all of them.
+
+        So a rank that has given up never leaves the others with numbers, nor the other way round.
+        """
+        self._proposals[question] = ""
+        self.wait_for(lambda: question in self._outcomes or is_ready(), deadline)
+        if question not in self._outcomes:
+            own = propose()
+            self._proposals[question] = json.dumps(own)
+            self.wait_for(
+                lambda: question in self._outcomes or self.trouble or not self._session,
+                Deadline(2 * STUCK_S),
+            )
+            return self._outcomes.pop(question, own)
+        return self._outcomes.pop(question)
+
+    def _put_proposals(self, store: Any) -> None:
+        for question, proposal in self._proposals.copy().items():
+            if found := store.compare_set(key(self._session, "outcome", question), "", proposal):
+                self._outcomes[question] = dict(json.loads(found))
+                del self._proposals[question]
+
+    def _claim(self, store: Any, session: int, rank: int) -> bool:
+        """Whether this run is, or now becomes, that rank of the session."""
+        return bool(store.compare_set(key(session, "claim", rank), "", self._token) == self._token)
+
     def _round(self, store: Any, job: Job) -> bool:
         """Whether there is more to do at once."""
         raise NotImplementedError
@@ -144,15 +195,25 @@ class Link:
         job = self.job
         assert job is not None
         crowding = max(job.world / 32, 1.0)  # every rank asks the same server
-        try:
-            self._asked_at = self.now()
-            store = job.connect()
-            while not self._is_over:
+        store, retry_s = None, _FIRST_RETRY_S
+        while not self._is_over:
+            if self._asked_at is None:
                 self._asked_at = self.now()
+            try:
+                if store is None:
+                    store = job.connect()
+                    claim = self._session and peek(store, self._session, "claim", job.rank)
+                    if self._session and claim != self._token:
+                        self.error = "another job's store has taken its place"
+                        return
                 is_busy = self._round(store, job) or bool(self._waits)
-                self._asked_at = None
-                self.rounds, self.cpu_s = self.rounds + 1, time.thread_time()
+            except Exception as error:
+                store, self.error = None, text.describe(error).partition("\n")[0]
+                pause_s, retry_s = retry_s, min(2 * retry_s, _LAST_RETRY_S)
+            else:
+                self._asked_at, self.error, retry_s = None, None, _FIRST_RETRY_S
+                self.rounds += 1
                 pause_s = max(_HURRIED_S, self._waited_s() / 50) if is_busy else _ROUND_S
-                self._bell.wait(0 if self._is_over else min(pause_s * crowding, 1.0))
-        except Exception as error:
-            self.error = text.describe(error).partition("\n")[0]
+                pause_s = min(pause_s * crowding, 1.0)
+            self.cpu_s = time.thread_time()
+            self._bell.wait(0 if self._is_over else pause_s)

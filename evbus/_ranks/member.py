@@ -9,12 +9,14 @@ from evbus._bus.compact import LoopInfo
 from evbus._bus.internal import Emit
 from evbus._core.clock import Deadline
 from evbus._ranks.alone import Alone
-from evbus._ranks.link import AttentiveClock
+from evbus._ranks.link import AttentiveClock, Link, Outcome, RanksMissing
 from evbus._ranks.wire import ERA_SHIFT, MAX_ERA, Place, Totals
 from evbus._subscribers.position import Position
 
 
 class Member(Alone):
+    link: Link
+
     def __init__(self, emit: Emit, position: Position, last_done: Callable[[], int]) -> None:
         super().__init__(emit)
         self._position, self._last_done = position, last_done
@@ -36,7 +38,10 @@ class Member(Alone):
             )
         has_ended = loop.has_ended
         self._results[loop.split] += 1
-        values = self._agree(f"{self._results[loop.split]} {loop.split}", totals, deadline)
+        outcome = self._agree(f"{self._results[loop.split]} {loop.split}", totals, deadline)
+        if "values" not in outcome:
+            raise RanksMissing.of(outcome["missing"], self.link.trouble)
+        values = {str(name): float(value) for name, value in outcome["values"].items()}
         if has_ended:  # so that one rank may ask again
             loop.agreed = values
         return dict(values)
@@ -44,7 +49,7 @@ class Member(Alone):
     def _has_company(self) -> bool:
         raise NotImplementedError
 
-    def _agree(self, question: str, totals: Totals, deadline: Deadline) -> dict[str, float]:
+    def _agree(self, question: str, totals: Totals, deadline: Deadline) -> Outcome:
         raise NotImplementedError
 
     def _next_era(self) -> None:

@@ -1,21 +1,23 @@
 cimport cython
-from evbus._ranks.across cimport combine
-from evbus._values.points cimport Point, Series
-from evbus._values.rows cimport StepRow
+from evbus._ranks.across cimport combine_rows
+from evbus._values.points cimport Column
+from evbus._values.rows cimport StepRow, count_points, row_of
 
 @cython.final
 cdef class Waiting:
     cdef readonly double since, time
     cdef public dict names
+    cdef public list columns
     cdef int rank
 
 @cython.final
 cdef class Moment:
-    cdef readonly dict[object, dict] by_rank
+    cdef readonly dict[object, StepRow] by_rank
     cdef readonly dict[object, Waiting] waiting
-    @cython.locals(points=dict)
+    @cython.locals(earlier=StepRow, column=Column, waiting=Waiting)
     cpdef add(self, int rank, StepRow row, double now)
-    @cython.locals(ranks=list, points=dict)
+    @cython.locals(row=StepRow, column=Column)
+    cpdef list logged_by_all(self, list names, list ranks)
     cpdef list merged(self, list names)
 
 @cython.final

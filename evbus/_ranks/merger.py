@@ -5,13 +5,13 @@ from __future__ import annotations
 import bisect
 import operator
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Final, NamedTuple
 
-from evbus._ranks.across import combine
+from evbus._ranks.across import combine_rows
 from evbus._ranks.wire import NEVER
-from evbus._values.points import Point, Series
-from evbus._values.rows import KINDS, StepRow, row_of
+from evbus._values.points import Column, Point, Series
+from evbus._values.rows import KINDS, StepRow, count_points, row_of
 
 # With the way through the store, a point is on disk within five seconds.
 PATIENCE_S: Final = 3.0
@@ -26,8 +26,8 @@ class Standing(NamedTuple):
     reached: list[int]  # by rank; NEVER for one that has finished
     done: list[int]
     awaited: list[int]  # the ranks that are alive
-    in_step: list[int]  # the steps that those are in
-    in_pass: list[int]
+    in_step: Container[int]  # the steps that those are in
+    in_pass: Container[int]
     has_company: bool  # else the run may be rank 0's alone
 
 
@@ -39,37 +39,49 @@ class Waiting:
         self.names: dict[Series, bool] = {}  # each with whether it has changed since `peek`
         self.time = 0.0  # of the lowest rank's row
         self.rank = 0x7FFFFFFF
+        self.columns: list[Column] | None = None  # these are all in `names`, as changed
 
 
 class Moment:
     """All ranks' points of one step."""
 
     def __init__(self) -> None:
-        self.by_rank: dict[int, dict[Series, Point]] = {}
+        self.by_rank: dict[int, StepRow] = {}
         self.waiting: dict[str, Waiting] = {}  # by kind
 
     def add(self, rank: int, row: StepRow, now: float) -> None:
         """A rank's later point replaces its earlier one."""
-        points = self.by_rank.setdefault(rank, {})
         waiting = self.waiting.get(row.kind)
         if waiting is None:
             waiting = self.waiting[row.kind] = Waiting(now)
         if rank <= waiting.rank:
             waiting.rank, waiting.time = rank, row.time
-        for point in row.points:
-            points[point.series] = point
-            waiting.names[point.series] = True
+        if row.columns is not waiting.columns:
+            waiting.columns = row.columns
+            for column in row.columns:
+                waiting.names[column.series] = True
+        earlier = self.by_rank.get(rank)
+        if earlier is not None:
+            points = {point.series: point for point in earlier.points + row.points}
+            row = row_of(row.step, row.time, list(points.values()))
+        self.by_rank[rank] = row
 
-    def is_whole(self, series: Series, ranks: list[int]) -> bool:
-        return all(series in self.by_rank.get(rank, ()) for rank in ranks)
+    def logged_by_all(self, names: list[Series], ranks: list[int]) -> list[Series]:
+        columns: list[Column] = []
+        for rank in ranks:
+            row = self.by_rank.get(rank)
+            if row is None or not names:
+                return []
+            if row.columns != columns:
+                columns = row.columns
+                logged = {column.series for column in columns}
+                names = [series for series in names if series in logged]
+        return names
 
     def merged(self, names: list[Series]) -> list[Point]:
         """In the order of the run's names, whichever rank's points came first."""
-        ranks = [self.by_rank[rank] for rank in sorted(self.by_rank)]
-        merged = []
-        for series in sorted(names, key=_INDEX):
-            merged.append(combine([points[series] for points in ranks if series in points]))
-        return merged
+        found = combine_rows([self.by_rank[rank] for rank in sorted(self.by_rank)])
+        return [found[series].point() for series in sorted(names, key=_INDEX)]
 
 
 class Merger:
@@ -96,11 +108,12 @@ class Merger:
             if row.step <= self._forgotten and row.kind != "late":
                 too_late += row.size
                 continue
-            if row.step not in self._waiting:
+            moment = self._waiting.get(row.step)
+            if moment is None:
                 moment, size = self._kept.pop(row.step, (Moment(), 0))
                 self._waiting[row.step] = moment
                 self._kept_points -= size
-            self._waiting[row.step].add(rank, row, now)
+            moment.add(rank, row, now)
         return too_late
 
     def release(self, standing: Standing, now: float, *, force: bool = False) -> list[StepRow]:
@@ -137,7 +150,7 @@ class Merger:
         for step, moment in sorted(self._waiting.items()):
             for kind, waiting in moment.waiting.items():
                 if names := [series for series, is_news in waiting.names.items() if is_news]:
-                    waiting.names = dict.fromkeys(waiting.names, False)
+                    waiting.names, waiting.columns = dict.fromkeys(waiting.names, False), None
                     rows.append(row_of(step, waiting.time, moment.merged(names), kind))
                     rows[-1].is_provisional = True
         return self._label(rows, standing)
@@ -170,7 +183,7 @@ class Merger:
 
     def _keep(self, step: int) -> None:
         moment = self._waiting.pop(step)
-        size = sum([len(points) for points in moment.by_rank.values()])
+        size = count_points(list(moment.by_rank.values()))
         self._kept[step] = moment, size
         self._kept_points += size
 
@@ -189,7 +202,8 @@ class Merger:
 def _take_whole(moment: Moment, kind: str, ranks: list[int]) -> list[Series]:
     """The waiting names that all these ranks have logged. They wait no longer."""
     waiting = moment.waiting[kind]
-    names = [series for series in waiting.names if moment.is_whole(series, ranks)]
+    names = moment.logged_by_all(list(waiting.names), ranks)
+    waiting.columns = None
     for series in names:
         del waiting.names[series]
     if not waiting.names:

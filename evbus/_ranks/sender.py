@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import time
 from collections import deque
 from typing import Any, Final
@@ -11,7 +10,7 @@ from typing import Any, Final
 from evbus._core.clock import Deadline
 from evbus._ranks import wire
 from evbus._ranks.job import Job
-from evbus._ranks.link import GONE_S, SESSIONS, Link, RanksMissing, RunId, key
+from evbus._ranks.link import SESSIONS, Link, Outcome, RunId, key, peek
 from evbus._ranks.wire import Letter, Mailbox, Reply, Totals
 
 _MAILBOX_BYTES: Final = 4 * 1024 * 1024  # the store drops a client that sends over 8 MiB
@@ -20,7 +19,6 @@ _BEHIND_BYTES: Final = 8 * 1024 * 1024
 _FLOWING_S: Final = 5.0  # since the last acknowledgement
 _RECENT_SESSIONS: Final = 16
 _SAME_DIRECTORY_S: Final = 2.0  # after which a run with the same ordinal will do
-_KEPT_ASKS: Final = 4
 
 
 class Sender(Link):
@@ -30,9 +28,7 @@ class Sender(Link):
         self.reply: Reply | None = None  # the newest
         self.stored = 0  # the newest letter that is known to be in the store
         self.posted_bytes = self.acknowledged_bytes = 0
-        self.system: dict[str, float] | None = None  # replaced, never changed
-        self._token = os.urandom(16).hex().encode()
-        self._session = 0
+        self.system = b""
         self._heard = self._acked_at = self.now()
         self._asks: dict[str, Totals] = {}  # replaced, never changed
         self._is_leaving = False
@@ -53,25 +49,26 @@ class Sender(Link):
     def is_dismissed(self) -> bool:
         return self.reply is not None and self.reply.state == "closed"
 
-    def agree(self, question: str, totals: Totals, deadline: Deadline) -> dict[str, float]:
-        """Rank 0's answer, once it has every rank's totals."""
+    @property
+    def is_hopeless(self) -> bool:
+        """Whether no further letter will ever reach rank 0."""
+        return self.is_dismissed or (self.error is not None and not self.is_running)
 
-        def answer() -> dict[str, Any]:
-            return self.reply.answers.get(question, {}) if self.reply else {}
+    def agree(self, question: str, totals: Totals, deadline: Deadline) -> Outcome:
+        """Rank 0 gives the values, once it has every rank's totals."""
 
-        def is_gone() -> bool:
-            return (self.now() - self._heard if self.reply else self.unanswered_s) > GONE_S
+        def has_ended() -> bool:
+            return self.reply is not None and self.reply.state != "open"
 
-        # After a time-out the ask stays, for the ranks that are yet to come.
-        self._asks = dict([*self._asks.items(), (question, totals)][-_KEPT_ASKS:])
-        self.wait_for(lambda: answer().get("is_final") or is_gone(), deadline)
-        found = answer()
-        if found.get("is_final"):
+        def give_up() -> Outcome:
+            missing = self.reply.missing if self.reply and not self.trouble else {}
+            return {"missing": missing.get(question) or [0]}
+
+        self._asks = {**self._asks, question: totals}
+        try:
+            return self._decide(question, has_ended, give_up, deadline)
+        finally:
             self._asks = {each: self._asks[each] for each in self._asks if each != question}
-        if "values" not in found:
-            is_known = found.get("is_final") or not (self.trouble or is_gone())
-            raise RanksMissing.of((is_known and found.get("missing")) or [0], self.trouble)
-        return {str(name): float(value) for name, value in found["values"].items()}
 
     def leave(self, deadline: Deadline) -> None:
         """Tell rank 0 that its store may go."""
@@ -82,6 +79,8 @@ class Sender(Link):
     def _round(self, store: Any, job: Job) -> bool:
         if self._is_leaving or self.is_dismissed:
             self._is_over = True
+            if self.reply:
+                self._put_proposals(store)
             if self._session:
                 letters = [] if self.is_dismissed else self._next_letters(job)
                 farewell = Mailbox(self.rounds + 1, letters, self._asks, True)
@@ -92,15 +91,17 @@ class Sender(Link):
         if not self._session:
             return False
 
+        if data := peek(store, self._session, "to", job.rank):
+            self._take(wire.decode_reply(data))
         letters = self._next_letters(job)
         has_more = len(letters) < len(self.outbox)
         mailbox = Mailbox(self.rounds + 1, letters, self._asks, False, self.system)
         store.set(key(self._session, "from", job.rank), wire.encode_mailbox(mailbox))
-        # A `get` that cannot block on a key that rank 0 has removed. It confirms the `set` too.
-        data = store.compare_set(key(self._session, "to", job.rank), "", "")
-        self.stored = letters[-1].number if letters else self.stored
-        if data:
-            self._take(wire.decode_reply(data))
+        if self._waits:  # a `set` has no answer, so it is the next call that confirms it
+            peek(store, self._session, "to", job.rank)
+            self.stored = letters[-1].number if letters else self.stored
+        if self.reply:
+            self._put_proposals(store)
         is_heard = self.reply is not None and self.now() - self._heard < 1.0
         return is_heard and (has_more or (self.reply is not None and self.reply.state != "open"))
 
@@ -108,6 +109,7 @@ class Sender(Link):
         if self.reply is None or reply.beat != self.reply.beat:
             self._heard = self.now()
         while self.outbox and self.outbox[0].number <= reply.ack:
+            self.stored = max(self.stored, self.outbox[0].number)
             self.acknowledged_bytes += _content_bytes(self.outbox.popleft())
             self._acked_at = self.now()
         self.reply = reply
@@ -128,7 +130,7 @@ class Sender(Link):
         """The newest that is this run's, and that no other run of this rank has claimed."""
         newest, runs = store.add(SESSIONS, 0), {}
         for session in range(newest, max(newest - _RECENT_SESSIONS, self._session), -1):
-            if store.check([key(session, "run")]) and (run := store.get(key(session, "run"))):
+            if run := peek(store, session, "run"):
                 runs[session] = RunId(*json.loads(run))
         matching = [session for session in runs if runs[session] == self._run]
         is_due = time.monotonic() - self.since > _SAME_DIRECTORY_S
@@ -137,7 +139,7 @@ class Sender(Link):
         if is_due:  # each has its own time stamp in it
             matching += [session for session in runs if runs[session].ordinal == self._run.ordinal]
         for session in matching:
-            if store.compare_set(key(session, "claim", job.rank), "", self._token) == self._token:
+            if self._claim(store, session, job.rank):
                 self._session, self.stored = session, 0
                 return
 

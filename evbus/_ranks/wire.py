@@ -1,17 +1,20 @@
+# cython: boundscheck=False, wraparound=False
 """What ranks send each other. The store takes any client, so nothing here is pickled or trusted."""
 
 from __future__ import annotations
 
-import itertools
 import json
-import operator
 import struct
+from array import array
 from collections.abc import Sequence
 from typing import Any, Final, NamedTuple
 
+import orjson
+
+from evbus._core.cause import Cause, stored
 from evbus._core.checks import MAX_STEP
 from evbus._values import rules
-from evbus._values.points import Series
+from evbus._values.points import Column, Series
 from evbus._values.rows import KINDS, RowWriter, StepRow
 
 # Steps can be set back. So between ranks a step is a *moment*: above its own bits it has the
@@ -22,11 +25,20 @@ NEVER: Final = 2**63 - 1
 
 Totals = dict[str, tuple[int, float, float]]  # of a loop: each name's rule's code, value and weight
 
-# A point: its row's kind, moment and time, then its name's number, its rule, value and weight.
-POINT: Final = struct.Struct("<BqdIHdd")
-_ROW_OF_POINT: Final = operator.itemgetter(0, 1, 2)
-_LENGTH: Final = struct.Struct("<I")
+# A row is 8-byte words: its moment, time, kind and size, and how many labels follow. Then come the
+# labels, and a value and a weight for each point. A label has a name's number above its rule's
+# code. A row with the columns of the one before has no labels.
+_ROW: Final = struct.Struct("=qdqqq")
+_ROW_WORDS: Final = 5
+_CODE_BITS: Final = 16
+_RULES: Final = rules.ALL
 _LATEST_TIME: Final = 2.0**33  # in the year 2242
+
+# Each head ends with the sizes of what follows it. Whatever is seldom there is JSON.
+_MAILBOX: Final = struct.Struct("=q?III")  # beat, has_left, the whole, asks, system
+_LETTER: Final = struct.Struct("=qqq?II")  # number, reached, done, in_step, the rest, body
+_REPLY: Final = struct.Struct("=qq")  # beat, ack
+_NO_REST: Final[list[Any]] = [[], [], [], None, None]  # passes, names, notes, status, cause
 
 
 class Place(NamedTuple):
@@ -45,6 +57,7 @@ class Letter(NamedTuple):
     notes: list[tuple[str, int, str]]  # kind, step, text
     status: str | None  # in the last one
     body: bytes
+    cause: Cause | None = None  # of that status
 
 
 class Mailbox(NamedTuple):
@@ -54,7 +67,7 @@ class Mailbox(NamedTuple):
     letters: list[Letter]
     asks: dict[str, Totals]  # for `result()`
     has_left: bool
-    system: dict[str, float] | None = None  # its newest sample: a state, so it is no news
+    system: bytes = b""  # its newest sample: a state, so it is no news
 
 
 class Reply(NamedTuple):
@@ -63,36 +76,62 @@ class Reply(NamedTuple):
     beat: int
     ack: int  # the newest letter that it has
     state: str  # open, closing or closed
-    answers: dict[str, dict[str, Any]]  # for each ask: `values` or `missing`, and `is_final`
+    missing: dict[str, list[int]]  # for each question of `result()`, the ranks yet to ask it
 
 
 def pack_rows(rows: list[StepRow], era: int, numbers: dict[Series, int]) -> bytes:
     """`numbers` has each name's number between ranks, and gains the names that are new."""
-    packed = []
+    packed, columns = [], None
     for row in rows:
-        kind, moment = KINDS.index(row.kind), era + row.step
-        for place, column in enumerate(row.columns):
-            number, code = numbers.setdefault(column.series, len(numbers)), column.rule.code
-            value, weight = row.value(place), row.weight(place)
-            packed.append(POINT.pack(kind, moment, row.time, number, code, value, weight))
+        labels = [
+            numbers.setdefault(column.series, len(numbers)) << _CODE_BITS | column.rule.code
+            for column in (() if row.columns is columns else row.columns)
+        ]
+        columns, points = row.columns, []
+        for place in range(row.size):
+            points += [row.value(place), row.weight(place)]
+        head = _ROW.pack(era + row.step, row.time, KINDS.index(row.kind), row.size, len(labels))
+        packed += [head, array("q", labels).tobytes(), array("d", points).tobytes()]
     return b"".join(packed)
 
 
-def unpack_rows(body: bytes, names: Sequence[Series | None]) -> list[StepRow]:
-    """Rows whose steps are moments. A point that is damaged, or has no name, is left out."""
-    rows, writer = [], RowWriter()
-    for head, group in itertools.groupby(POINT.iter_unpack(body), _ROW_OF_POINT):
-        (kind, moment, time), points = head, list(group)
-        if not (kind < len(KINDS) and moment >= 0 and 0 <= time < _LATEST_TIME):
-            continue
-        writer.begin(len(points))
-        for _, _, _, number, code, value, weight in points:
-            series = names[number] if number < len(names) else None
-            if series is not None and code < len(rules.ALL) and weight >= 0:
-                writer.add(series.column(rules.ALL[code]), value, weight)
-        if (row := writer.end(moment, time, KINDS[kind])) is not None:
-            rows.append(row)
+def unpack_rows(body: bytes, names: list[Series | None], writer: RowWriter) -> list[StepRow]:
+    """Rows whose steps are moments. What is damaged, or has no name, is left out."""
+    words = memoryview(body)
+    return _rows_in(words.cast("q"), words.cast("d"), names, writer) if body else []
+
+
+def _rows_in(whole: Any, real: Any, names: list[Series | None], writer: RowWriter) -> list[StepRow]:
+    rows: list[StepRow] = []
+    columns: list[Column | None] = []
+    at, end = 0, len(whole)
+    while at + _ROW_WORDS <= end:
+        moment, time, kind = whole[at], real[at + 1], whole[at + 2]
+        size, labels = whole[at + 3], whole[at + 4]
+        at += _ROW_WORDS
+        if not (0 <= labels <= size <= end and at + labels + 2 * size <= end):
+            break
+        if labels:
+            columns = [_column(whole[at + place], names) for place in range(labels)]
+        start = at + labels
+        at = start + 2 * size
+        is_sound = moment >= 0 and 0 <= time < _LATEST_TIME and 0 <= kind < len(KINDS)
+        if is_sound and size == len(columns):
+            writer.begin(size)
+            for place in range(size):
+                column, weight = columns[place], real[start + 2 * place + 1]
+                if column is not None and weight >= 0:
+                    writer.add(column, real[start + 2 * place], weight)
+            row = writer.end(moment, time, KINDS[kind])
+            if row is not None:
+                rows.append(row)
     return rows
+
+
+def _column(label: int, names: list[Series | None]) -> Column | None:
+    number, code = label >> _CODE_BITS, label & ((1 << _CODE_BITS) - 1)
+    series = names[number] if 0 <= number < len(names) else None
+    return series.column(_RULES[code]) if series is not None and code < len(_RULES) else None
 
 
 def in_steps(row: StepRow) -> StepRow:
@@ -102,36 +141,76 @@ def in_steps(row: StepRow) -> StepRow:
 
 
 def encode_mailbox(mailbox: Mailbox) -> bytes:
-    heads = [(*letter[:-1], len(letter.body)) for letter in mailbox.letters]
-    head = json.dumps([mailbox.beat, heads, *mailbox[2:]]).encode()
-    return b"".join([_LENGTH.pack(len(head)), head, *(each.body for each in mailbox.letters)])
+    asks = json.dumps(mailbox.asks).encode() if mailbox.asks else b""
+    parts = [asks, mailbox.system]
+    for number, place, names, notes, status, body, cause in mailbox.letters:
+        reached, done, in_step, passes = place
+        given = [list(passes), names, notes, status, cause]
+        rest = b"" if given == _NO_REST else json.dumps(given).encode()
+        parts += [_LETTER.pack(number, reached, done, in_step, len(rest), len(body)), rest, body]
+    sizes = sum(map(len, parts)), len(asks), len(mailbox.system)
+    return b"".join([_MAILBOX.pack(mailbox.beat, mailbox.has_left, *sizes), *parts])
 
 
-def decode_mailbox(data: bytes) -> Mailbox:
-    """Raises for anything that `encode_mailbox` did not make."""
-    start = _LENGTH.size + _LENGTH.unpack_from(data)[0]
-    beat, heads, asks, has_left, system = json.loads(data[_LENGTH.size : start])
-    letters = []
-    for number, (reached, done, in_step, passes), names, notes, status, size in heads:
-        body, start = data[start : start + size], start + size
-        if len(body) != size or size % POINT.size:
+def decode_mailbox(data: bytes, ack: int = 0) -> Mailbox:
+    """The letters that follow `ack` come as one. Raises for what `encode_mailbox` did not make."""
+    at = _MAILBOX.size
+    if len(data) < at:
+        raise ValueError("a mailbox is cut short")
+    beat, has_left, size, asks_size, system_size = _MAILBOX.unpack_from(data)
+    if len(data) != at + size:
+        raise ValueError("a mailbox is cut short")
+    asks = json.loads(data[at : at + asks_size]) if asks_size else {}
+    for question in asks:
+        asks[question] = _totals(asks[question])
+    at += asks_size + system_size
+    system, letters = data[at - system_size : at], []
+    names, notes, bodies = [], [], []
+    while at < len(data):
+        head = _LETTER.unpack_from(data, at)
+        rest_at = at + _LETTER.size
+        body_at = rest_at + head[4]
+        at = body_at + head[5]
+        if at > len(data) or (at - body_at) % 8:
             raise ValueError("a letter is cut short")
-        place = Place(_moment(reached), _moment(done), bool(in_step), [*map(_moment, passes)])
-        notes = [(str(kind), _moment(step) & MAX_STEP, str(text)) for kind, step, text in notes]
-        status = None if status is None else str(status)
-        letters.append(Letter(int(number), place, [*map(str, names)], notes, status, body))
-    asks = {key: _totals(asks[key]) for key in asks}
-    system = None if system is None else {name: float(system[name]) for name in system}
-    return Mailbox(int(beat), letters, asks, bool(has_left), system)
+        if head[0] == ack + 1:
+            ack, last = head[0], head
+            rest = _rest(data[rest_at:body_at]) if body_at > rest_at else _NO_REST
+            names += rest[1]
+            notes += rest[2]
+            bodies.append(data[body_at:at])
+    if bodies:
+        place = Place(last[1], last[2], last[3], rest[0])
+        letters.append(Letter(ack, place, names, notes, rest[3], b"".join(bodies), rest[4]))
+    return Mailbox(beat, letters, asks, has_left, system)
 
 
-def encode_reply(reply: Reply) -> bytes:
-    return json.dumps(reply).encode()
+def decode_system(data: bytes) -> dict[str, float]:
+    return {name: float(value) for name, value in orjson.loads(data).items()}
+
+
+def encode_replies(
+    beat: int, acks: list[int], state: str, missing: dict[str, list[int]]
+) -> list[bytes]:
+    rest = json.dumps([state, missing]).encode()
+    return [_REPLY.pack(beat, ack) + rest for ack in acks]
 
 
 def decode_reply(data: bytes) -> Reply:
-    beat, ack, state, answers = json.loads(data)
-    return Reply(int(beat), int(ack), str(state), dict(answers))
+    beat, ack = _REPLY.unpack_from(data)
+    state, missing = json.loads(data[_REPLY.size :])
+    return Reply(beat, ack, str(state), dict(missing))
+
+
+def _rest(data: bytes) -> list[Any]:
+    passes, names, notes, status, cause = json.loads(data)
+    return [
+        [*map(_moment, passes)],
+        [*map(str, names)],
+        [(str(kind), _moment(step) & MAX_STEP, str(text)) for kind, step, text in notes],
+        None if status is None else str(status),
+        stored(cause),
+    ]
 
 
 def _moment(value: Any) -> int:

@@ -93,7 +93,12 @@ class Closing:
         self._emit_ending()
         if error is not None and status == "failed":
             emit(Traceback(step, "".join(traceback.format_exception(error)).rstrip()))
-        self.ranks.role.end(status, step, self.accounts.losses())
+        self.ranks.role.end(status, step, self.accounts.losses(), self._cause(status, error))
+
+    def _cause(self, status: str, error: BaseException | None) -> cause.Cause | None:
+        if error is None or status == "finished":
+            return None
+        return cause.of_error(error, self.position.step, self.ranks.rank)
 
     def _emit_ending(self) -> None:
         if not self._is_ending:
@@ -107,9 +112,7 @@ class Closing:
         emit, role = self.bus._dispatcher.emit, self.ranks.role
         self._emit_ending()
         status = role.finish(status)
-        why = None
-        if error is not None and status != "finished":
-            why = cause.of_error(error, self.position.step, self.ranks.rank)
+        why = role.first_cause(self._cause(status, error))
         emit(Ended(status, why))
         emit(Drained())
         step = max(self.position.step, role.furthest())

@@ -22,10 +22,9 @@ class OwnRows:
 
 @dataclass(slots=True)
 class RankRows:
-    """One rank's rows, as rank 0 has them before the merge."""
+    """The ranks' own rows, as rank 0 has them before the merge."""
 
-    rank: int
-    rows: list[StepRow]
+    batches: list[tuple[int, list[StepRow]]]  # each with its rank
     world: int = 1
 
 

@@ -78,7 +78,8 @@ class Diagnoser:
 
     def _take(self, event: RankRows) -> None:
         self._has_company |= event.world > 1
-        self._typical.take(event.rank, event.rows)
+        for rank, rows in event.batches:
+            self._typical.take(rank, rows)
 
     def _add_break(self, event: Break) -> None:
         key = event.name, event.is_pause

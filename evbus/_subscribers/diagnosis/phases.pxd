@@ -1,5 +1,5 @@
 cimport cython
-from evbus._values.points cimport Column, Series
+from evbus._values.points cimport Series
 from evbus._values.rows cimport StepRow
 
 @cython.final
@@ -16,7 +16,12 @@ cdef class Phases:
 
 @cython.final
 cdef class Place:
-    cdef Py_ssize_t index, number
+    cdef readonly Py_ssize_t index, number
+
+@cython.final
+cdef class Places:
+    cdef list columns
+    cdef list[Place] on_host, on_device
 
 @cython.final
 cdef class Tally:
@@ -33,9 +38,7 @@ cdef class Typical:
     cdef readonly bint has_device
     cdef Phases _phases
     cdef dict _ranks
-    cdef list _columns, _on_host, _on_device
+    cdef Places _places
     @cython.locals(host=RankTimes, device=RankTimes)
     cpdef take(self, rank, list[StepRow] rows)
     cdef _add(self, RankTimes times, StepRow row, list[Place] places)
-    @cython.locals(phase=Phase, places=list)
-    cdef _find_places(self, list[Column] columns)

@@ -61,6 +61,23 @@ class Place:
         self.number = number
 
 
+class Places:
+    """Where a row's times are, on each clock. Each list begins with that of the whole step."""
+
+    def __init__(self, phases: Phases, columns: list[Column]) -> None:
+        self.columns = columns
+        self.on_host: list[Place] = []
+        self.on_device: list[Place] = []
+        for index, column in enumerate(columns):
+            phase = None if column.rule.is_logged else phases.of(column.series)
+            if phase is not None and phase.number >= 0:
+                places = self.on_device if phase.on_device else self.on_host
+                places.insert(len(places) if phase.number else 0, Place(index, phase.number))
+        for places in (self.on_host, self.on_device):
+            if places and places[0].number != 0:
+                places.clear()
+
+
 class Tally:
     def __init__(self) -> None:
         self.total = self.longest = 0.0
@@ -90,9 +107,7 @@ class Typical:
     def __init__(self) -> None:
         self.has_device = False
         self._phases = Phases()
-        self._columns: list[Column] = []  # of the last row, and where its times are
-        self._on_host: list[Place] = []
-        self._on_device: list[Place] = []
+        self._places = Places(self._phases, [])  # of the last row
         self._ranks: dict[int, tuple[RankTimes, RankTimes]] = {}
 
     def take(self, rank: int, rows: list[StepRow]) -> None:
@@ -100,11 +115,12 @@ class Typical:
             self._ranks[rank] = RankTimes(), RankTimes()
         host, device = self._ranks[rank]
         for row in rows:
-            if row.columns is not self._columns:
-                self._find_places(row.columns)
+            if row.columns is not self._places.columns:
+                self._places = Places(self._phases, row.columns)
+                self.has_device |= bool(self._places.on_device)
             if not row.is_partial:
-                self._add(host, row, self._on_host)
-                self._add(device, row, self._on_device)
+                self._add(host, row, self._places.on_host)
+                self._add(device, row, self._places.on_device)
 
     def steps(self, on_device: bool) -> int:
         return max([0] + [times[on_device].steps for times in self._ranks.values()])
@@ -117,8 +133,7 @@ class Typical:
         }
 
     def _add(self, times: RankTimes, row: StepRow, places: list[Place]) -> None:
-        """`places` are the row's times on one clock, and begin with that of the whole step."""
-        if not places or places[0].number != 0 or row.step == times.last_step:
+        if not places or row.step == times.last_step:
             return
         times.last_step = row.step
         times.steps += 1
@@ -133,12 +148,3 @@ class Typical:
             if place.number == 1:
                 model_s -= row.value(place.index)
         times.tallies[0].add(max(model_s, 0.0))
-
-    def _find_places(self, columns: list[Column]) -> None:
-        self._columns, self._on_host, self._on_device = columns, [], []
-        for index, column in enumerate(columns):
-            phase = None if column.rule.is_logged else self._phases.of(column.series)
-            if phase is not None and phase.number >= 0:
-                places = self._on_device if phase.on_device else self._on_host
-                places.insert(len(places) if phase.number else 0, Place(index, phase.number))
-                self.has_device |= phase.on_device and not phase.number

@@ -82,7 +82,8 @@ class StragglerAlert:
 
     def _take(self, event: RankRows) -> None:
         if event.world > 1:
-            self._line_up.take(event.rank, event.rows, event.world)
+            for rank, rows in event.batches:
+                self._line_up.take(rank, rows, event.world)
 
     def _tick(self, _: Tick) -> None:
         if self._line_up.has_news and (self._clock() >= self._due or self._line_up.is_full):

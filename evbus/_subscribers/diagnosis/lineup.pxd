@@ -1,0 +1,19 @@
+cimport cython
+from evbus._subscribers.diagnosis.phases cimport Phases, Place, Places
+from evbus._values.rows cimport StepRow
+
+@cython.final
+cdef class LineUp:
+    cdef readonly bint has_news, has_device
+    cdef Phases _phases
+    cdef Places _places
+    cdef list _waiting, _warm_up
+    cdef dict _heard
+    cdef object _rounds
+    cdef Py_ssize_t _world, _size
+    cpdef take(self, rank, list[StepRow] rows, Py_ssize_t world)
+    cdef Places _places_of(self, StepRow row)
+    @cython.locals(by_rank=dict)
+    cdef _add(self, dict waiting, rank, StepRow row)
+    @cython.locals(column=Py_ssize_t, line=Py_ssize_t, row=StepRow, place=Place)
+    cdef _fill(self, double[:, :, ::1] table, list[dict] steps, list ranks, bint on_device)
