@@ -11,8 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullLocator
 
+from benchmarks.display import number
 from benchmarks.document import Document
-from benchmarks.report import number
 from benchmarks.results import Key
 from benchmarks.workloads import OWN
 

@@ -16,6 +16,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from rich.table import Table
 from rich.text import Text
 
+from benchmarks.results import Estimate
+from benchmarks.targets import Target
+
 T = TypeVar("T")
 
 
@@ -41,6 +44,34 @@ def table(title: str, *columns: str) -> Table:
 
 def verdict(is_met: bool) -> Text:
     return Text("met", "green") if is_met else Text("missed", "bold red")
+
+
+def targets_table(targets: Iterable[Target]) -> Table:
+    made = table("Targets", "measured")
+    made.add_column("target", no_wrap=True)
+    made.add_column(no_wrap=True)
+    for target in targets:
+        made.add_row(
+            target.title,
+            cell(target.measured, target.unit),
+            f"{target.relation} {target.limit:g}{target.unit}",
+            verdict(target.verdict == "met") if target.measured else Text(target.verdict, "dim"),
+        )
+    return made
+
+
+def cell(estimate: Estimate | None, unit: str = "") -> Text:
+    if estimate is None:
+        return Text("-", "dim")
+    text = Text(number(estimate.value) + unit)
+    if estimate.low != estimate.high:
+        text.append(f" [{number(estimate.low)}, {number(estimate.high)}]", "dim")
+    return text
+
+
+def number(value: float) -> str:
+    size = abs(value)
+    return f"{value:,.{0 if size >= 100 else 1 if size >= 10 else 2 if size >= 0.1 else 3}f}"
 
 
 def show(parts: Iterable[RenderableType]) -> None:

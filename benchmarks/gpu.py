@@ -23,8 +23,8 @@ from rich.text import Text
 
 import evbus
 from benchmarks import display, readback
+from benchmarks.display import cell
 from benchmarks.loops import Loop, Metrics, in_turn
-from benchmarks.report import cell
 from benchmarks.results import Results, Sample, spread
 from benchmarks.values import Values
 

@@ -25,8 +25,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import evbus
 from benchmarks import display, readback, runner
+from benchmarks.display import cell
 from benchmarks.loops import Loop, Metrics, in_turn
-from benchmarks.report import cell
 from benchmarks.results import spread
 from benchmarks.values import Values
 

@@ -7,6 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from benchmarks import display
+from benchmarks.display import cell, number
 from benchmarks.document import Document
 from benchmarks.plan import Plan
 from benchmarks.results import Estimate, Key, Results
@@ -57,7 +58,6 @@ _TORCH_WORKLOADS = {
     "torch-20-log": "20 ms, log only",
     "torch-20-full": "20 ms, full step",
 }
-_VERDICT_STYLES = {"met": "green", "missed": "bold red", "not measured": "dim"}
 
 
 def render(document: Document) -> Iterator[RenderableType]:
@@ -88,7 +88,7 @@ def render(document: Document) -> Iterator[RenderableType]:
 
     points = sum(sample.points_verified for sample in results.samples)
     yield Text(f"Read back and found right: {points:,} points.\n")
-    yield _targets_table(results, plan)
+    yield display.targets_table(targets(results, plan))
     for failure in document.failures:
         yield Text(f"FAILED {failure}", "red")
 
@@ -158,32 +158,3 @@ def _table(title: str, cells: Cells) -> Iterator[Table]:
         for label, row in rows.items():
             table.add_row(Text(label), *(cell(row[column]) for column in columns))
         yield table
-
-
-def _targets_table(results: Results, plan: Plan) -> Table:
-    table = display.table("Targets")
-    table.add_column("measured", justify="right")
-    table.add_column("target", no_wrap=True)
-    table.add_column(no_wrap=True)
-    for target in targets(results, plan):
-        table.add_row(
-            target.title,
-            cell(target.measured, target.unit),
-            f"{target.relation} {target.limit:g}{target.unit}",
-            Text(target.verdict, _VERDICT_STYLES[target.verdict]),
-        )
-    return table
-
-
-def cell(estimate: Estimate | None, unit: str = "") -> Text:
-    if estimate is None:
-        return Text("-", "dim")
-    text = Text(number(estimate.value) + unit)
-    if estimate.low != estimate.high:
-        text.append(f" [{number(estimate.low)}, {number(estimate.high)}]", "dim")
-    return text
-
-
-def number(value: float) -> str:
-    size = abs(value)
-    return f"{value:,.{0 if size >= 100 else 1 if size >= 10 else 2 if size >= 0.1 else 3}f}"

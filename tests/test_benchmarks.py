@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from benchmarks import __main__ as command
-from benchmarks import gpu, ranks, readback, report, runner, scale, soak, stalls, values
+from benchmarks import display, gpu, ranks, readback, runner, scale, soak, stalls, values
 from benchmarks.contenders import CONTENDERS, Evbus, Floor
 from benchmarks.document import Document
 from benchmarks.plan import FULL, WARM_UP
@@ -153,7 +153,7 @@ def test_saved_results_give_the_page_the_chart_and_the_cells_that_a_peer_wins(tm
 
     assert command.main(["--from", str(saved), "--chart", str(chart), "--markdown", str(page)]) == 0
     assert f"µs: 10 | 6.00 | {CONTENDERS['orjson'].title}: 4.00 |" in page.read_text()
-    assert all(f"<!-- {report.number(us)} -->" in chart.read_text() for us in costs.values())
+    assert all(f"<!-- {display.number(us)} -->" in chart.read_text() for us in costs.values())
 
 
 def test_a_stalled_disk_holds_writes_beneath_the_buffers(monkeypatch, tmp_path):

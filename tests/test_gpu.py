@@ -9,6 +9,7 @@ import os
 import socket
 import sys
 import time
+import weakref
 from contextlib import nullcontext
 from statistics import mean, median
 
@@ -16,6 +17,7 @@ import pytest
 import torch
 
 import evbus
+from evbus._subscribers.system import sampler
 from evbus.testing import CaptureSink
 from tests.children import programs, until
 from tests.hardware import Gpu, Rehearsal
@@ -413,3 +415,82 @@ def test_a_process_on_gpu_1_puts_no_context_on_gpu_0(gpu, tmp_path):
         """)
         assert program.succeeds().recorded() == ("finished", 30)
         assert ("device/train/forward" in program.read()) == gpu.is_real
+
+
+def test_a_loss_that_owns_much_memory_is_not_held(gpu, run, points):
+    inputs = torch.ones(2**22 if gpu.is_real else 8, device=gpu.device)
+    target, references = torch.zeros_like(inputs), []
+    with evbus.Run(None, sinks=[]) as warm_up:
+        warm_up.log({"loss": torch.nn.functional.mse_loss(inputs, target)})
+    gpu.wait()
+    before = torch.cuda.memory_allocated() if gpu.is_real else 0
+    with gpu.busy():
+        for _ in run.steps(range(10)):
+            run.log({"loss": (loss := torch.nn.functional.mse_loss(inputs, target))})
+            references.append(weakref.ref(loss))
+        del loss
+        assert [each() for each in references] == [None] * 10
+        assert not gpu.is_real or torch.cuda.memory_allocated() - before < inputs.nbytes
+    assert points(run)["train/loss"] == dict.fromkeys(range(1, 11), 1)
+
+
+def test_logging_goes_on_during_a_large_copy_to_the_host(gpu, run, scalar, points):
+    size = 2**30 if gpu.is_real else 2**10  # 4 GB of float32
+    weights = torch.ones(size, device=gpu.device)
+    checkpoint = torch.empty(size, pin_memory=gpu.is_real)
+    run.log({"loss": scalar(0.0)}, 0)
+    gpu.wait()
+    with gpu.no_sync():
+        with gpu.side_stream():
+            checkpoint.copy_(weights, non_blocking=True)
+        for step in range(1, 201):
+            run.log({"loss": scalar(step)}, step)
+    assert points(run)["loss"] == {step: step for step in range(201)}
+    gpu.wait()
+    assert checkpoint[-1] == 1
+
+
+def test_a_million_values_arrive_whole_and_in_their_places(gpu, run, points):
+    steps, width = 10_000 if gpu.is_real else 200, 100
+    table = torch.randn(steps, width, dtype=torch.float64, generator=torch.manual_seed(0))
+    names = [f"value/{index}" for index in range(width)]
+    for step, row in enumerate(table.to(gpu.device), 1):
+        run.log(dict(zip(names, row.unbind(), strict=True)), step)
+    found = points(run)
+    assert [list(found[name].values()) for name in names] == table.T.tolist()
+    assert run.stats()["dropped"] == 0
+
+
+def test_a_backward_hook_logs_into_the_loop_that_called_backward(gpu, run, points):
+    weight = torch.ones(3, device=gpu.device, requires_grad=True)
+    weight.register_hook(lambda gradient: run.log({"gradient": gradient.sum()}))
+    for size in run.steps([1, 3], accumulate=2, size=lambda size: size):
+        (weight * size).sum().backward()
+    assert points(run)["train/gradient"] == {1: (3 * 1 + 9 * 3) / 4}
+
+
+def test_watch_never_syncs(gpu, run, points):
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU(), torch.nn.Linear(8, 1))
+    optimizer = torch.optim.SGD(model.to(gpu.device).parameters(), lr=0.01)
+    inputs, norms = torch.ones(4, 8, device=gpu.device), []
+    run.watch(model, optimizer, every=2, activations=["0"], updates=True)
+    with gpu.no_sync():
+        for _ in run.steps(range(6)):
+            optimizer.zero_grad()
+            model(inputs).square().mean().backward()
+            norms.append(model[0].weight.grad.norm())
+            optimizer.step()
+    found = points(run)
+    wanted = {step: norms[step - 1].item() for step in (2, 4, 6)}
+    assert found["layers/grad_norm/0.weight"] == pytest.approx(wanted, rel=1e-5)
+    assert list(found["layers/activation_rms/0"]) == list(found["layers/update_ratio/2.weight"])
+
+
+def test_captures_survive_the_system_sampler(gpu, make_run, scalar, points, monkeypatch):
+    for name, value in {"_IS_ON": True, "_FIRST_S": 0, "_PERIOD_S": 0.002}.items():
+        monkeypatch.setattr(sampler, name, value)
+    run, count = make_run(), scalar(-1.0).add_(1)
+    for _ in run.steps(range(100)):
+        gpu.capture(lambda: (count.add_(1), time.sleep(0.01)))()
+    assert count.item() == 100
+    assert points(run)["system/gpu/used_bytes" if gpu.is_real else "system/cpu/process_percent"]

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -81,6 +82,11 @@ class WandB(Contender):
 
     def log(self, values: Values, step: int, /) -> None:
         self._run.log(as_floats(values), step=step)
+
+    def watch(self, model: Any, every: int) -> Callable[[], None]:
+        """Histograms of weights and gradients. Gives the call that sends those of a step."""
+        self._run.watch(model, log="all", log_freq=every)
+        return lambda: self._run.log({})
 
     def flush(self) -> None:
         pass

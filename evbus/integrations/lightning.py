@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import importlib
 import importlib.util
@@ -16,7 +15,7 @@ from typing import Any, Final
 from evbus import Run
 from evbus.integrations import _lightning_state as state
 from evbus.integrations import _weights
-from evbus.integrations._driver import Driver, Target, rank
+from evbus.integrations._driver import Driver, Target, copied_config, rank
 from evbus.integrations._lightning_axis import Axis
 
 __all__ = ["EvbusCallback", "EvbusLogger"]
@@ -363,7 +362,7 @@ class EvbusLogger(_Adapter, _Logger):
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         """Before `fit` they wait, as a run that opened now would lock out spawned ranks."""
-        self._configs.append(copy.copy(params))
+        self._configs.append(copied_config(params))
         if self._is_open or isinstance(self._target, Run):
             _ = self.experiment
         elif self._has_ended and rank() == 0:

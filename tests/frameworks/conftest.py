@@ -1,7 +1,9 @@
+import warnings
+
 import pytest
 
 
-def pytest_collection_modifyitems(items):
+@pytest.fixture(autouse=True)
+def _no_warning_of_evbus():
     """evbus's warnings point at the framework's line, which a file's own filter would ignore."""
-    for item in items:
-        item.add_marker(pytest.mark.filterwarnings("error:evbus"), append=False)
+    warnings.filterwarnings("error", "evbus")

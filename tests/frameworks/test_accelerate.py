@@ -125,7 +125,7 @@ def test_what_is_logged_after_the_end_replaces_nothing(tmp_path):
     assert (history["later/loss"].steps, history["later/loss"].values) == ([5, 19], [-2, -1])
     assert (history["bleu"].steps, history.status) == ([19], "finished")
 
-    accelerator.init_trackers("again")
+    accelerator = tracked(accelerator.trackers[0])
     accelerator.log({"loss": 7})
     accelerator.end_training()
     assert evbus.read(tmp_path, attempt=4)["loss"].steps == [0]

@@ -222,15 +222,16 @@ def test_a_failure_is_the_status(tmp_path, kind, error, raised, status):
     assert list(read(tmp_path)["train/mse_step"]) == [1, 2]
 
 
-def test_a_given_run_stays_open_and_is_never_drained(run, points, monkeypatch):
-    monkeypatch.setattr(run, "flush", pytest.fail)
+def test_a_given_run_stays_open_and_training_never_drains_it(run, points, monkeypatch):
     trainer, model = trainer_for(run, "both"), Model()
-    trainer.fit(model, loader(), loader(8))
+    with monkeypatch.context() as patched:
+        patched.setattr(run, "flush", pytest.fail)
+        trainer.fit(model, loader(), loader(8))
     [result] = trainer.validate(model, loader(6), verbose=False)
     run.log({"after": 1})
     ours = points(run)
     assert ours["after"] == {8: 1}
-    assert ours["val/error"][8] == pytest.approx(result["error"])
+    assert ours["val/later/error"] == {8: pytest.approx(result["error"])}
 
 
 def test_pytorch_lightning_with_two_optimizers(tmp_path):
@@ -423,11 +424,11 @@ def test_a_logged_step_is_the_axis_as_for_lightnings_loggers(tmp_path, kind, ste
 
 
 def test_times_the_eta_and_a_resume_follow_a_logged_step(tmp_path, clock):
-    saver = pl.callbacks.ModelCheckpoint(tmp_path / "saved", "{step}", save_top_k=-1)
+    saver = pl.callbacks.ModelCheckpoint(tmp_path / "saved", "{epoch}", save_top_k=-1)
     model = OwnAxis()
     model.loss = lambda x: clock.sleep(1) or model.layer(x).sum()
     trainer_for(tmp_path, "both", [saver]).fit(model, loader())
-    path = tmp_path / "saved/step=4.ckpt"
+    path = tmp_path / "saved/epoch=0.ckpt"
     trainer_for(tmp_path, "both", [saver], max_epochs=3).fit(model, loader(), ckpt_path=path)
     ours = read(tmp_path)
     assert ours["train/reward"] == {100 * (step + 1): step for step in range(12)}
@@ -455,3 +456,18 @@ def test_hyperparameters_are_as_they_were_when_they_were_logged(tmp_path):
     given["optimizer"]["betas"].append(0.99)
     trainer.fit(Model(), loader())
     assert evbus.read(tmp_path).config["optimizer"] == {"betas": [0.9]}
+
+
+def test_a_module_is_watched_through_the_callbacks_run(tmp_path):
+    class Watching(pl.Callback):
+        def on_train_start(self, trainer, pl_module):
+            trainer.callbacks[1].run.watch(pl_module, trainer.optimizers, every=2)
+
+        def on_before_optimizer_step(self, trainer, pl_module, optimizer):
+            norms[trainer.global_step + 1] = pl_module.layer.weight.grad.norm().item()
+
+    norms = {}
+    trainer_for(tmp_path, callbacks=[Watching()], accumulate_grad_batches=2).fit(Model(), loader())
+    ours = read(tmp_path)
+    assert ours["layers/grad_norm/layer.weight"] == pytest.approx({2: norms[2], 4: norms[4]})
+    assert list(ours["span/train/backward"]) == [1, 2, 3, 4]

@@ -300,3 +300,15 @@ def test_the_batch_size_is_the_one_that_was_used(tmp_path, clock):
     assert statuses(tmp_path) == ["finished"]
     make(tmp_path, per_device_train_batch_size=2, max_steps=3).train(resume_from_checkpoint=True)
     assert evbus.read(tmp_path).config["train_batch_size"] == 2
+
+
+def test_a_model_is_watched_through_the_callbacks_run(tmp_path):
+    callback = EvbusCallback(tmp_path, sinks=[])
+    trainer = make(tmp_path, max_grad_norm=1e9)
+    trainer.remove_callback(EvbusCallback)
+    trainer.add_callback(callback)
+    callback.run.watch(trainer.model, every=2)
+    trainer.train()
+    theirs = own(trainer.state.log_history, "grad_norm")
+    wanted = pytest.approx({2: theirs[2], 4: theirs[4]}, rel=1e-5)
+    assert curve(tmp_path, "train/grad_norm_total") == wanted

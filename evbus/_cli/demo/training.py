@@ -46,19 +46,17 @@ def train(directory: Path, config: Config, place: Place) -> Mapping[str, float]:
     with evbus.Run(directory, total_steps=total_steps, config=config) as run:
         if place.rank == 0:
             run.print(f"Training on {place}.")
+        run.watch(model, optimizer)  # each layer's norms, and the time of each part of a step
         for epoch in range(config.epochs):
             sampler.set_epoch(epoch)
             model.train()
             for batch in run.steps(train_loader):
                 images, labels = (part.to(place.device, non_blocking=True) for part in batch)
-                with run.span("forward"):
-                    logits = trained(images)
-                    loss = cross_entropy(logits, labels)
-                with run.span("backward"):
-                    loss.backward()  # type: ignore[no-untyped-call]
-                with run.span("optimizer"):
-                    optimizer.step()
-                    optimizer.zero_grad()
+                logits = trained(images)
+                loss = cross_entropy(logits, labels)
+                loss.backward()  # type: ignore[no-untyped-call]
+                optimizer.step()
+                optimizer.zero_grad()
                 # Tensors go in as they are, with no .item() and no all_reduce.
                 lr = schedule.get_last_lr()[0]
                 run.log({"loss": loss, "accuracy": accuracy(logits, labels), "lr": lr})
