@@ -6,17 +6,20 @@ Exits with 1, at the first record that is wrong. The seed fixes the signals and 
 import argparse
 import itertools
 import logging
+import os
 import random
 import signal
+import socket
 import subprocess
 import sys
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rich.console import RenderableType
 from rich.text import Text
@@ -26,15 +29,15 @@ import evbus
 from benchmarks import display
 from benchmarks import soak_trainee as trainee
 
-_STATUSES = {
-    signal.SIGKILL: "killed",
-    signal.SIGTERM: "interrupted",
-    signal.SIGINT: "interrupted",
-}
-_LONGEST_DELAY_S = 1.5  # more than may be lost, or a kill could never lose too much
-_MAY_LOSE_S = 1.0
+_ASKING = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
+_STATUSES = {signal.SIGKILL: "killed"} | {signal.Signals[name]: "interrupted" for name in _ASKING}
+_MAY_LOSE_S = {1: 1.0, 2: 5.0}  # by the number of ranks
+_LONGEST_DELAY_S = {1: 1.5, 2: 6.0}  # more than that, or a kill could never lose too much
 _TIMEOUT_S = 60
 _NAMES = ("train/loss", "val/loss")
+
+
+Point = tuple[int, float]
 
 
 class Wrong(Exception):
@@ -52,78 +55,102 @@ class Kill(NamedTuple):
 @dataclass
 class Soak:
     scratch: Path
+    world: int
+    port: int  # of the ranks' store
     attempt: int = 0
     shown: dict[str, dict[int, float]] = field(default_factory=lambda: {n: {} for n in _NAMES})
+    lone: dict[tuple[str, int, float], float] = field(default_factory=dict)  # each with its mean
     losses: list[tuple[Kill, int, float]] = field(default_factory=list)  # steps and seconds
 
     def kill(self, kill: Kill) -> None:
-        start, witness = trainee.checkpoint_step(self.scratch), self.scratch / "witness.txt"
-        witness.write_bytes(b"")
-        with self._start(steps=10**9) as process:
-            try:
-                give_up = time.monotonic() + _TIMEOUT_S
-                while not witness.stat().st_size:
-                    if process.poll() is not None or time.monotonic() > give_up:
-                        raise Wrong("it never began to train")
-                    time.sleep(0.005)
-                time.sleep(kill.delay_s)
-                killed_at = time.time()
+        start = trainee.checkpoint_step(self.scratch)
+        with self._started(steps=10**9) as processes:
+            give_up = time.monotonic() + _TIMEOUT_S
+            while not all(path.stat().st_size for path in self._witnesses()):
+                if any(each.poll() is not None for each in processes) or time.monotonic() > give_up:
+                    raise Wrong("it never began to train")
+                time.sleep(0.005)
+            time.sleep(kill.delay_s)
+            killed_at = time.time()
+            for process in processes:
                 process.send_signal(kill.signal)
-                exit_status = process.wait(_TIMEOUT_S)
-            finally:
-                process.kill()
-        if exit_status != -kill.signal:
-            raise Wrong(f"its exit status is {exit_status}")
+            exit_statuses = {process.wait(_TIMEOUT_S) for process in processes}
+        if exit_statuses != {-kill.signal}:
+            raise Wrong(f"its exit status is {exit_statuses}")
         lost = self._check(start, _STATUSES[kill.signal])
         lost_s = max(killed_at - min(lost), 0.0) if lost else 0.0
-        if lost and (kill.signal != signal.SIGKILL or lost_s > _MAY_LOSE_S):
+        if lost and (kill.signal != signal.SIGKILL or lost_s > _MAY_LOSE_S[self.world]):
             raise Wrong(f"it lost {len(lost)} steps, the last {lost_s:.2f} s")
         self.losses.append((kill, len(lost), lost_s))
 
     def finish(self) -> None:
         start = trainee.checkpoint_step(self.scratch)
-        with self._start(steps=2 * trainee.CHECKPOINT_EVERY) as process:
-            try:
-                exit_status = process.wait(_TIMEOUT_S)
-            finally:
-                process.kill()
-        if exit_status or self._check(start, "finished"):
-            raise Wrong(f"the last attempt lost steps, or failed (exit status {exit_status})")
+        with self._started(steps=2 * trainee.CHECKPOINT_EVERY) as processes:
+            exit_statuses = {process.wait(_TIMEOUT_S) for process in processes}
+        if exit_statuses != {0} or self._check(start, "finished"):
+            raise Wrong(f"the last attempt lost steps, or failed (exit status {exit_statuses})")
         logging.getLogger("tensorboard").setLevel(logging.ERROR)  # it warns at each resume
         folder = str(self.scratch / "run" / "tensorboard")
         events = EventAccumulator(folder, size_guidance={SCALARS: 0}).Reload()
-        for name, shown in self.shown.items():
+        for name in _NAMES:
             found = [(point.step, point.value) for point in events.Scalars(name)]
-            _compare(f"TensorBoard's {name}", found, list(shown.items()))
+            _compare(f"TensorBoard's {name}", found, _points(self._read(), name))
 
-    def _start(self, steps: int) -> subprocess.Popen[bytes]:
+    def _witnesses(self) -> list[Path]:
+        return [trainee.witness(self.scratch, rank) for rank in range(self.world)]
+
+    @contextmanager
+    def _started(self, steps: int) -> Iterator[list[subprocess.Popen[bytes]]]:
         self.attempt += 1
-        arguments = map(str, (self.scratch, self.attempt, steps))
+        for path in self._witnesses():
+            path.write_bytes(b"")
+        command = [sys.executable, "-m", trainee.__name__, self.scratch, self.attempt, steps]
+        job = {"WORLD_SIZE": self.world, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": self.port}
+        job |= {"TORCHELASTIC_USE_AGENT_STORE": True, "RES_OPTIONS": "attempts:0"}
         with (self.scratch / "console.txt").open("wb") as console:
-            return subprocess.Popen(
-                [sys.executable, "-m", trainee.__name__, *arguments],
-                cwd=Path(__file__).parent.parent,
-                stdin=subprocess.DEVNULL,
-                stdout=console,
-                stderr=console,
-                start_new_session=True,
+            processes = [
+                subprocess.Popen(
+                    [*map(str, command)],
+                    cwd=Path(__file__).parent.parent,
+                    env={**os.environ, **{key: str(job[key]) for key in job}, "RANK": str(rank)},
+                    stdin=subprocess.DEVNULL,
+                    stdout=console,
+                    stderr=console,
+                    start_new_session=True,
+                )
+                for rank in range(self.world)
+            ]
+        try:
+            yield processes
+        finally:
+            for process in processes:
+                process.kill()
+                process.wait()
+
+    def _read(self) -> Any:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "evbus: skipped")  # SIGKILL may tear a line
+            return evbus.read(self.scratch / "run")
+
+    def _as_if_whole(self, history: Any, name: str, start: int, last: int) -> list[Point]:
+        """One rank's value may stand alone at the last step, or after a kill if the row says so."""
+        offsets = {trainee.offset(rank, self.world) for rank in range(self.world)}
+        for step, value in _points(history, name):
+            is_excused = step >= last or (
+                history.status == "killed" and step in history[name].partial
             )
+            if step > start and is_excused and value - self._loss(step) in offsets:
+                self.lone[name, step, value] = self._loss(step)
+        return [(at, self.lone.get((name, at, x), x)) for at, x in _points(history, name)]
 
     def _check(self, start: int, status: str) -> list[float]:
         """Check an attempt that resumed after `start`. Give the times of the steps that it lost."""
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "evbus: skipped")  # SIGKILL may tear a line
-            history = evbus.read(self.scratch / "run")
+        history = self._read()
         if history.status != status:
             raise Wrong(f"its status is {history.status}, not {status}")
-        lines = (self.scratch / "witness.txt").read_text().splitlines()
+        lines = min((path.read_text().splitlines() for path in self._witnesses()), key=len)
         logged = {int(step): float(at) for step, at in map(str.split, lines)}
-        found = {
-            name: list(zip(history[name].steps, history[name].values, strict=True))
-            if name in history
-            else []
-            for name in _NAMES
-        }
+        found = {name: self._as_if_whole(history, name, start, max(logged)) for name in _NAMES}
         own = [s for s, value in found["train/loss"] if s > start and value == self._loss(s)]
         last = max(own, default=start)
         if last > max(logged) + 1:  # the signal may fall between a log and its witness
@@ -144,6 +171,22 @@ class Soak:
         return trainee.loss(self.attempt, step)
 
 
+def _points(history: Any, name: str) -> list[Point]:
+    series = history.get(name)
+    return list(zip(series.steps, series.values, strict=True)) if series else []
+
+
+def _store() -> Any:
+    """One for all attempts, as torchrun's agent has."""
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    return TCPStore(
+        "127.0.0.1", port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+
+
 def _compare(what: str, found: Sequence[object], wanted: Sequence[object]) -> None:
     for point, right in itertools.zip_longest(found, wanted):
         if point != right:
@@ -154,6 +197,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
     parser.add_argument("--kills", type=int, default=100, metavar="N", help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
+    parser.add_argument("--ranks", type=int, choices=_MAY_LOSE_S, default=1)
     display.add_directory(parser, "50 MB")
     args = parser.parse_args(argv)
     if args.kills < 1:
@@ -161,10 +205,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     rng = random.Random(args.seed)
     signals = list(itertools.islice(itertools.cycle(_STATUSES), args.kills))
     rng.shuffle(signals)
-    kills = [Kill(each, rng.uniform(0, _LONGEST_DELAY_S)) for each in signals]
+    longest_s = _LONGEST_DELAY_S[args.ranks]
+    kills = [Kill(each, rng.uniform(0, longest_s)) for each in signals]
+    store = _store() if args.ranks > 1 else None
 
     with TemporaryDirectory(prefix="evbus-soak-", dir=args.directory) as scratch:
-        soak, doing = Soak(Path(scratch).resolve()), ""
+        soak, doing = Soak(Path(scratch).resolve(), args.ranks, store.port if store else 0), ""
         try:
             for kill in display.tracked(kills):
                 doing = str(kill)

@@ -4,6 +4,8 @@ After each step it appends the step and the time to a witness file, which evbus 
 """
 
 import json
+import os
+import resource
 import signal
 import sys
 import time
@@ -26,20 +28,37 @@ def checkpoint_step(scratch: Path) -> int:
     return json.loads(path.read_text())["step"] if path.exists() else 0
 
 
+def offset(rank: int, world: int) -> int:
+    """What a rank adds to the loss. It cancels out in the mean of all ranks, and only there."""
+    return 8 * (2 * rank - world + 1)
+
+
+def witness(scratch: Path, rank: int) -> Path:
+    return scratch / f"witness-{rank}.txt"
+
+
 def train(scratch: Path, attempt: int, steps: int) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # SIGXCPU would leave a core file
+    rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    if world > 1:
+        import torch.distributed  # noqa: F401  # which has the store's client
     checkpoint, draft = scratch / "checkpoint.json", scratch / "checkpoint.tmp"
-    with (scratch / "witness.txt").open("wb", 0) as witness, evbus.Run(scratch / "run") as run:
+    with witness(scratch, rank).open("wb", 0) as own, evbus.Run(scratch / "run") as run:
         if checkpoint.exists():
             run.load_state_dict(json.loads(checkpoint.read_text()))
         for _ in run.steps(range(steps)):
             time.sleep(_STEP_S)
-            run.log({"loss": loss(attempt, run.step)})
-            witness.write(f"{run.step} {time.time()}\n".encode())
+            value = loss(attempt, run.step) + offset(rank, world)
+            run.log({"loss": value})
+            own.write(f"{run.step} {time.time():.6f}\n".encode())
+            while any(witness(scratch, r).stat().st_size < own.tell() for r in range(world)):
+                time.sleep(0.001)  # in place of a collective, which a dead rank would break
             if run.step % VALIDATE_EVERY == 0:
                 for _ in run.steps(range(2), split="val"):
-                    run.log({"loss": loss(attempt, run.step)})
-            if run.step % CHECKPOINT_EVERY == 0:
+                    run.log({"loss": value})
+            if run.step % CHECKPOINT_EVERY == 0 and rank == 0:
                 with run.paused("checkpoint"):
                     draft.write_text(json.dumps(run.state_dict()))
                     draft.replace(checkpoint)

@@ -18,7 +18,7 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -97,9 +97,10 @@ def _exactly(value: float) -> Estimate:
 def time_calls(directory: Path, sizes: Sizes) -> dict[str, float]:
     on_cpu = {name: torch.tensor(value) for name, value in values.pool()[0].items()}
     floats = {name: value.item() for name, value in on_cpu.items()}
-    with _a_device() as move, evbus.Run(directory) as run:
-        on_device = {name: move(value) for name, value in on_cpu.items()}
-        slot = torch.empty(len(floats), pin_memory=True)
+    has_gpu = torch.cuda.is_available()
+    with evbus.Run(directory) as run:
+        on_device = {name: value.cuda() if has_gpu else value for name, value in on_cpu.items()}
+        slot = torch.empty(len(floats), pin_memory=has_gpu)
 
         def bare_copies() -> None:
             stacked = torch.stack([*on_device.values()])
@@ -116,10 +117,11 @@ def time_calls(directory: Path, sizes: Sizes) -> dict[str, float]:
         took: dict[str, list[float]] = {title: [] for title in calls}
         for block in range(sizes.blocks):
             for title in in_turn([*calls], block):
-                call, began = calls[title], time.thread_time()
-                for _ in range(_CALLS):
-                    call()
-                took[title].append((time.thread_time() - began) / _CALLS * 1e6)
+                with _as_on_a_device() if "device" in title else nullcontext():
+                    call, began = calls[title], time.thread_time()
+                    for _ in range(_CALLS):
+                        call()
+                    took[title].append((time.thread_time() - began) / _CALLS * 1e6)
                 run.flush()
     history = evbus.read(directory)
     if any(history[name].values != [floats[name]] * 3 * _CALLS * sizes.blocks for name in floats):
@@ -127,23 +129,21 @@ def time_calls(directory: Path, sizes: Sizes) -> dict[str, float]:
     return {title: median(each) for title, each in took.items()}
 
 
-class _Impostor(torch.Tensor):
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    device, is_cpu = torch.device("cuda:0"), False
-
-
 @contextmanager
-def _a_device() -> Iterator[Callable[[torch.Tensor], torch.Tensor]]:
-    """Gives the function that moves a tensor there."""
+def _as_on_a_device() -> Iterator[None]:
+    """With no GPU, every tensor claims to be on one meanwhile."""
     if torch.cuda.is_available():
-        yield torch.Tensor.cuda
+        yield
         return
     empty = torch.empty
     with (
         mock.patch.object(torch, "empty", lambda *a, pin_memory=False, **k: empty(*a, **k)),
         mock.patch.multiple(torch.cuda, current_device=int, is_current_stream_capturing=bool),
+        mock.patch.multiple(
+            torch.Tensor, device=torch.device("cuda:0"), is_cpu=torch.Tensor.is_cuda
+        ),
     ):
-        yield lambda tensor: tensor.as_subclass(_Impostor)
+        yield
 
 
 class _Training:

@@ -388,11 +388,11 @@ def test_both_reported_and_explicit_syncs_are_counted(monkeypatch):
 
 
 def test_the_soak_survives_each_signal(monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr(soak, "_LONGEST_DELAY_S", 0.4)
-    monkeypatch.setattr(soak, "_MAY_LOSE_S", float("inf"))
+    monkeypatch.setattr(soak, "_LONGEST_DELAY_S", {1: 0.4})
+    monkeypatch.setattr(soak, "_MAY_LOSE_S", {1: float("inf")})
 
-    assert soak.main(["--kills", "3", "--directory", str(tmp_path)]) == 0
-    assert "4 records right" in capsys.readouterr().out
+    assert soak.main(["--kills", "7", "--directory", str(tmp_path)]) == 0
+    assert "8 records right" in capsys.readouterr().out
     assert not list(tmp_path.iterdir())
 
 

@@ -267,7 +267,10 @@ def test_compiled_steps_log_right_with_one_graph(gpu, run, scalar, points, mode)
                 run.log({"output": doubled(scalar(float(step)))})
     found = points(run)
     assert found["train/output"] == {step: 2 * step for step in range(1, 21)}
-    assert not [name for name in found if "inside" in name]
+    assert "span/train/inside" not in found
+    inside = found.get("train/inside", {})
+    is_replayed = gpu.is_real and mode == "reduce-overhead"  # and a replay runs no Python
+    assert inside == {step: step for step in (inside if is_replayed else range(1, 21))}
 
 
 def device_times(gpu, found, name):

@@ -356,8 +356,8 @@ def through_a_cable(jobs, cut_rank, source):
         port = cable.port if rank == cut_rank else port
         return given | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
 
-    source = f"run = evbus.Run('run'); go(run, 5).result(); mark(f'met{{rank}}')\n{textwrap.dedent(source)}"
-    job = jobs.start(source, agent=True, variables=variables)
+    start = "run = evbus.Run('run'); go(run, 5).result(); mark(f'met{rank}')\n"
+    job = jobs.start(start + textwrap.dedent(source), agent=True, variables=variables)
     job.marked("met0"), job.marked("met1")
     return job, cable
 

@@ -1,5 +1,6 @@
 cimport cython
 from evbus._device.snapshots cimport Snapshot, take
+from evbus._values.scalars cimport is_behind, kind_of
 
 @cython.final
 cdef class Group:

@@ -6,6 +6,7 @@ from typing import Any
 
 from evbus._device.snapshots import Snapshot, take
 from evbus._values import scalars
+from evbus._values.scalars import is_behind, kind_of
 
 
 class Group:
@@ -84,8 +85,8 @@ class Reading:
 
     def _start(self, device: Any, groups: list[Group], failures: list[Any]) -> None:
         try:
-            if scalars.is_behind(groups[0].tensors[0]):
-                snapshot = take(device.type, device.index, [group.tensors for group in groups])
+            if is_behind(groups[0].tensors[0]):
+                snapshot = take(kind_of(device), device.index, [each.tensors for each in groups])
                 self._copies.append((groups, snapshot))
                 return
             for group in groups:

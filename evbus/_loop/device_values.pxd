@@ -2,7 +2,7 @@ cimport cython
 from evbus._bus.compact cimport Logged
 from evbus._device.reading cimport Reading
 from evbus._loop.state cimport RunState
-from evbus._values.scalars cimport Element
+from evbus._values.scalars cimport Element, is_dtensor
 
 @cython.final
 cdef class DeviceLog:

@@ -15,7 +15,7 @@ from evbus._device import backends, dtensors, snapshots
 from evbus._device.reading import Reading
 from evbus._loop.state import RunState, Timeline
 from evbus._values import rules, scalars
-from evbus._values.scalars import Element
+from evbus._values.scalars import Element, is_dtensor
 
 _WAIT_S = 600.0  # for a wait with no limit; as long as NCCL waits by default
 _POLL_S: Final = 0.001
@@ -47,7 +47,7 @@ class DeviceLog:
                 place = self._add_vector(value.vector, place)
                 continue
             if type(value) is not float:
-                if type(value) is plain or not scalars.is_dtensor(value):
+                if type(value) is plain or not is_dtensor(value):
                     plain = type(value)  # so that the next of its type needs no check
                     self.reading.add(value, place)
                 elif (local := self._local(value, [place])) is not None:
@@ -87,7 +87,7 @@ class DeviceLog:
         while end < len(values) and type(values[end]) is Element and values[end].vector is vector:
             end += 1
         places, indexes = list(range(first, end)), [each.index for each in values[first:end]]
-        local = self._local(vector, places) if scalars.is_dtensor(vector) else vector
+        local = self._local(vector, places) if is_dtensor(vector) else vector
         if local is not None:
             self.reading.add_vector(local, places, indexes)
         return end

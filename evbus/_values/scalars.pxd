@@ -1,6 +1,6 @@
 cimport cython
 
-cdef dict _readers
+cdef dict _readers, _kinds
 
 @cython.final
 cdef class Element:
@@ -11,5 +11,8 @@ cpdef dict flatten(values, reject, bint keeps_media, bint keeps_tensors, int dep
 cpdef number_or_none(value)
 cpdef captured(value)
 cpdef bint has_unread(list values) except? -1
+cpdef bint is_dtensor(value) except? -1
+cpdef bint is_behind(tensor) except? -1
+cpdef str kind_of(device)
 cdef _reader(kind)
 cdef _from_tensor(tensor)

@@ -26,6 +26,7 @@ _MAX_DEPTH: Final = 16
 _MAX_READERS: Final = 256
 
 _readers: dict[type, Any] = {}
+_kinds: dict[Any, str] = {}  # by device
 
 
 class NotScalar(Exception):
@@ -173,12 +174,20 @@ def _whole_weight(n: Any) -> Any:
 
 
 def is_dtensor(value: object) -> bool:
-    return hasattr(type(value), "to_local") and hasattr(value, "placements")
+    return hasattr(value, "placements") and hasattr(type(value), "to_local")
 
 
 def is_behind(tensor: Any) -> bool:
     """Whether its device may not have computed it yet. A fake tensor only names a device."""
-    return tensor.device.type in ASYNCHRONOUS and not hasattr(tensor, "fake_mode")
+    return kind_of(tensor.device) in ASYNCHRONOUS and not hasattr(tensor, "fake_mode")
+
+
+def kind_of(device: Any) -> str:
+    """Its `type`, which torch would spell out anew each time."""
+    kind = _kinds.get(device)
+    if kind is None:
+        kind = _kinds[device] = device.type
+    return kind
 
 
 def brief(value: object) -> str:
