@@ -9,6 +9,7 @@ import pytest
 
 import evbus
 from evbus._rundir import summary, summary_keeper
+from evbus.testing import CaptureSink
 
 
 def by_hand(directory):
@@ -88,3 +89,22 @@ def test_one_that_does_not_fit_the_lines_is_passed_over(tmp_path, change):
     else:
         metrics.write_bytes(b"".join(lines[3:]).replace(b"\n", b"\r\n"))
     assert_right(tmp_path)
+
+
+@pytest.mark.parametrize("has_directory", [True, False])
+def test_the_closing_summary_has_the_best_results(tmp_path, has_directory):
+    with evbus.Run(tmp_path if has_directory else None, sinks=[sink := CaptureSink()]) as run:
+        for step, loss in enumerate([3, 1, 2], 1):
+            run.log({"loss": loss, "val/loss": loss + 1, "val/acc": loss / 4}, step)
+    [summary] = [note.text for note in sink.notes if note.kind == "summary"]
+    assert "  best   val/loss 2 at step 2, val/acc 0.75 at step 1\n" in summary
+
+
+def test_the_closing_summarys_best_covers_earlier_attempts_and_no_hidden_point(tmp_path):
+    for start, losses in (0, [5, 2, 4, 1]), (3, [3, 6]):
+        with evbus.Run(tmp_path, sinks=[sink := CaptureSink()]) as run:
+            run.step = start
+            for loss in run.steps(losses):
+                run.log({"loss": loss})
+    [summary] = [note.text for note in sink.notes if note.kind == "summary"]
+    assert "best   train/loss 2 at step 2" in summary

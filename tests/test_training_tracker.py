@@ -101,7 +101,7 @@ def test_a_failing_file_is_reported_once_and_survived(tmp_path, capsys):
             tracker.log_metrics({"loss": 1.0}, "train")
     err = capsys.readouterr().err
     assert err.count("evbus [sink_failed]") == 1
-    assert "did not write 3 calls to its log_file" in err
+    assert "cannot write to its log_file: IsADirectoryError" in err
     assert len(tracker.writer.points) == 3
 
 
@@ -180,6 +180,13 @@ def test_nothing_is_lost_however_the_program_ends(tmp_path, ending, status, more
     assert [line for line in lines if not line.startswith("[train]")] == more
     assert len(lines) == 37 + len(more)
     assert (program.folder / "scalars").read_text().split() == [str(step) for step in range(37)]
+
+
+def test_every_line_survives_an_exit_that_runs_no_handler(tmp_path):
+    with programs(tmp_path) as launch:
+        program = launch(START + "log(); os._exit(0)")
+        assert program.wait() == 0
+    assert (program.folder / "log").read_text().count("\n") == program.err.count("[train]") == 37
 
 
 def test_points_reach_the_disk_while_the_program_runs(tmp_path):

@@ -125,9 +125,8 @@ class Closing:
         status, error, step = self._ended.status, self._ended.error, self._ended.step
         try:
             diagnosis, directory = self.diagnoser.last(), self.sinks.info.directory
-            emit(
-                summary_note(self.meters, diagnosis, status=status, step=step, directory=directory)
-            )
+            found = self.meters, diagnosis, self.sinks.kept.summaries
+            emit(summary_note(*found, status=status, step=step, directory=directory))
         finally:
             said = f"The run has ended as {status}" + (f": {error}" if error else ".")
             emit(Note("end", step, said, {"status": status, "error": error}))

@@ -2,23 +2,36 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Final
 
 from evbus._core import text
 from evbus._core.breakdown import MOST_LISTED, longest_first
 from evbus._subscribers import wording
 from evbus._subscribers.diagnosis.diagnoser import Diagnosis
 from evbus._subscribers.meters import Meters
+from evbus._values.best import Summary
+from evbus._values.points import EVALUATION_PREFIXES
 from evbus.sinks import _shown
 from evbus.sinks._base import Note
 
+_MOST_BEST: Final = 4
+
 
 def summary_note(
-    meters: Meters, diagnosis: Diagnosis, *, status: str, step: int, directory: Path | None
+    meters: Meters,
+    diagnosis: Diagnosis,
+    summaries: Mapping[str, Summary],
+    *,
+    status: str,
+    step: int,
+    directory: Path | None,
 ) -> Note:
     wall_s, overhead_s, step_s, parts, spans, _, verdict = diagnosis
     is_timed = any(seconds for name, seconds in parts.items() if name != "other")
     sections = {
+        "best": _best(summaries),
         "pace": wording.pace(_usual_paces(meters, step_s), "train").split("  "),
         "time": _shares(parts, wall_s) if is_timed else [],
         "spans": _shares(spans, wall_s),
@@ -33,6 +46,16 @@ def summary_note(
     head = f"Run {status} at step {step:,} after {text.duration(wall_s)}"
     data = {**values.data(""), "head": head, "tail": "\n".join(lines)}
     return Note("summary", step, _shown.summary(data, values.usual[: wording.MOST_SHOWN]), data)
+
+
+def _best(summaries: Mapping[str, Summary]) -> list[str]:
+    """Of the evaluation results, or of training's where there are none."""
+    found = {name: best for name, each in summaries.items() if (best := each.best(name))}
+    names = [name for name in found if name.startswith(EVALUATION_PREFIXES)] or [*found]
+    return [
+        f"{text.one_line(name)} {text.number(found[name][0])} at step {found[name][1]:,}"
+        for name in names[:_MOST_BEST]
+    ]
 
 
 def _usual_paces(meters: Meters, step_s: float | None) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""`TrainingTracker`: the training thread's side, which only captures."""
+"""`TrainingTracker`, which writes its lines at once and its scalars in the background."""
 
 from __future__ import annotations
 
@@ -12,16 +12,19 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, Final
 
-from evbus._core import checks, clock
+from evbus._bus.bus import print_alert
+from evbus._core import checks, clock, text
 from evbus._core.clock import Deadline
+from evbus._core.streams import write_line
 from evbus._values import scalars
-from evbus.compat._scribe import Entry, Scribe, write_now
+from evbus.compat._scribe import Entry, Scribe, add_scalars
+from evbus.sinks._files import AppendFile
 
 _HANDLER_WAIT_S: Final = 2.0
 
 
 class TrainingTracker:
-    """VoxCPM's tracker, with its I/O on other threads. Only rank 0 writes.
+    """VoxCPM's tracker. Only rank 0 writes.
 
     `writer` stays the caller's: it is flushed, and never closed.
     """
@@ -37,17 +40,18 @@ class TrainingTracker:
         self.step = 0
         self._clock = clock.source()
         self._logged_at: dict[str, float] = {}
+        self._failing: set[str] = set()
         self._scribe: Scribe | None = None
         if self.rank == 0:
             if self.log_file:
                 self.log_file.parent.mkdir(parents=True, exist_ok=True)
-            self._scribe = Scribe()
+            self._scribe = None if writer is None else Scribe()
 
     def print(self, message: object) -> None:
-        """A line for stderr and the log file. In a signal handler, it waits until it is written."""
+        """A line for stderr and the log file. In a signal handler, it waits for the scalars."""
         if self.rank != 0:
             return
-        self._post(str(message))
+        self._write(text.printable(str(message)))
         if self._scribe and _in_signal_handler():  # which may well end in `os._exit`
             self._scribe.flush(Deadline(_HANDLER_WAIT_S))
 
@@ -58,7 +62,13 @@ class TrainingTracker:
         captured = {k: v if type(v) is float else _capture(v) for k, v in metrics.items()}
         now, before = self._clock(), self._logged_at.get(split)
         self._logged_at[split] = now
-        self._post(split, captured, None if before is None else now - before)
+        step = int(self.step)
+        shown = ", ".join(f"{key}: {_shown(value)}" for key, value in captured.items())
+        interval = "" if before is None else f", log interval: {now - before:.2f}s"
+        self._write(text.one_line(f"[{split}] step {step}: {shown}{interval}"))
+        if self.writer is not None:
+            tagged = {f"{split}/{k}": v for k, v in captured.items() if not isinstance(v, str)}
+            self._post(Entry(self.writer, tagged, step, time.time()))
 
     def done(self, split: str, message: object) -> None:
         self.print(f"[{split}] {message}")
@@ -82,23 +92,47 @@ class TrainingTracker:
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_scribe": None, "_logged_at": {}}
 
-    def _post(
-        self,
-        head: str,
-        metrics: dict[str, float | str] | None = None,
-        interval_s: float | None = None,
-    ) -> None:
-        step, stamp = int(self.step), time.time()
-        entry = Entry(
-            head, metrics, interval_s, step, stamp, sys.stderr, self.log_file, self.writer
-        )
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _failing=set())
+
+    def _write(self, line: str) -> None:
+        write_line(sys.stderr, line)
+        if self.log_file:
+            with self._surviving("log_file"):
+                file = AppendFile(Path(self.log_file), of_lines=True)
+                try:
+                    file.append(f"{line}\n".encode())
+                finally:
+                    file.close()
+
+    def _post(self, entry: Entry) -> None:
         if self._scribe is None:
             with contextlib.suppress(RuntimeError):  # no thread starts while the interpreter exits
                 self._scribe = Scribe()
         if (scribe := self._scribe) and scribe.is_open:
             scribe.post(entry)
-        else:
-            write_now(entry)
+            return
+        # After the exit handlers, or in a forked child, where a flush would wait for ever.
+        with self._surviving("writer"):
+            add_scalars(entry.writer, [entry])
+
+    @contextlib.contextmanager
+    def _surviving(self, target: str) -> Iterator[None]:
+        """Reports the first failure of each stretch."""
+        try:
+            yield
+            self._failing.discard(target)
+        except Exception as error:
+            if target not in self._failing:
+                self._failing.add(target)
+                said = f"TrainingTracker cannot write to its {target}: {text.describe(error)}"
+                print_alert("sink_failed", said)
+
+
+def _shown(value: float | str) -> str:
+    if isinstance(value, str):
+        return value
+    return f"{value:.6e}" if 0 < abs(value) <= 5e-7 else f"{value:.6f}"
 
 
 def _capture(value: object) -> float | str:
