@@ -8,7 +8,7 @@ import pytest
 from tests.jobs import jobs, training_forker  # noqa: F401
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def script(page):
