@@ -17,7 +17,8 @@ unexport PYTHONDONTWRITEBYTECODE
 # A file's tests share jobs and servers. Many wait for child processes, hence a third worker.
 PYTEST := $(BIN)/pytest -n 3 --dist loadfile
 # The tests that also run on the source as it is.
-CORE := steps events values meters timing passes late_points names random_programs contexts
+CORE := $(foreach name,steps events values meters timing passes late_points names random_programs \
+	contexts merging,$(wildcard tests/*/test_$(name).py))
 
 .PHONY: demo compile test test-pure test-frameworks test-gpu test-pythons test-versions lint bench bench-gpu
 
@@ -30,19 +31,19 @@ test: lint $(BUILT)
 	$(PYTEST)
 
 test-pure: $(INSTALLED)
-	EVBUS_COMPILED=0 $(PYTEST) $(CORE:%=tests/test_%.py)
+	EVBUS_COMPILED=0 $(PYTEST) $(CORE)
 
 test-frameworks: $(FRAMEWORKS) $(BUILT)
 	$(PYTEST) tests/frameworks
 
 test-gpu: $(BUILT)
-	$(BIN)/pytest -m gpu -rs tests/test_gpu.py
+	$(BIN)/pytest -m gpu -rs tests/device/test_gpu.py
 
 test-pythons: $(INSTALLED)
 	.ci/pythons 3.10 3.12 3.13
 
 test-versions:
-	TESTS="$(CORE:%=tests/test_%.py) tests/test_compile.py tests/test_ranks.py" .ci/versions $(VERSIONS)
+	TESTS="$(CORE) tests/loop/test_compile.py tests/ranks/test_ranks.py" .ci/versions $(VERSIONS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
@@ -56,6 +57,7 @@ bench: $(PEERS) $(BUILT)
 
 bench-gpu: $(BUILT)
 	$(BIN)/python -m benchmarks.gpu
+	$(BIN)/python -m benchmarks.tensors
 
 $(INSTALLED): pyproject.toml requirements-dev.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

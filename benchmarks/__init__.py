@@ -13,14 +13,22 @@ method:
     torch_step   what logging adds to a real training step
     readback     the proof that every point arrived
     runner       fresh processes, interleaving and repeats
-    results      medians, spread and confidence intervals
+    results      medians and their spread
     targets      what evbus aims for
     document     the JSON
     report       the tables
     chart        the picture
     ranks        two DDP ranks
-    display      progress, and tables on a terminal and in Markdown
+    display      progress and tables
+    page         their copy in the docs
 
-`python -m benchmarks.soak` kills and resumes a run, `python -m benchmarks.scale` checks very long
-ones, and `python -m benchmarks.gpu` measures a GPU. `loops` has the training of `gpu` and `ranks`.
+These are commands of their own, each run as `python -m benchmarks.NAME`:
+
+    tensors      tensors in `log`, and `watch`
+    gpu          a step on a GPU. `loops` has its training, and that of `ranks`.
+    crowd        rank 0 of a large job
+    scale        very long runs, and reading and resuming them
+    listing      `evbus ls` on a thousand runs
+    overlay      the report of fifty runs
+    soak         killing and resuming a run
 """

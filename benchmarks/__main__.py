@@ -11,10 +11,11 @@ from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from benchmarks import display, report, runner
+from benchmarks import display, page, report, runner
 from benchmarks.contenders import CONTENDERS
 from benchmarks.document import Document
 from benchmarks.plan import FULL, QUICK
+from benchmarks.targets import targets
 from benchmarks.workloads import WORKLOADS
 
 _WORKLOADS = [*WORKLOADS, "ranks"]
@@ -38,9 +39,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         rank_parts = ranks.report(document.ranks)
     display.show([*rank_parts, *parts])
     if args.markdown and not document.is_evbus_failed:
-        display.rewrite(args.markdown, "benchmarks", parts)
-        if rank_parts:
-            display.rewrite(args.markdown, "ranks", rank_parts)
+        page.rewrite(args.markdown, "figures", report.summary(document))
+        found = targets(document.results, document.plan)
+        page.rewrite(args.markdown, "targets", [display.targets_table(found)])
     if args.chart:
         from benchmarks import chart
 
@@ -136,7 +137,12 @@ def _parser() -> argparse.ArgumentParser:
         metavar="JSON",
         help="measure nothing: use these results",
     )
-    display.add_markdown(parser, "benchmarks")
+    parser.add_argument(
+        "--markdown",
+        type=page.marked,
+        metavar="PATH",
+        help="unless evbus fails, put the main table and the targets in this page",
+    )
     display.add_directory(parser, "1 GB")
     parser.add_argument(
         "--contenders",

@@ -32,7 +32,6 @@ _HOST = "127.0.0.1"
 _STEP_S = 0.1
 _MOST_REAL = 64
 _LIMITS = {2: None, 64: 2.0, 1024: 5.0}  # percent of a core, by the number of ranks
-_SETTLING_STEPS = 50
 _TIMEOUT_S = 120
 
 
@@ -58,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0 if passed else 1
 
 
-def measure(scratch: Path, world: int, steps: int) -> float:
+def measure(scratch: Path, world: int, steps: int, settling: int = 50) -> float:
     context, real = runner.process_context(), world if world <= _MOST_REAL else 2
     listener = socket.create_server((_HOST, 0), backlog=world)
     port, ready = listener.getsockname()[1], context.Barrier(real)
@@ -66,7 +65,9 @@ def measure(scratch: Path, world: int, steps: int) -> float:
         _HOST, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
     processes = [
-        context.Process(target=_rank, args=(scratch, rank, world, port, steps, ready), daemon=True)
+        context.Process(
+            target=_rank, args=(scratch, rank, world, port, (settling, steps), ready), daemon=True
+        )
         for rank in range(real)
     ]
     for process in processes:
@@ -81,14 +82,17 @@ def measure(scratch: Path, world: int, steps: int) -> float:
     means = [{name: x * (1 + share) for name, x in row.items()} for row in values.pool()]
     history = evbus.read(scratch / "run")  # as a row that went out early is written again
     for name in means[0]:
-        wanted = [row[name] for _, row in values.numbered(means, _SETTLING_STEPS + steps)]
+        wanted = [row[name] for _, row in values.numbered(means, settling + steps)]
         found = history[name].values
         if len(found) != len(wanted) or not np.allclose(found, wanted, rtol=1e-12, atol=0):
             raise readback.ReadBackError(f"{name} is not the mean of all {world:,} ranks")
     return float((scratch / "percent.txt").read_text())
 
 
-def _rank(scratch: Path, rank: int, world: int, port: int, steps: int, ready: Any) -> None:
+def _rank(
+    scratch: Path, rank: int, world: int, port: int, sizes: tuple[int, int], ready: Any
+) -> None:
+    settling, steps = sizes
     os.environ["RES_OPTIONS"] = "attempts:0"  # the store would wait for a name server
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(world), TORCHELASTIC_USE_AGENT_STORE="True")
     os.environ.update(MASTER_ADDR=_HOST, MASTER_PORT=str(port))
@@ -101,8 +105,8 @@ def _rank(scratch: Path, rank: int, world: int, port: int, steps: int, ready: An
     evbus.Run(None, sinks=[], ranks="local").close()  # so that no rank is late with its imports
     ready.wait(_TIMEOUT_S)
     logger, began = Evbus(scratch / "run"), time.perf_counter()
-    for step, row in logger.steps(values.numbered(rows, _SETTLING_STEPS + steps), size=32):
-        if step == _SETTLING_STEPS + 1:
+    for step, row in logger.steps(values.numbered(rows, settling + steps), size=32):
+        if step == settling + 1:
             wall_s, cpu_s = time.perf_counter(), time.process_time() - time.thread_time()
         for name in SPANS:
             with logger.span(name):

@@ -1,9 +1,8 @@
-"""What the commands have in common: a progress bar, tables, and their copy in a Markdown page."""
+"""What the commands have in common: a progress bar, and tables."""
 
 import argparse
 import os
 import platform
-import re
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -107,53 +106,3 @@ def add_directory(parser: argparse.ArgumentParser, needs: str) -> None:
         metavar="DIR",
         help=f"on the disk to test; needs {needs}, and is left as it was (default: %(default)s)",
     )
-
-
-def add_markdown(parser: argparse.ArgumentParser, section: str) -> None:
-    """The page is checked at once, and not after minutes of measuring."""
-    markers = " and ".join(_markers(section))
-
-    def marked(argument: str) -> Path:
-        path = Path(argument)
-        is_writable = path.is_file() and os.access(path, os.W_OK)
-        if not (is_writable and _between(section).search(path.read_text("utf-8", "replace"))):
-            raise argparse.ArgumentTypeError(
-                f"{argument} is not a writable page with the markers {markers}; add them"
-            )
-        return path
-
-    parser.add_argument(
-        "--markdown",
-        type=marked,
-        metavar="PATH",
-        help=f"unless evbus fails, also put the tables in this page, between {markers}",
-    )
-
-
-def rewrite(path: Path, section: str, parts: Iterable[RenderableType]) -> None:
-    begin, end = _markers(section)
-    content = "\n\n".join([begin, *map(_markdown, parts), end])
-    page = _between(section).sub(lambda _: content, path.read_text("utf-8"), count=1)
-    path.write_text(page, "utf-8")
-
-
-def _markers(section: str) -> tuple[str, str]:
-    return f"<!-- begin {section} -->", f"<!-- end {section} -->"
-
-
-def _between(section: str) -> re.Pattern[str]:
-    return re.compile(".*?".join(map(re.escape, _markers(section))), re.S)
-
-
-def _markdown(part: RenderableType) -> str:
-    if not isinstance(part, Table):
-        return str(part).strip().replace("\n", "\n\n")
-    columns = [
-        [column.header, "--:" if column.justify == "right" else "---", *column.cells]
-        for column in part.columns
-    ]
-    rows = (
-        "| " + " | ".join(str(cell).replace("|", r"\|") for cell in row) + " |"
-        for row in zip(*columns, strict=True)
-    )
-    return "\n".join([f"**{part.title}**", "", *rows])

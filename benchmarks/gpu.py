@@ -1,4 +1,4 @@
-"""What logging ten device tensors costs a 10 ms training step on a GPU.
+"""What logging ten device tensors costs a 10 ms training step on a GPU, and a tiny one.
 
 The targets are no synchronisation, and under 1% added. Exits with 1 if one is missed, or if a point
 is missing or wrong.
@@ -17,6 +17,7 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 from unittest import mock
 
+import numpy as np
 import torch
 from rich.console import RenderableType
 from rich.text import Text
@@ -25,10 +26,12 @@ import evbus
 from benchmarks import display, readback
 from benchmarks.display import cell
 from benchmarks.loops import Loop, Metrics, in_turn
-from benchmarks.results import Results, Sample, spread
+from benchmarks.results import Estimate, spread
 from benchmarks.values import Values
 
 _MAX_ADDED_PERCENT = 1.0
+_RESAMPLES = 2000
+_TINY = 16  # the width and batch of a step whose kernels take less time than their launches
 _WIDTHS = {"cuda": 2048, "cpu": 256}
 _CONTENDERS = {"none": "no logging", "item": ".item() per metric", "evbus": "evbus"}
 
@@ -55,22 +58,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--quick", action="store_true", help="fewer and shorter rounds")
     parser.add_argument("--cpu", action="store_true", help="only try this harness, with no GPU")
     display.add_directory(parser, "20 MB")
-    display.add_markdown(parser, "gpu")
     args = parser.parse_args(argv)
-    if args.cpu and args.markdown:
-        parser.error("--cpu gives no GPU figures to put in a page; leave out --markdown")
     if not (args.cpu or torch.cuda.is_available()):
         print("Nothing was measured: PyTorch finds no CUDA GPU here.", file=sys.stderr)
         return 1
     device, sizes = torch.device("cpu" if args.cpu else "cuda"), QUICK if args.quick else FULL
 
     with TemporaryDirectory(prefix="evbus-gpu-", dir=args.directory) as scratch:
-        run = Path(scratch) / "run"
-        measured = _measure(run, device, sizes)
-        expected = readback.Expected(len(measured.logged), measured.logged)
-        outputs = readback.jsonl(run / "metrics.jsonl"), readback.tensorboard(run / "tensorboard")
+        loops = _loop_taking(sizes.step_s, device), Loop(device, _TINY, _TINY)
+        runs = [Path(scratch, name) for name in ("run", "tiny")]
+        measured, tiny = map(partial(_measure, device, sizes), runs, loops)
         try:
-            points = sum(readback.verify(output, expected) for output in outputs)
+            points = _verify(runs[0], measured) + _verify(runs[1], tiny)
         except readback.ReadBackError as error:
             print(f"FAILED: {error}")
             return 1
@@ -80,14 +79,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         f"{sizes.steps} steps. All {points:,} points were read back and right.\n"
     )
     tables, is_met = report(measured)
-    display.show([heading, *tables])
-    if args.markdown:
-        display.rewrite(args.markdown, "gpu", [heading, *tables])
+    host = display.table("Added to a step that is bound by launches", "µs")
+    for name in ("item", "evbus"):
+        pairs = zip(tiny.step_ms[name], tiny.step_ms["none"], strict=True)
+        host.add_row(_CONTENDERS[name], cell(spread([1e3 * (own - plain) for own, plain in pairs])))
+    display.show([heading, host, *tables])
     return 0 if is_met else 1
 
 
-def _measure(directory: Path, device: torch.device, sizes: Sizes) -> Measured:
-    loop = _loop_taking(sizes.step_s, device)
+def _verify(run: Path, measured: Measured) -> int:
+    expected = readback.Expected(len(measured.logged), measured.logged)
+    outputs = readback.jsonl(run / "metrics.jsonl"), readback.tensorboard(run / "tensorboard")
+    return sum(readback.verify(output, expected) for output in outputs)
+
+
+def _measure(device: torch.device, sizes: Sizes, directory: Path, loop: Loop) -> Measured:
     measured = Measured({name: [] for name in _CONTENDERS}, {}, [])
     with (
         directory.with_name("console.txt").open("w") as console,
@@ -166,20 +172,25 @@ def count_syncs(work: Callable[[], None]) -> int:
     return reported + sum(int(spy.call_count) for spy in spies)
 
 
+def added_percent(plain: list[float], logged: list[float]) -> Estimate:
+    """Total over total, so a rare pause counts in full. Its 95% interval is a bootstrap."""
+    pairs = np.array([plain, logged]).T
+    resampled = np.random.default_rng(0).choice(pairs, (_RESAMPLES, len(pairs))).sum(axis=1)
+    low, high = np.percentile(resampled[:, 1] / resampled[:, 0], [2.5, 97.5])
+    return Estimate(*(100 * (float(ratio) - 1) for ratio in (sum(logged) / sum(plain), low, high)))
+
+
 def report(measured: Measured) -> tuple[list[RenderableType], bool]:
     """The tables, and whether the targets are met. Without a count of syncs, none is judged."""
     step_ms, syncs, _ = measured
-    pairs = {name: list(zip(step_ms["none"], step_ms[name], strict=True)) for name in step_ms}
-    results = Results([Sample(name, "gpu", 0, pairs=pairs[name]) for name in ("item", "evbus")])
-    added = {name: results.slowdown_percent(name, "gpu") for name in _CONTENDERS}
+    added = {name: added_percent(step_ms["none"], step_ms[name]) for name in ("item", "evbus")}
     costs = display.table("A step, the flush included", "ms", "added [95%]", "syncs")
     for name, label in _CONTENDERS.items():
         count = f"{syncs[name]:.3g}" if syncs else "-"
-        costs.add_row(label, cell(spread(step_ms[name])), cell(added[name], "%"), count)
+        costs.add_row(label, cell(spread(step_ms[name])), cell(added.get(name), "%"), count)
     if not syncs:
         return [costs], True
 
-    assert added["evbus"] is not None
     checks = {
         "the count sees .item() synchronise": syncs["item"] > syncs["none"],
         "evbus never synchronises": syncs["evbus"] == 0,
@@ -187,7 +198,7 @@ def report(measured: Measured) -> tuple[list[RenderableType], bool]:
     }
     targets = display.table("Targets", "")
     for title, is_met in checks.items():
-        targets.add_row(title, Text("met", "green") if is_met else Text("missed", "bold red"))
+        targets.add_row(title, display.verdict(is_met))
     return [costs, targets], all(checks.values())
 
 

@@ -1,6 +1,6 @@
 """How much each workload does, and what it hands back."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from benchmarks.contenders import Contender
 from benchmarks.readback import Expected
@@ -13,7 +13,7 @@ class Plan:
     loop_s: float
     max_steps: int
     paced_steps: int
-    #: The time spent on pairs of torch blocks. Two thirds as much goes to the unbroken stretch.
+    #: The time spent on logged torch steps.
     torch_s: float
     #: The time with stalls, and the time without.
     stalls_s: float
@@ -51,5 +51,3 @@ class Measurement:
 
     figures: dict[str, float]
     expected: Expected
-    #: The seconds that neighbouring blocks of steps took: without logging, and with it.
-    pairs: list[tuple[float, float]] = field(default_factory=list)

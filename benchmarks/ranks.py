@@ -69,7 +69,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.ranks", description=__doc__)
     parser.add_argument("--quick", action="store_true", help="fewer and shorter rounds")
     display.add_directory(parser, "50 MB")
-    display.add_markdown(parser, "ranks")
     args = parser.parse_args(argv)
     try:
         measured = measure(QUICK if args.quick else FULL, args.directory)
@@ -78,8 +77,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     parts = [Text(display.machine()), *report(measured)]
     display.show(parts)
-    if args.markdown:
-        display.rewrite(args.markdown, "ranks", parts)
     return 0
 
 

@@ -41,6 +41,11 @@ _COMPARISONS: dict[str, Columns] = {
         "p99, stalls": ("stalled-disk", "stalled_p99_ms"),
         "max, stalls": ("stalled-disk", "stalled_max_ms"),
     },
+    "Added to a torch step, %": {
+        "1 ms, log only": ("log-1ms", "percent"),
+        "1 ms, full step": ("full-1ms", "percent"),
+        "20 ms, full step": ("full-20ms", "percent"),
+    },
     "Idling": {"% of a core": ("idle", "core_percent")},
 }
 _BATCHES = {
@@ -52,12 +57,28 @@ _BATCHES = {
     "count": "with count()",
     "alternate": "alternating keys",
 }
-_TORCH_WORKLOADS = {
-    "torch-log": "1 ms, log only",
-    "torch-full": "1 ms, full step",
-    "torch-20-log": "20 ms, log only",
-    "torch-20-full": "20 ms, full step",
+_SUMMARY: Columns = {
+    "time in the call, µs": ("call", "p50_us"),
+    "CPU per step, µs": ("log", "cpu_us"),
+    "with 100 floats": ("log-100", "cpu_us"),
+    "with 1,000": ("log-1000", "cpu_us"),
+    "as a full step": ("full", "cpu_us"),
+    "added to 1 ms, %": ("log-1ms", "percent"),
+    "as a full step, %": ("full-1ms", "percent"),
+    "p99 on a stalling disk, ms": ("stalled-disk", "stalled_p99_ms"),
 }
+
+
+def summary(document: Document) -> list[RenderableType]:
+    """What a user needs: one table of medians, with evbus first."""
+    results = document.results
+    names = sorted(document.titles.keys() - {"none"}, key=[*OWN, *document.titles].index)
+    table = display.table("Logging ten floats a step", *_SUMMARY)
+    for name in names:
+        if any((row := _row(results, name, _SUMMARY)).values()):
+            cells = [number(each.value) if each else "-" for each in row.values()]
+            table.add_row(Text(document.titles[name]), *cells)
+    return [table, Text(f"{document.setting}.")]
 
 
 def render(document: Document) -> Iterator[RenderableType]:
@@ -98,11 +119,6 @@ def _comparisons(document: Document) -> Iterator[tuple[str, Cells]]:
     results, names = document.results, document.titles
     for title, columns in _COMPARISONS.items():
         yield title, {name: _row(results, name, columns) for name in names}
-    slowdowns = {
-        name: {title: results.slowdown_percent(name, w) for w, title in _TORCH_WORKLOADS.items()}
-        for name in names
-    }
-    yield "Added to a torch step, % (95% interval)", slowdowns
 
 
 def _evbus_tables(results: Results, plan: Plan) -> Iterator[Table]:
@@ -112,18 +128,14 @@ def _evbus_tables(results: Results, plan: Plan) -> Iterator[Table]:
     }
     shares = {
         f"{ms} ms": {
-            "%": (f"share-{ms}", "percent"),
-            "calls, µs": (f"share-{ms}", "calls_us"),
-            "background, µs": (f"share-{ms}", "background_us"),
-            "plain step, ms": (f"share-{ms}", "plain_step_ms"),
+            "%": (f"full-{ms}ms", "percent"),
+            "calls, µs": (f"full-{ms}ms", "calls_us"),
+            "background, µs": (f"full-{ms}ms", "background_us"),
+            "plain step, ms": (f"full-{ms}ms", "plain_step_ms"),
         }
         for ms in (1, 20)
     }
     others = {
-        **{
-            f"torch step ({t}), plain, ms": (w, "plain_step_ms")
-            for w, t in _TORCH_WORKLOADS.items()
-        },
         "p99 of a 5 ms step, with a sink that keeps up, ms": ("stalled-sink", "p99_ms"),
         "p99 of a 5 ms step, with a sink that stalls, ms": ("stalled-sink", "stalled_p99_ms"),
         "evbus.span with no run, ns": ("no-run", "span_ns"),
@@ -135,7 +147,7 @@ def _evbus_tables(results: Results, plan: Plan) -> Iterator[Table]:
     }
     for title, rows in {
         "evbus: CPU per batch, µs": batches,
-        "evbus: its own share of a torch step, full step": shares,
+        "evbus: added to a torch step, full step": shares,
         "evbus: other figures": {label: {"measured": source} for label, source in others.items()},
     }.items():
         yield from _table(

@@ -2,20 +2,12 @@
 
 A figure is the median over the repeats, with their range as its spread. A ratio is taken within
 each round, whose measurements lie close together in time, and then treated the same way.
-
-A slowdown is the total time of the logging blocks over that of the plain ones, so a rare long
-pause counts in full. Its 95% confidence interval is a percentile bootstrap over the pairs of all
-repeats.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import median
 from typing import NamedTuple
-
-import numpy as np
-
-_RESAMPLES = 2000
 
 
 @dataclass(frozen=True)
@@ -28,7 +20,6 @@ class Sample:
     steps: int = 0
     points_verified: int = 0
     figures: dict[str, float] = field(default_factory=dict)
-    pairs: list[tuple[float, float]] = field(default_factory=list)
     error: str | None = None
 
 
@@ -56,15 +47,6 @@ class Results:
     def ratio(self, above: Key, below: Key) -> Estimate | None:
         tops, bottoms = self._by_round(above), self._by_round(below)
         return spread([tops[turn] / bottoms[turn] for turn in tops if bottoms.get(turn)])
-
-    def slowdown_percent(self, contender: str, workload: str) -> Estimate | None:
-        pairs = np.array([pair for s in self._of(contender, workload) for pair in s.pairs])
-        if not len(pairs):
-            return None
-        resampled = np.random.default_rng(0).choice(pairs, (_RESAMPLES, len(pairs))).sum(axis=1)
-        low, high = np.percentile(resampled[:, 1] / resampled[:, 0], [2.5, 97.5])
-        plain, logged = pairs.sum(axis=0)
-        return Estimate(*(100 * (float(ratio) - 1) for ratio in (logged / plain, low, high)))
 
     def _of(self, contender: str, workload: str) -> list[Sample]:
         return [s for s in self.samples if (s.contender, s.workload) == (contender, workload)]

@@ -160,5 +160,4 @@ def _measure(job: Job, name: str, plan: Plan, directory: Path) -> Sample:
         steps=measured.expected.steps,
         points_verified=points,
         figures=measured.figures,
-        pairs=measured.pairs,
     )

@@ -76,7 +76,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scale", description=__doc__)
     parser.add_argument("--quick", action="store_true", help="smaller sizes")
     display.add_directory(parser, "4 GB")
-    display.add_markdown(parser, "scale")
     args = parser.parse_args(argv)
     sizes = QUICK if args.quick else FULL
     checks = {
@@ -104,8 +103,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             passed &= line.is_met
     heading = Text(f"{display.machine()}. Default sinks, and no torch loaded.\n")
     display.show([heading, *tables])
-    if args.markdown and passed:
-        display.rewrite(args.markdown, "scale", [heading, *tables])
     return 0 if passed else 1
 
 

@@ -49,8 +49,8 @@ def targets(results: Results, plan: Plan) -> list[Target]:
         return results.ratio(Key("evbus", workload, above), Key("evbus", workload, below))
 
     call = results.figure(Key("evbus", "call-ratio", "ratio"))
-    share_1, share_20 = (results.figure(Key("evbus", f"share-{ms}", "percent")) for ms in (1, 20))
-    log, full = (results.slowdown_percent("evbus", name) for name in ("torch-log", "torch-full"))
+    share_1, share_20 = (results.figure(Key("evbus", f"full-{ms}ms", "percent")) for ms in (1, 20))
+    log = results.figure(Key("evbus", "log-1ms", "percent"))
     disk, sink = (over(f"stalled-{part}", "stalled_p99_ms", "p99_ms") for part in ("disk", "sink"))
     span = over("no-run", "span_ns", "empty_context_ns")
     timed = over("no-run", "timed_ns", "empty_wrapper_ns")
@@ -71,8 +71,8 @@ def targets(results: Results, plan: Plan) -> list[Target]:
         Target(
             "three published events, over steps and log", dearer("events", "loop"), "at most", 1.5
         ),
-        Target("evbus's own share of a 1 ms torch step, full step", share_1, "at most", 2, "%"),
-        Target("evbus's own share of a 20 ms torch step, full step", share_20, "at most", 0.6, "%"),
+        Target("added to a 1 ms torch step, full step", share_1, "at most", 2, "%"),
+        Target("added to a 20 ms torch step, full step", share_20, "at most", 0.6, "%"),
         Target(
             "a batch with accumulation, over the full step",
             dearer("accumulate", "full"),
@@ -89,7 +89,6 @@ def targets(results: Results, plan: Plan) -> list[Target]:
             1.5,
         ),
         Target("added to a 1 ms torch step, log only", log, "at most", 2, "%"),
-        Target("added to a 1 ms torch step, full step", full, "at most", 4, "%"),
         Target(
             "CPU for 1,000 metrics over that for 100", dearer("log-1000", "log-100"), "at most", 10
         ),

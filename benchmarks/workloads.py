@@ -12,11 +12,12 @@ from benchmarks.contenders import Contender, LoopContender
 from benchmarks.plan import Measurement, Plan
 
 #: The contenders that are no peers.
-OWN = ("evbus", "drop-in", "evbus-comet")
+OWN = ("evbus", "evbus-pure", "drop-in", "evbus-comet")
 YARDSTICKS = ("none", "floor")
 
 _EVBUS = ("evbus",)
-_WIDE = ("evbus", "floor", "summarywriter")
+_BUILDS = ("evbus", "evbus-pure")
+_WIDE = (*_BUILDS, "orjson", "summarywriter")
 _SLOWEST_LONG_RUN_S = 60
 
 Kind = type[Contender]
@@ -74,15 +75,14 @@ def _can_run_long(contender: Kind) -> bool:
 
 
 _log, _full, _memory = timing.log_only, timing.full_step, timing.peak_memory
-_torch_log, _torch_full = torch_step.with_log, torch_step.with_full_step
-_share = torch_step.own_share
+_share = partial(torch_step.share, is_full=True)
 _GAN = ("train/g_", "train/d_")
 
 _LISTED = [
-    Workload("call", timing.time_in_call, _logs, repeated=("evbus", "floor")),
+    Workload("call", timing.time_in_call, _logs, repeated=(*_BUILDS, "floor")),
     Workload("call-ratio", timing.call_over_floor, _is_evbus, _EVBUS, _EVBUS),
-    Workload("log", _log, _logs, repeated=(*OWN, "summarywriter", "trackio", "comet")),
-    Workload("full", _full, _drives_loop, repeated=_EVBUS),
+    Workload("log", _log, _logs, repeated=(*OWN, "summarywriter", "trackio", "comet", "orjson")),
+    Workload("full", _full, _drives_loop, repeated=_BUILDS),
     Workload("accumulate", partial(_full, accumulate=4), _drives_loop, _EVBUS, _EVBUS),
     Workload("count", partial(_full, counting=True), _drives_loop, _EVBUS, _EVBUS),
     Workload("alternate", partial(_full, prefixes=_GAN), _drives_loop, _EVBUS, _EVBUS),
@@ -93,12 +93,9 @@ _LISTED = [
     Workload("log-1000", partial(_log, width=1000), _logs, repeated=_EVBUS),
     Workload("tensors", timing.log_tensors, _logs),
     Workload("paced", timing.paced, _logs),
-    Workload("torch-log", partial(_torch_log, step_ms=1), _flushes, _WIDE, _EVBUS),
-    Workload("torch-full", partial(_torch_full, step_ms=1), _drives_and_flushes, _EVBUS, _EVBUS),
-    Workload("torch-20-log", partial(_torch_log, step_ms=20), _flushes, _WIDE),
-    Workload("torch-20-full", partial(_torch_full, step_ms=20), _drives_and_flushes, _EVBUS),
-    Workload("share-1", partial(_share, step_ms=1), _drives_and_flushes, _EVBUS, _EVBUS),
-    Workload("share-20", partial(_share, step_ms=20), _drives_and_flushes, _EVBUS, _EVBUS),
+    Workload("log-1ms", partial(_share, step_ms=1, is_full=False), _flushes, _WIDE, _BUILDS),
+    Workload("full-1ms", partial(_share, step_ms=1), _drives_and_flushes, _BUILDS, _BUILDS),
+    Workload("full-20ms", partial(_share, step_ms=20), _drives_and_flushes, _BUILDS, _BUILDS),
     Workload(
         "stalled-disk",
         stalls.step_times,

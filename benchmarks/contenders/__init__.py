@@ -36,7 +36,7 @@ ten floats alone.
 """
 
 from benchmarks.contenders.base import Contender, LoopContender
-from benchmarks.contenders.evbus_runs import Evbus, EvbusComet
+from benchmarks.contenders.evbus_runs import Evbus, EvbusComet, EvbusPure
 from benchmarks.contenders.frameworks import LightningCSV, MMEngineHub
 from benchmarks.contenders.references import Floor, NoLogging, OrjsonLine
 from benchmarks.contenders.summary_writers import (
@@ -56,6 +56,7 @@ __all__ = [
     "DropInWriter",
     "Evbus",
     "EvbusComet",
+    "EvbusPure",
     "Floor",
     "InlinePattern",
     "LightningCSV",
@@ -89,6 +90,7 @@ _LISTED: list[type[Contender]] = [
     MMEngineHub,
     TraceML,
     Evbus,
+    EvbusPure,
     EvbusComet,
 ]
 CONTENDERS = {contender.name: contender for contender in _LISTED}

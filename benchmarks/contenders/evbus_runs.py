@@ -1,5 +1,7 @@
 """evbus itself."""
 
+import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -57,6 +59,20 @@ class Evbus(LoopContender):
             *(f"span/train/{name}" for name in spans),
             *(f"rate/train/{name}" for name in ("samples", *counters)),
         ]
+
+
+class EvbusPure(Evbus):
+    """The same, as it runs where there was no C compiler."""
+
+    name = "evbus-pure"
+    title = "evbus, not compiled"
+    rough_cost_us = 50
+
+    def __init__(self, directory: Path) -> None:
+        os.environ["EVBUS_COMPILED"] = "0"  # each contender has a process that is yet to import it
+        super().__init__(directory)
+        if not str(sys.modules["evbus._loop.recorder"].__file__).endswith(".py"):
+            raise RuntimeError("this process had loaded the compiled evbus already")
 
 
 class EvbusComet(Evbus):

@@ -507,7 +507,7 @@ def test_a_run_on_a_terminal_shows_its_metrics_live_and_ends_with_a_summary(wind
     term = window(f"""
 import evbus
 from evbus.sinks import Throttled
-sys.path.insert(0, {str(Path(__file__).parents[1])!r})
+sys.path.insert(0, {str(Path(__file__).parents[2])!r})
 from tests.own_sinks import Wrapper, subclass
 
 with evbus.Run(None, total_steps=100, window=10, sinks={sinks}) as run:

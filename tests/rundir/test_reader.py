@@ -11,7 +11,7 @@ from tensorboard_readers import accumulator
 
 import evbus
 
-FORMAT_1 = Path(__file__).parent / "formats" / "1"
+FORMAT_1 = Path(__file__).parents[1] / "formats" / "1"
 
 
 @pytest.fixture

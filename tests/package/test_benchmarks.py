@@ -11,7 +11,19 @@ import pytest
 import torch
 
 from benchmarks import __main__ as command
-from benchmarks import display, gpu, ranks, readback, runner, scale, soak, stalls, values
+from benchmarks import (
+    crowd,
+    display,
+    gpu,
+    ranks,
+    readback,
+    runner,
+    scale,
+    soak,
+    stalls,
+    tensors,
+    values,
+)
 from benchmarks.contenders import CONTENDERS, Evbus, Floor
 from benchmarks.document import Document
 from benchmarks.plan import FULL, WARM_UP
@@ -19,17 +31,17 @@ from benchmarks.readback import Expected, Output, ReadBackError
 from benchmarks.results import Key, Results, Sample
 from benchmarks.targets import targets
 from benchmarks.workloads import WORKLOADS
+from evbus._device import snapshots
 
 ROWS = values.pool()
 STEPS = 5
 PAGE = """Before.
-<!-- begin benchmarks -->
-<!-- end benchmarks -->
-<!-- begin ranks -->
-<!-- end ranks -->
-<!-- begin scale -->
+<!-- begin figures -->
 old
-<!-- end scale -->
+<!-- end figures -->
+Between.
+<!-- begin targets -->
+<!-- end targets -->
 After.
 """
 
@@ -86,7 +98,7 @@ def written(tmp_path):
 def test_the_contenders_are_measured_and_read_back(benchmark, capsys, page):
     """The other peers are in tests/frameworks."""
     once = dict.fromkeys(["floor", "orjson", "summarywriter", "threaded", "drop-in", "comet"], 1)
-    names = [*once, "none", "inline", "evbus", "evbus-comet"]
+    names = [*once, "none", "inline", "evbus", "evbus-pure", "evbus-comet"]
     status, document = benchmark(
         "--contenders", *names, "--workloads", "log", "--markdown", str(page)
     )
@@ -94,13 +106,15 @@ def test_the_contenders_are_measured_and_read_back(benchmark, capsys, page):
     assert status == 0
     copies = {s["contender"]: s["points_verified"] / s["steps"] / 10 for s in document["samples"]}
     assert 2 < copies.pop("evbus-comet") <= 3
-    assert copies == {"none": 0, **once, "inline": 2, "evbus": 2}
+    assert copies == {"none": 0, **once, "inline": 2, "evbus": 2, "evbus-pure": 2}
     assert document["versions"]["torch"]
     assert document["versions"]["evbus"].endswith(("(compiled)", "(pure Python)"))
     assert [t["limit"] for t in document["targets"] if t["measured"]] == [300, 2, 40, 50]
     assert "queue + thread + SummaryWriter" in capsys.readouterr().out
     assert "\n| queue + thread + SummaryWriter | " in page.read_text()
-    assert page.read_text().endswith(PAGE[PAGE.index("<!-- end benchmarks") :])
+    assert "\nold\n" not in page.read_text()
+    rest = re.sub(r"(?s)<!-- begin.*?<!-- end.*?-->\n", "", page.read_text())
+    assert rest == "Before.\nBetween.\nAfter.\n"
 
 
 def test_evbus_delivers_every_point_of_every_workload(benchmark):
@@ -142,7 +156,9 @@ def test_a_crash_spoils_one_cell_and_an_absent_peer_is_listed(benchmark, monkeyp
     assert "left out: an absent peer" in out
 
 
-def test_saved_results_give_the_page_the_chart_and_the_cells_that_a_peer_wins(tmp_path, page):
+def test_saved_results_give_the_page_the_chart_and_the_cells_that_a_peer_wins(
+    tmp_path, page, capsys
+):
     costs = {"floor": 1, "orjson": 4, "evbus": 6, "summarywriter": 900}
     document = Document.begin(FULL, tmp_path, [CONTENDERS[name] for name in costs], [])
     document.samples += [
@@ -152,7 +168,8 @@ def test_saved_results_give_the_page_the_chart_and_the_cells_that_a_peer_wins(tm
     document.save(saved)
 
     assert command.main(["--from", str(saved), "--chart", str(chart), "--markdown", str(page)]) == 0
-    assert f"µs: 10 | 6.00 | {CONTENDERS['orjson'].title}: 4.00 |" in page.read_text()
+    assert "| evbus | - | 6.00 | " in page.read_text()
+    assert re.search(rf"µs: 10 +6.00 +{CONTENDERS['orjson'].title}: 4.00", capsys.readouterr().out)
     assert all(f"<!-- {display.number(us)} -->" in chart.read_text() for us in costs.values())
 
 
@@ -273,10 +290,7 @@ def test_ratios_are_taken_within_a_round_and_judged():
 
 
 def test_a_rare_pause_counts_in_the_slowdown_and_widens_its_interval():
-    pairs = [(1.0, 1.0)] * 9 + [(1.0, 2.0)]
-    results = Results([Sample("evbus", "torch-log", 0, pairs=pairs)])
-
-    assert results.slowdown_percent("evbus", "torch-log") == pytest.approx((10, 0, 30))
+    assert gpu.added_percent([1.0] * 10, [1.0] * 9 + [2.0]) == pytest.approx((10, 0, 30))
 
 
 @pytest.mark.parametrize(
@@ -287,7 +301,7 @@ def test_a_rare_pause_counts_in_the_slowdown_and_widens_its_interval():
         (["--json", "no/such/results.json"], "cannot write in no/such"),
         (["--chart", "chart.txt"], "must end in .svg or .png"),
         (["--from", "no/such.json"], "cannot read no/such.json"),
-        (["--markdown", "no/such/page.md"], "markers <!-- begin benchmarks -->"),
+        (["--markdown", "no/such/page.md"], "markers <!-- begin figures -->"),
         (["--contenders", "floor", "--workloads", "full"], "floor cannot run full"),
     ],
 )
@@ -297,8 +311,9 @@ def test_a_bad_argument_is_refused_before_anything_runs(args, complaint, capsys)
     assert complaint in capsys.readouterr().err
 
 
-def test_scale_runs_and_rewrites_only_its_own_tables(monkeypatch, tmp_path, page):
-    monkeypatch.setattr(scale, "FULL", scale.Sizes(flood_steps=500, name_steps=100, read_steps=100))
+def test_scale_runs(monkeypatch, tmp_path, capsys):
+    sizes = scale.Sizes(500, 100, read_steps=10_000, resumes=2, wide_steps=5, wide_names=20)
+    monkeypatch.setattr(scale, "FULL", sizes)
     monkeypatch.setattr(scale, "_LINEAR", float("inf"))
     monkeypatch.setattr(scale, "_SHOW_S", float("inf"))
     monkeypatch.setattr(scale, "_READS", 1)
@@ -313,26 +328,36 @@ def test_scale_runs_and_rewrites_only_its_own_tables(monkeypatch, tmp_path, page
 
     monkeypatch.setattr(scale, "_in_fresh_process", fresh_for_the_memory_limits)
 
-    assert scale.main(["--directory", str(tmp_path), "--markdown", str(page)]) == 0
-    before, tables = page.read_text().split("<!-- begin scale -->")
-    assert PAGE.startswith(before)
-    assert "| points read back from TensorBoard | 5,000 | all | met |" in tables
-    assert "\nold\n" not in tables
-    assert tables.endswith("<!-- end scale -->\nAfter.\n")
+    assert scale.main(["--directory", str(tmp_path)]) == 0
+    assert re.search(r"read back from TensorBoard +5,000 +all +met", capsys.readouterr().out)
     assert not list(tmp_path.iterdir())
 
 
-def test_scale_fails_over_a_limit_and_leaves_the_page(monkeypatch, page, capsys):
+def test_scale_fails_over_a_limit(monkeypatch, capsys):
     monkeypatch.setattr(scale, "_flood", lambda *_: [scale.Line("peak", "300", "200", False)])
-    for check in ("_names", "_reading", "_showing"):
+    for check in ("_names", "_resuming", "_wide", "_reading", "_showing"):
         monkeypatch.setattr(scale, check, lambda *_: [])
 
-    assert scale.main(["--markdown", str(page)]) == 1
+    assert scale.main([]) == 1
     assert "FAILED" in capsys.readouterr().out
-    assert page.read_text() == PAGE
 
 
-def test_two_ranks_are_measured_and_a_point_of_one_rank_alone_is_found(monkeypatch, tmp_path, page):
+def test_a_simulated_crowd_is_merged_whole(tmp_path):
+    assert crowd.measure(tmp_path, 100, steps=1, settling=9) > 0
+
+
+def test_tensors_and_watch_are_measured_and_read_back(monkeypatch, tmp_path):
+    monkeypatch.setattr(tensors.WandB, "is_installed", lambda: False)
+    monkeypatch.setattr(snapshots, "_pools", {})
+    sizes = tensors.Sizes(blocks=1, turns=1, width=4, batch=(1, 2))
+
+    assert len(tensors.time_calls(tmp_path / "calls", sizes)) == 5
+    assert "watch" in tensors.time_watching(tmp_path, sizes)[1]
+
+
+def test_two_ranks_are_measured_and_a_point_of_one_rank_alone_is_found(
+    monkeypatch, tmp_path, capsys
+):
     verify = ranks._verify
 
     def verify_with_and_without_rank_1(scratch, blocks):
@@ -343,10 +368,8 @@ def test_two_ranks_are_measured_and_a_point_of_one_rank_alone_is_found(monkeypat
     monkeypatch.setattr(ranks, "FULL", ranks.Sizes(steps=5, rounds=1))
     monkeypatch.setattr(ranks, "_verify", verify_with_and_without_rank_1)
 
-    assert ranks.main(["--directory", str(tmp_path), "--markdown", str(page)]) == 0
-    assert "All 100 merged points" in page.read_text()
-    assert page.read_text().count("\n| evbus | ") == 2
-    assert page.read_text().endswith(PAGE[PAGE.index("<!-- end ranks") :])
+    assert ranks.main(["--directory", str(tmp_path)]) == 0
+    assert "All 100 merged points" in capsys.readouterr().out
     assert not list(tmp_path.iterdir())
 
 
@@ -359,7 +382,7 @@ def test_the_gpu_benchmark_says_that_it_has_no_gpu_and_can_be_tried_without(monk
     assert gpu.main(["--cpu"]) == 0
     out = " ".join(capsys.readouterr().out.split())
     assert "no GPU figures" in out
-    assert "All 180 points" in out
+    assert "All 360 points" in out
     assert "Targets" not in out
 
 

@@ -14,7 +14,7 @@ import pytest
 
 import evbus
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 NOT_SOURCE = shutil.ignore_patterns(
     ".*", "__pycache__", "*.egg-info", "*.so", "*.pyd", "build", "dist", "runs"
 )

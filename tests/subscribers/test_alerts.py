@@ -315,7 +315,7 @@ def test_many_ranks_make_a_few_lines_and_any_rank_gives_its_stack(jobs):  # noqa
 
 
 def test_the_example_stops(tmp_path):
-    example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "stop_on_alert.py"))
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "stop_on_alert.py"))
     stopped = example["train"](str(tmp_path), steps=100_000)
     history = evbus.read(tmp_path)
     first = next(alert for alert in history.alerts if alert.kind == "nonfinite")

@@ -21,7 +21,7 @@ import evbus
 from evbus.compat import SummaryWriter
 from evbus.sinks import LogFile, TensorBoard, Throttled
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 # A leak of one object a step is well above what caches and free lists come and go by.
 STEPS = 1_000

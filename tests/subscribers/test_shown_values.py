@@ -6,7 +6,7 @@ import re
 import pytest
 
 from evbus.sinks import Console, LogFile
-from tests.test_progress import Notes
+from tests.subscribers.test_progress import Notes
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ from evbus._cli.show import follow
 from evbus._rundir import scan
 from tests.terminal import HOSTILE, command, write  # noqa: F401
 
-FORMAT_1 = Path(__file__).parent / "formats" / "1"
+FORMAT_1 = Path(__file__).parents[1] / "formats" / "1"
 DIAGNOSIS = {
     "wall_s": 10,
     "overhead_s": 0.01,

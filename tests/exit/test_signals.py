@@ -6,7 +6,7 @@ from signal import SIGHUP, SIGKILL, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU
 import pytest
 
 from tests.children import until
-from tests.test_endings import STUCK, launch  # noqa: F401
+from tests.exit.test_endings import STUCK, launch  # noqa: F401
 
 # ruff: noqa: F811
 

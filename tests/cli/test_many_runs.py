@@ -19,7 +19,7 @@ import evbus
 from evbus._rundir import scan
 from tests.terminal import HOSTILE, command, write  # noqa: F401
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 FORMATS = ROOT / "tests" / "formats"
 
 

@@ -11,7 +11,7 @@ import pytest
 import evbus
 from evbus._cli import main
 
-STORED = Path(__file__).parent / "formats" / "1-ranks"
+STORED = Path(__file__).parents[1] / "formats" / "1-ranks"
 ROWS = [json.loads(line) for line in (STORED / "metrics.jsonl").read_text().splitlines()]
 POINTS = {(name, row["_step"]): row[name] for row in ROWS for name in row if name[0] != "_"}
 NAMES = {name for name, _ in POINTS}

@@ -245,7 +245,7 @@ def an_archive_has_everything_and_the_host_is_left_alone(stage):
 def a_resume_rejoins_and_a_restart_does_not(stage, sink="online()"):
     stage.start(f"""
         import shutil
-        sys.path.insert(0, {str(Path(__file__).parents[1])!r})
+        sys.path.insert(0, {str(Path(__file__).parents[2])!r})
         from tests.own_sinks import Wrapper, subclass
 
         for first, lr in ((0, 1), (5, 2), (0, 3)):
