@@ -16,6 +16,7 @@ from evbus.sinks._base import Note
 Data = Mapping[str, Any]
 
 _MOST_CHOSEN: Final = 200
+_MOST_BEST: Final = 4
 _WIDTH: Final = 80
 _JOINER: Final = "\N{NO-BREAK SPACE}"  # keeps a name with its value while wrapping
 
@@ -35,7 +36,7 @@ def reworded(note: Note, patterns: Sequence[str] | None) -> str:
         return note.text
     names = chosen(note.data, patterns)
     if note.kind == "summary":
-        return summary(note.data, names[:_MOST_CHOSEN]) + _unmatched(note.data, patterns)
+        return summary(note.data, names[:_MOST_CHOSEN], names) + _unmatched(note.data, patterns)
     return line(note.data, names, _MOST_CHOSEN)
 
 
@@ -60,9 +61,10 @@ def line(data: Data, names: Sequence[str], most: int) -> str:
     return "  ".join(filter(None, [data["head"], *shown, more, data["tail"]]))
 
 
-def summary(data: Data, names: Sequence[str]) -> str:
-    recent = [f"{name} {value}" for name, value in pairs(data, names)]
-    return "\n".join(filter(None, [data["head"], section("recent", recent), data["tail"]]))
+def summary(data: Data, names: Sequence[str], best_of: Iterable[str]) -> str:
+    recent = section("recent", [f"{name} {value}" for name, value in pairs(data, names)])
+    best = [data["best"][name] for name in best_of if name in data["best"]][:_MOST_BEST]
+    return "\n".join(filter(None, [data["head"], recent, section("best", best), data["tail"]]))
 
 
 def section(label: str, items: Iterable[str]) -> str:

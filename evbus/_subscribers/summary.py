@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Final
 
 from evbus._core import text
 from evbus._core.breakdown import MOST_LISTED, longest_first
@@ -15,8 +14,6 @@ from evbus._values.best import Summary
 from evbus._values.points import EVALUATION_PREFIXES
 from evbus.sinks import _shown
 from evbus.sinks._base import Note
-
-_MOST_BEST: Final = 4
 
 
 def summary_note(
@@ -31,7 +28,6 @@ def summary_note(
     wall_s, overhead_s, step_s, parts, spans, _, verdict = diagnosis
     is_timed = any(seconds for name, seconds in parts.items() if name != "other")
     sections = {
-        "best": _best(summaries),
         "pace": wording.pace(_usual_paces(meters, step_s), "train").split("  "),
         "time": _shares(parts, wall_s) if is_timed else [],
         "spans": _shares(spans, wall_s),
@@ -44,18 +40,19 @@ def summary_note(
         lines.append(_shown.wrapped(f"Verdict: {verdict.kind}. {verdict.text}", "", "  "))
     values = wording.latest(meters)
     head = f"Run {status} at step {step:,} after {text.duration(wall_s)}"
-    data = {**values.data(""), "head": head, "tail": "\n".join(lines)}
-    return Note("summary", step, _shown.summary(data, values.usual[: wording.MOST_SHOWN]), data)
+    best = _best(summaries)
+    results = [name for name in best if name.startswith(EVALUATION_PREFIXES)] or best
+    data = {**values.data(""), "head": head, "best": best, "tail": "\n".join(lines)}
+    said = _shown.summary(data, values.usual[: wording.MOST_SHOWN], results)
+    return Note("summary", step, said, data)
 
 
-def _best(summaries: Mapping[str, Summary]) -> list[str]:
-    """Of the evaluation results, or of training's where there are none."""
-    found = {name: best for name, each in summaries.items() if (best := each.best(name))}
-    names = [name for name in found if name.startswith(EVALUATION_PREFIXES)] or [*found]
-    return [
-        f"{text.one_line(name)} {text.number(found[name][0])} at step {found[name][1]:,}"
-        for name in names[:_MOST_BEST]
-    ]
+def _best(summaries: Mapping[str, Summary]) -> dict[str, str]:
+    return {
+        name: f"{text.one_line(name)} {text.number(best[0])} at step {best[1]:,}"
+        for name, each in summaries.items()
+        if (best := each.best(name))
+    }
 
 
 def _usual_paces(meters: Meters, step_s: float | None) -> dict[str, float]:
