@@ -76,12 +76,13 @@ runpy.run_path(os.path.abspath(sys.argv[0]), run_name="__main__")
 """
 
 STORE = """\
-import os, socket, time, torch.distributed as dist
+import os, socket, time, torch, torch.distributed as dist
 port = int(os.environ["MASTER_PORT"])
 listener = socket.create_server(("127.0.0.1", port))
-store = dist.TCPStore(
-    "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-)
+options = {"wait_for_workers": False, "master_listen_fd": listener.detach()}
+if "2.4" <= torch.__version__ < "2.7":  # whose default server takes no socket
+    options["use_libuv"] = False
+store = dist.TCPStore("127.0.0.1", port, is_master=True, **options)
 open("store.mark", "w").close()
 time.sleep(600)
 """
