@@ -134,13 +134,13 @@ class _Chorus:
         for each in self._of_all(key):
             self._store.set(each, data)
 
-    def compare_set(self, key: str, expected: Any, desired: Any) -> Any:
+    def get(self, key: str) -> Any:
         """A letter is sent again until rank 0 has acknowledged it to all."""
         from evbus._ranks import wire
 
         if not key.endswith("/to/1"):
-            return self._store.compare_set(key, expected, desired)
-        replies = [self._store.compare_set(each, "", "") for each in self._of_all(key)]
+            return self._store.get(key)
+        replies = [self._store.get(each) for each in self._of_all(key)]
         return min(replies, key=lambda data: wire.decode_reply(data).ack if data else -1)
 
     def _of_all(self, key: str) -> list[str]:

@@ -45,7 +45,12 @@ class Overview:
         self.singles, self.families = (self.names, []) if patterns else apart(self.names)
         self.diagnosis = loading.diagnosis(history)
         self.trouble = trouble.find(
-            self.status, history.error, self.diagnosis["verdict"], history, self._last_value
+            self.status,
+            history.error,
+            self.diagnosis["verdict"],
+            history,
+            self._last_value,
+            history.alerts,
         )
         self.wall_s: float = self.diagnosis["wall_s"] or sum(self.diagnosis["parts"].values())
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Final, NamedTuple
 
 from evbus._core import cause, text
+from evbus._core.events import Alert
 from evbus._subscribers.prominence import is_loss
 from evbus._values.points import EVALUATION_PREFIXES
 
@@ -27,9 +29,14 @@ def find(
     verdict: Mapping[str, Any],
     names: Iterable[str],
     last: Callable[[str], float],
+    alerts: Iterable[Alert] = (),
 ) -> Trouble | None:
     """`verdict` is the one that the run stored, and `last` gives a name's last value."""
     diverged = _divergence(verdict, names, last)
+    texts = (alert.text for alert in alerts if alert.kind == "nonfinite")
+    origins = (re.search(r"it began in .*", said) for said in texts)
+    if diverged and (origin := next(filter(None, origins), None)):  # which `watch` has found
+        diverged += f" I{origin[0][1:]}."
     if error:
         kind = "interrupted" if status == "interrupted" else "failed"
         where = f"at step {error['step']:,}" if error["step"] else "before its first step"

@@ -66,9 +66,21 @@ def key(session: int, part: str, which: int | str = 0) -> str:
     return f"evbus/3/{session}/{part}/{which}"
 
 
-def peek(store: Any, session: int, part: str, which: int = 0) -> bytes:
-    """A `get` that cannot block on a key that is absent, and that torch 2.1 has too."""
-    return bytes(store.compare_set(key(session, part, which), "", ""))
+def peek(store: Any, key: str) -> bytes:
+    """A `get` that does not block on a key that is absent."""
+    store.append(key, "")
+    return bytes(store.get(key))
+
+
+def put_first(store: Any, key: str, line: str) -> str:
+    """The first line that any rank has put under the key. An empty one only looks.
+
+    `compare_set` would do, but it crashes torch 2.1 on any thread beside the main one.
+    """
+    if not (found := peek(store, key)) and line:
+        store.append(key, f"{line}\n")
+        found = store.get(key)
+    return found.partition(b"\n")[0].decode()
 
 
 def named(ranks: Iterable[int]) -> str:
@@ -91,7 +103,7 @@ class Link:
         self._run = run
         self._is_over = False
         self._session = 0
-        self._token = os.urandom(16).hex().encode()  # in this rank's claim on the session
+        self._token = os.urandom(16).hex()  # in this rank's claim on the session
         self._proposals: dict[str, str] = {}  # by question; "" only looks
         self._outcomes: dict[str, Outcome] = {}
         self._asked_at: float | None = None  # since when a round has been under way, or failing
@@ -175,13 +187,13 @@ class Link:
 
     def _put_proposals(self, store: Any) -> None:
         for question, proposal in self._proposals.copy().items():
-            if found := store.compare_set(key(self._session, "outcome", question), "", proposal):
+            if found := put_first(store, key(self._session, "outcome", question), proposal):
                 self._outcomes[question] = dict(json.loads(found))
                 del self._proposals[question]
 
     def _claim(self, store: Any, session: int, rank: int) -> bool:
         """Whether this run is, or now becomes, that rank of the session."""
-        return bool(store.compare_set(key(session, "claim", rank), "", self._token) == self._token)
+        return put_first(store, key(session, "claim", rank), self._token) == self._token
 
     def _round(self, store: Any, job: Job) -> bool:
         """Whether there is more to do at once."""
@@ -202,8 +214,8 @@ class Link:
             try:
                 if store is None:
                     store = job.connect()
-                    claim = self._session and peek(store, self._session, "claim", job.rank)
-                    if self._session and claim != self._token:
+                    claim = key(self._session, "claim", job.rank)
+                    if self._session and put_first(store, claim, "") != self._token:
                         self.error = "another job's store has taken its place"
                         return
                 is_busy = self._round(store, job) or bool(self._waits)

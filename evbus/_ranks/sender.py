@@ -91,14 +91,14 @@ class Sender(Link):
         if not self._session:
             return False
 
-        if data := peek(store, self._session, "to", job.rank):
+        if data := peek(store, key(self._session, "to", job.rank)):
             self._take(wire.decode_reply(data))
         letters = self._next_letters(job)
         has_more = len(letters) < len(self.outbox)
         mailbox = Mailbox(self.rounds + 1, letters, self._asks, False, self.system)
         store.set(key(self._session, "from", job.rank), wire.encode_mailbox(mailbox))
         if self._waits:  # a `set` has no answer, so it is the next call that confirms it
-            peek(store, self._session, "to", job.rank)
+            peek(store, key(self._session, "to", job.rank))
             self.stored = letters[-1].number if letters else self.stored
         if self.reply:
             self._put_proposals(store)
@@ -130,7 +130,7 @@ class Sender(Link):
         """The newest that is this run's, and that no other run of this rank has claimed."""
         newest, runs = store.add(SESSIONS, 0), {}
         for session in range(newest, max(newest - _RECENT_SESSIONS, self._session), -1):
-            if run := peek(store, session, "run"):
+            if run := peek(store, key(session, "run")):
                 runs[session] = RunId(*json.loads(run))
         matching = [session for session in runs if runs[session] == self._run]
         is_due = time.monotonic() - self.since > _SAME_DIRECTORY_S

@@ -165,6 +165,6 @@ def _fill(buffer: bytearray, rows: list[StepRow], blanks: list[Blank]) -> None:
         for place in range(row.size):
             at += blank.tags[place].words
             floats[at - 1] = row.block.values[row.start + place]
-        crc = crc32c(buffer[4 * (start + _FRAME_WORDS) : 4 * at])
+        crc = crc32c(bytes(buffer[4 * (start + _FRAME_WORDS) : 4 * at]))
         words[at] = ((crc >> 15 | crc << 17) + _CRC_MASK) & _WORD
         at += 1

@@ -266,3 +266,14 @@ def test_three_ranks_under_ddp(jobs):  # noqa: F811
     verdict = manifest(job.folder / "healthy")["diagnosis"]["verdict"]
     assert (verdict["kind"], verdict["rank"]) == ("compute_bound", None)
     assert "Run finished at step 7 " in job.log("uneven")
+
+
+@pytest.mark.parametrize(("later_s", "kind"), [(0.003, "compute_bound"), (1.5, "pause_bound")])
+def test_a_first_pass_that_compiles_is_no_cause(clock, make_run, tmp_path, later_s, kind):
+    with make_run() as run:
+        for epoch in range(4):
+            for _ in run.steps(range(10)):
+                clock.sleep(0.02)
+            for _ in run.steps(range(1), split="val"):
+                clock.sleep(later_s if epoch else 1.5)
+    assert manifest(tmp_path)["diagnosis"]["verdict"]["kind"] == kind

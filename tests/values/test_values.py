@@ -21,7 +21,8 @@ FLOATS = sorted(
     },
     key=str,
 )
-INTEGERS = [getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
+WHOLE = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+INTEGERS = [getattr(torch, name) for name in WHOLE if hasattr(torch, name)]
 SHAPES = [(), (1,), (1, 1, 1)]
 
 

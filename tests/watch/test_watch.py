@@ -9,12 +9,10 @@ import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import (
-    checkpoint,
-    create_selective_checkpoint_contexts,
-)
+from torch.utils.checkpoint import checkpoint
 
 import evbus
+from evbus._cli import main
 from tests.jobs import jobs, training_forker  # noqa: F401
 from tests.watched import Net, at, batches, by_hand, close_to, loss_of, train
 
@@ -99,7 +97,9 @@ def test_gradients_are_unscaled_and_a_skipped_step_is_no_alarm(
 
 def keep_sums(block, x):
     def contexts():
-        return create_selective_checkpoint_contexts([torch.ops.aten.sum.default])
+        return torch.utils.checkpoint.create_selective_checkpoint_contexts(
+            [torch.ops.aten.sum.default]
+        )
 
     return checkpoint(lambda x: block(x) / x.sum(), x, use_reentrant=False, context_fn=contexts)
 
@@ -160,6 +160,18 @@ def test_the_alert_names_the_module_where_a_nan_began_at_any_step(run, tmp_path,
     assert first.endswith("; it began in the output of blocks.1")
     assert later
     assert all(f"at step {step}, it began in the output of blocks.1" in each for each in later)
+
+
+def test_show_leads_with_the_layer_where_the_run_diverged(run, tmp_path, capsys):
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    model.blocks[1].linear.register_forward_hook(lambda _, __, output: output * math.nan)
+    run.watch(model, optimizer, activations=["blocks.*"])
+    train(run, model, optimizer, 10)
+    run.close()
+    assert main(["show", str(tmp_path)]) == 0
+    lead = " ".join(capsys.readouterr().out.split()[:40])
+    assert "did not recover. It began in the output of blocks.1." in lead
 
 
 @pytest.mark.parametrize(

@@ -111,8 +111,10 @@ def _known(option: str, key: str, runs: list[Listed]) -> str:
 
 def _has(run: Listed, key: str, wanted: str) -> bool:
     """`1e-3` matches 0.001, `True` matches true, and a string needs no quotes."""
-    if key == "status" and run.trouble and run.trouble.kind == wanted:
-        return True
+    if key == "status" and run.trouble:  # as the table shows it, or by its kind
+        error = run.entry.error
+        shown = [run.trouble.kind, *([error["type"], error["signal"]] if error else [])]
+        return wanted in shown or wanted == run.entry.status != "finished"
     if key not in run.fields:
         return False
     value = run.fields[key]

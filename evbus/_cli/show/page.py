@@ -187,14 +187,15 @@ def _families(run: Overview, screen: Screen, most: int) -> list[Line]:
 
 
 def _family(run: Overview, family: Family) -> Line:
-    """The last cell names the highest member, or the first that is not finite."""
+    """The last cell names the highest member, or says which are not finite."""
     last = {name: run.last[name].value for name in family.members}
     finite = {name: value for name, value in last.items() if math.isfinite(value)}
     top = max(finite, key=finite.__getitem__, default="")
     ends = [value_of(top, f(finite.values())) if finite else "" for f in (min, max)]
     if broken := [name for name in last if name not in finite]:
-        first, others = broken[0], f" and {len(broken) - 1:,} more" if broken[1:] else ""
-        note = f"{value_of(first, last[first])} in {family.members[first]}{others}", f"{BOLD};{RED}"
+        first = broken[0]
+        where = f"{len(broken):,} of them" if broken[1:] else family.members[first]
+        note = f"{value_of(first, last[first])} in {where}", f"{BOLD};{RED}"
     else:
         note = f"in {family.members[top]}", DIM
     return [(family.pattern, PLAIN), (f"{len(last):,}", DIM), *((e, BOLD) for e in ends), note]

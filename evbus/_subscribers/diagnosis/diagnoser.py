@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any, Final, NamedTuple
 
@@ -67,6 +67,8 @@ class Diagnoser:
         self._typical = Typical()
         self._has_company = False
         self._breaks_s: dict[tuple[str, bool], float] = defaultdict(float)  # by name, is_pause
+        self._first_s: dict[tuple[str, bool], float] = {}
+        self._repeats: Counter[tuple[str, bool]] = Counter()
         self._gaps_s = 0.0  # between training loops, outside those breaks
         self._last: Diagnosis | None = None
 
@@ -86,7 +88,17 @@ class Diagnoser:
         if not event.name:
             self._gaps_s += event.seconds
         elif key in self._breaks_s or len(self._breaks_s) < _MAX_BREAK_NAMES:
+            self._repeats[key] += key in self._breaks_s
+            self._first_s.setdefault(key, event.seconds)
             self._breaks_s[key] += event.seconds
+
+    def _warm_up_s(self) -> float:
+        """By how much each first pass or pause was longer than its repeats, as when it compiles."""
+        return sum(
+            max(first_s - (self._breaks_s[key] - first_s) / self._repeats[key], 0.0)
+            for key, first_s in self._first_s.items()
+            if self._repeats[key]
+        )
 
     def _tick(self, _: Tick) -> None:
         if (wall_s := self._clock() - self._began) >= self._due_s:
@@ -107,6 +119,7 @@ class Diagnoser:
             on_device=on_device,
             host=next(iter(host.values()), {}),
             breaks_s=self._breaks_s,
+            warm_up_s=self._warm_up_s(),
             gaps_s=self._gaps_s,
             straggler=self._stragglers.culprit(on_device),
         )

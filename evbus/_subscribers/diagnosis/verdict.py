@@ -34,6 +34,7 @@ class Evidence:
     on_device: bool
     host: PerStep  # of this rank
     breaks_s: Mapping[tuple[str, bool], float]  # by name, is_pause
+    warm_up_s: float  # of those, what will not recur
     gaps_s: float  # between training loops, outside any pass or pause
     straggler: Lag | None
 
@@ -62,7 +63,7 @@ def judge(evidence: Evidence, spent: Spent) -> Verdict:
         return _unknown(f"Too little to judge: {text.counted(evidence.steps, 'step')}. Run longer.")
 
     training_s = evidence.steps * step_s_of(evidence.host)  # as if there had been no warm-up
-    breaks_s = sum(evidence.breaks_s.values())
+    breaks_s = sum(evidence.breaks_s.values()) - evidence.warm_up_s
     whole_s = training_s + breaks_s + evidence.gaps_s
     if whole_s < _LEAST_S:
         return _unknown(f"Too little to judge: {text.duration(whole_s)} of training. Run longer.")
