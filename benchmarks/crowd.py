@@ -141,7 +141,7 @@ class _Chorus:
         if not key.endswith("/to/1"):
             return self._store.get(key)
         replies = [self._store.get(each) for each in self._of_all(key)]
-        return min(replies, key=lambda data: wire.decode_reply(data).ack if data else -1)
+        return min(replies, key=lambda data: wire.decode_reply(data).ack if data.strip() else -1)
 
     def _of_all(self, key: str) -> list[str]:
         return [f"{key.removesuffix('1')}{rank}" for rank in self._ranks]

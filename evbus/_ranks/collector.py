@@ -13,7 +13,7 @@ from typing import Any, Final
 from evbus._core.clock import Deadline
 from evbus._ranks import wire
 from evbus._ranks.job import Job
-from evbus._ranks.link import SESSIONS, Link, Outcome, RunId, key
+from evbus._ranks.link import BLANK, SESSIONS, Link, Outcome, RunId, key
 from evbus._ranks.wire import Letter, Place, Totals
 
 JOIN_S: Final = 10.0  # after which a rank that has opened no run is not expected to
@@ -157,7 +157,7 @@ class Collector(Link):
             mailboxes = store.multi_get([peer.keys[0] for peer in peers])
             now = self.now()
             for peer, data in zip(peers, mailboxes, strict=True):
-                if data:
+                if not data.isspace():
                     self._read(peer, data, now)
         self._put_proposals(store)
         missing = self._missing_by_question()
@@ -180,7 +180,7 @@ class Collector(Link):
         while len(self._asked) > (0 if is_deserted else _KEPT_OUTCOMES):
             store.delete_key(key(session, "outcome", self._asked.popleft()))
         if state == "closed":
-            store.set(key(session, "run"), "")
+            store.set(key(session, "run"), BLANK)
             while self._to_unclaim:
                 store.delete_key(key(session, "claim", self._to_unclaim.pop()))
 
@@ -191,7 +191,7 @@ class Collector(Link):
             peer.keys = key(session, "from", peer.rank), key(session, "to", peer.rank)
         for peers in self._in_groups(self.peers):
             keys = [each for peer in peers for each in peer.keys]
-            store.multi_set(keys, [""] * len(keys))
+            store.multi_set(keys, [BLANK] * len(keys))
         self._claim(store, session, 0)
         store.set(key(session, "run"), json.dumps(self._run))
         self._session = session

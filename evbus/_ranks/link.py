@@ -16,6 +16,7 @@ from evbus._ranks import parking
 from evbus._ranks.job import Job
 
 SESSIONS: Final = "evbus/3/sessions"  # counts them; the 3 is the protocol's version
+BLANK: Final = " "  # for no value, since torch's older server takes 0.2 s to send an empty one
 STUCK_S: Final = 3.5  # with no round done, after which the store counts as out of reach
 
 _ROUND_S: Final = 0.4
@@ -69,7 +70,10 @@ def key(session: int, part: str, which: int | str = 0) -> str:
 def peek(store: Any, key: str) -> bytes:
     """A `get` that does not block on a key that is absent."""
     store.append(key, "")
-    return bytes(store.get(key))
+    found = bytes(store.get(key))
+    if not found:
+        store.append(key, BLANK)
+    return b"" if found.isspace() else found
 
 
 def put_first(store: Any, key: str, line: str) -> str:
@@ -80,7 +84,7 @@ def put_first(store: Any, key: str, line: str) -> str:
     if not (found := peek(store, key)) and line:
         store.append(key, f"{line}\n")
         found = store.get(key)
-    return found.partition(b"\n")[0].decode()
+    return found.lstrip().partition(b"\n")[0].decode()
 
 
 def named(ranks: Iterable[int]) -> str:

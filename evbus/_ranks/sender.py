@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import time
 from collections import deque
+from collections.abc import Iterator
 from typing import Any, Final
 
 from evbus._core.clock import Deadline
@@ -128,20 +129,24 @@ class Sender(Link):
 
     def _find_session(self, store: Any, job: Job) -> None:
         """The newest that is this run's, and that no other run of this rank has claimed."""
+        for session in self._candidates(store):
+            if self._claim(store, session, job.rank):
+                self._session, self.stored = session, 0
+                return
+
+    def _candidates(self, store: Any) -> Iterator[int]:
+        """The likeliest first."""
         newest, runs = store.add(SESSIONS, 0), {}
         for session in range(newest, max(newest - _RECENT_SESSIONS, self._session), -1):
             if run := peek(store, key(session, "run")):
                 runs[session] = RunId(*json.loads(run))
-        matching = [session for session in runs if runs[session] == self._run]
+                if runs[session] == self._run:
+                    yield session
         is_due = time.monotonic() - self.since > _SAME_DIRECTORY_S
         if self._run.directory or is_due:  # several runs that are open at once may have none
-            matching += [each for each in runs if runs[each].directory == self._run.directory]
+            yield from (each for each in runs if runs[each].directory == self._run.directory)
         if is_due:  # each has its own time stamp in it
-            matching += [session for session in runs if runs[session].ordinal == self._run.ordinal]
-        for session in matching:
-            if self._claim(store, session, job.rank):
-                self._session, self.stored = session, 0
-                return
+            yield from (each for each in runs if runs[each].ordinal == self._run.ordinal)
 
 
 def _content_bytes(letter: Letter) -> int:

@@ -148,7 +148,7 @@ def test_values_of_any_type_can_be_sorted(command, tmp_path):
         (["status=failed", "status=diverged"], ["old/nan", "oom"]),
         (["seed=0.0", "config.amp=false"], ["run2"]),
         (["seed=zero"], []),
-        (["status=finished"], ["run10", "run2"]),
+        (["status=finished"], ["run2", "run10"]),
     ],
 )
 def test_where(listed, conditions, kept):

@@ -17,6 +17,9 @@ from evbus.testing import CaptureSink
 from tests.watched import Net, at, batches, by_hand, close_to, loss_of
 
 CAN_RECORD = compiling._keeps_operators()
+needs_2_6 = pytest.mark.skipif(
+    torch.__version__ < "2.6", reason="a documented limit of older torch"
+)
 records = pytest.mark.skipif(not CAN_RECORD, reason="this torch is too old to record in a graph")
 
 
@@ -176,6 +179,7 @@ def test_where_it_cannot_record_it_warns_once(run, points, monkeypatch, where):
     assert not [name for name in points(run) if name.startswith("train/")]
 
 
+@needs_2_6
 def test_a_meter_breaks_the_graph_where_that_is_the_only_way_to_count(monkeypatch):
     monkeypatch.setattr(compiling, "_keeps_operators", lambda: False)
     meter = evbus.AverageMeter()
@@ -196,6 +200,7 @@ def test_an_exported_model_has_nothing_of_evbus(run):
 
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo's own, for a block's input
+@needs_2_6
 @pytest.mark.parametrize("how", ["first", "later", "blocks", "step"])
 def test_a_compiled_model_is_watched_with_one_graph_and_trains_the_same(run, points, how):
     def trained(watch):

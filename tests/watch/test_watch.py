@@ -358,7 +358,7 @@ def test_a_failure_ends_the_watching_and_not_the_training(run, tmp_path, monkeyp
     [
         ({"model": "net"}, TypeError, "cannot take a str"),
         ({"optimizer": 10}, TypeError, "optimizer is a int"),
-        ({"optimizer": torch.optim.SGD([torch.ones(1)])}, ValueError, "none of the model's"),
+        ({"optimizer": torch.optim.SGD([torch.ones(1)], 0.1)}, ValueError, "none of the model's"),
         ({"every": 0}, ValueError, "every=0"),
         ({"activations": True}, TypeError, "activations=True"),
         ({"activations": ["head", "layers.*"]}, ValueError, r"'layers\.\*'.*'embed', 'blocks.0'"),
