@@ -111,7 +111,8 @@ class Process:
 
     @property
     def out(self):
-        return self._file("out").read_text()
+        lines = self._file("out").read_text().splitlines(keepends=True)
+        return "".join(line for line in lines if not line.startswith("[Gloo] Rank"))
 
     @property
     def err(self):

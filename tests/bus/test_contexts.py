@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import inspect
 import threading
 
 import pytest
@@ -120,7 +121,7 @@ class Nested(torch.autograd.Function):
 def test_a_backward_hook_on_autograds_thread_logs_into_the_callers_loop(
     run, points, split, expected
 ):
-    if split == "val" and torch.__version__ < "2.7":
+    if split == "val" and "_stash_obj_in_tls" not in inspect.getsource(torch.autograd.graph):
         pytest.skip("this torch does not tell autograd's thread who called")
     threads = set()
 
