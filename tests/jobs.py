@@ -204,6 +204,7 @@ class Jobs:
             given = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks}
             given |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": job.port}
             given |= {"TORCHELASTIC_USE_AGENT_STORE": "True"} if agent else {}
+            given |= {"TORCHELASTIC_RESTART_COUNT": 0} if agent else {}  # which torch 2.1 reads
             given = variables(rank, job.port) if variables else given
             given |= {"TEST_RANK": rank, "TEST_PORT": job.port}
             job.ranks.append(self._fork(job, ["program.py"], given))
