@@ -51,7 +51,7 @@ class Sizes:
     batch: tuple[int, int]  # sequences and tokens
 
 
-FULL = Sizes(blocks=60, turns=30, width=256, batch=(8, 128))
+FULL = Sizes(blocks=60, turns=50, width=256, batch=(8, 128))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -158,7 +158,7 @@ class _Training:
         began, others = time.process_time(), time.process_time() - time.thread_time()
         for _ in self.run.steps([tokens] * steps):
             last = time.thread_time()
-            self.optimizer.zero_grad()
+            self.optimizer.zero_grad(set_to_none=False)  # new memory would be most of the noise
             self.model(tokens).square().mean().backward()
             if self.run.step % _EVERY == 0:
                 self.look()

@@ -31,6 +31,7 @@ cdef class RowWriter:
     cdef list _columns
     cdef bint _are_columns_new, _is_finite
     cpdef begin(self, Py_ssize_t most)
+    cpdef expect(self, list columns)
     @cython.locals(size=Py_ssize_t, block=Block)
     cpdef add(self, Column column, double value, double weight)
     cpdef StepRow end(self, long long step, double time, str kind)

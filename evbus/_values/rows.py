@@ -100,6 +100,10 @@ class RowWriter:
         self._size = 0
         self._is_finite = True
 
+    def expect(self, columns: list[Column]) -> None:
+        """After `begin`: the row shares this list if it turns out to have these columns."""
+        self._columns = columns
+
     def add(self, column: Column, value: float, weight: float) -> None:
         size, block = self._size, self._block
         if block.used + size >= block.capacity:

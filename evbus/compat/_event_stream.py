@@ -17,9 +17,17 @@ from evbus._bus.worker import Job, Worker
 from evbus._core import text
 from evbus._core.clock import Deadline
 from evbus._exit import endings
-from evbus._values.points import Series
+from evbus._values.points import Column
 from evbus.compat._event_files import EventFile, RemoteEventFile, is_url
-from evbus.compat._scalars import Records, Scalar, Scalars
+from evbus.compat._scalars import (
+    Records,
+    Scalar,
+    Scalars,
+    checked_step,
+    checked_time,
+    columns_of,
+    new_scalar,
+)
 from evbus.sinks._tensorboard import tfevents
 
 _TIMEOUT_S: Final = 30.0
@@ -42,7 +50,7 @@ class EventStream:
         self.post: Callable[[Any], object] = self._write_now
         self._log_dir, self._directory = log_dir, directory
         self._suffix, self._flush_secs = suffix, flush_secs
-        self._series: dict[object, Series] = {}
+        self._columns: dict[object, list[Column]] = {}  # by tag
         self._scalars = Scalars(self._offer)
         self._bus = Bus._owned(print_alert)
         self._worker: Worker | None = None
@@ -91,26 +99,24 @@ class EventStream:
             return FileWriter(self, log_dir, RemoteEventFile(directory, suffix, self._flush_secs))
         return FileWriter(self, log_dir, EventFile(directory, suffix))
 
-    def add_scalar(
-        self, writer: FileWriter, tag: Any, value: float, step: int, seconds: float
-    ) -> None:
-        if (series := self._series.get(tag)) is None:
+    def add_scalar(self, writer: FileWriter, tag: Any, value: float, step: Any, at: Any) -> None:
+        if (columns := self._columns.get(tag)) is None:
             summary = Summary(value=[Summary.Value(tag=tag, simple_value=value)])  # which checks it
-            if len(self._series) >= _MAX_SERIES or len(tag) > _MAX_TAG:
-                writer.add_summary(summary, step, seconds)
+            if len(self._columns) >= _MAX_SERIES or len(tag) > _MAX_TAG:
+                writer.add_summary(summary, checked_step(step), checked_time(at))
                 return
-            series = self._series[tag] = Series(summary.value[0].tag)
-        self.post(Scalar(writer.file, series, value, step, seconds))
+            columns = self._columns[tag] = columns_of(summary.value[0].tag)
+        self.post(new_scalar(writer.file, columns, value, step, at))
 
     def add_tensor_scalar(
-        self, tag: Any, value: float, step: int, seconds: float, *, is_double: bool
+        self, tag: Any, value: float, step: Any, at: Any, is_double: bool
     ) -> None:
         summary = Summary()
         entry = summary.value.add(tag=tag)
         entry.metadata.plugin_data.plugin_name = "scalars"
         entry.tensor.dtype = _DT_DOUBLE if is_double else _DT_FLOAT
         (entry.tensor.double_val if is_double else entry.tensor.float_val).append(value)
-        self.main.add_summary(summary, step, seconds)
+        self.main.add_summary(summary, checked_step(step), checked_time(at))
 
     def flush(self) -> None:
         if self._worker:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from typing import Any, Final, NamedTuple
 
 from evbus._bus.internal import Drained, Handlers
 from evbus._values import rules
-from evbus._values.points import Series
+from evbus._values.points import Column, Series
 from evbus._values.rows import RowWriter
+from evbus._values.scalars import brief
 from evbus.sinks._tensorboard.scalars import ScalarEncoder
 
 try:
@@ -17,19 +19,49 @@ except ModuleNotFoundError:
     from evbus._core import no_cython as cython
 
 _RULE: Final = rules.rule("last", "last")
+_LOWEST_STEP: Final = -(2**63)
+_HIGHEST_STEP: Final = 2**63 - 1
 
 
 @cython.no_gc
 @cython.cclass
 class Scalar:
-    __slots__ = ("file", "series", "step", "time", "value")
+    __slots__ = ("columns", "file", "step", "time", "value")
 
-    def __init__(self, file: Any, series: Series, value: float, step: int, time: float) -> None:
-        self.file = file
-        self.series = series
-        self.value = value
-        self.step = step
-        self.time = time
+    file: Any
+    columns: list[Column]  # its tag's one
+    value: float
+    step: int
+    time: float
+
+
+def new_scalar(file: Any, columns: list[Column], value: float, step: Any, walltime: Any) -> Scalar:
+    scalar = Scalar.__new__(Scalar)
+    scalar.file = file
+    scalar.columns = columns
+    scalar.value = value
+    scalar.step = checked_step(step)
+    scalar.time = checked_time(walltime)
+    return scalar
+
+
+def columns_of(tag: str) -> list[Column]:
+    return [Series(tag).column(_RULE)]
+
+
+def checked_step(step: Any) -> int:
+    whole = 0 if step is None else int(step)
+    if not _LOWEST_STEP <= whole <= _HIGHEST_STEP:
+        raise ValueError(f"global_step={whole} does not fit an event; pass a signed 64-bit number")
+    return whole
+
+
+def checked_time(walltime: Any) -> float:
+    if walltime is None:
+        return time.time()
+    if not hasattr(walltime, "__float__"):
+        raise TypeError(f"walltime={brief(walltime)} is no time; pass seconds since 1970")
+    return float(walltime)
 
 
 class Records(NamedTuple):
@@ -55,7 +87,8 @@ class Scalars:
         if rows is None:
             rows = self._rows[scalar.file] = []
         self._writer.begin(1)
-        self._writer.add(scalar.series.column(_RULE), scalar.value, 1.0)
+        self._writer.expect(scalar.columns)
+        self._writer.add(scalar.columns[0], scalar.value, 1.0)
         rows.append(self._writer.end(scalar.step, scalar.time, "current"))
 
     def send(self, _: object) -> None:

@@ -67,11 +67,11 @@ class SummaryWriter(RarerKinds):
             scalar_value = _number(tag, scalar_value)
         if not isinstance(tag, (str, bytes)):
             raise TypeError(f"the tag {scalars.brief(tag)} is not text; pass a str")
-        stream, step, seconds = self._open(), _step(global_step), _time(walltime)
+        stream = self._open()
         if new_style:
-            stream.add_tensor_scalar(tag, scalar_value, step, seconds, is_double=double_precision)
+            stream.add_tensor_scalar(tag, scalar_value, global_step, walltime, double_precision)
         else:
-            stream.add_scalar(stream.main, tag, scalar_value, step, seconds)
+            stream.add_scalar(stream.main, tag, scalar_value, global_step, walltime)
 
     def add_scalars(
         self,
@@ -85,7 +85,7 @@ class SummaryWriter(RarerKinds):
         walltime = time.time() if walltime is None else walltime
         for key, value in tag_scalar_dict.items():
             number, writer = _number(main_tag, value), stream.writer(prefix + key)
-            stream.add_scalar(writer, main_tag, number, _step(global_step), _time(walltime))
+            stream.add_scalar(writer, main_tag, number, global_step, walltime)
 
     def add_hparams(
         self,
@@ -163,21 +163,6 @@ class SummaryWriter(RarerKinds):
                     stream.main._purge(self.purge_step)
                 self._stream, self.purge_step = stream, None
         return self._open()
-
-
-def _step(step: Any) -> int:
-    whole = 0 if step is None else int(step)
-    if not -(2**63) <= whole < 2**63:
-        raise ValueError(f"global_step={whole} does not fit an event; pass a signed 64-bit number")
-    return whole
-
-
-def _time(walltime: Any) -> float:
-    if walltime is None:
-        return time.time()
-    if not hasattr(walltime, "__float__"):
-        raise TypeError(f"walltime={scalars.brief(walltime)} is no time; pass seconds since 1970")
-    return float(walltime)
 
 
 def _number(tag: str, value: Any) -> float:

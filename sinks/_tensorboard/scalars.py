@@ -153,7 +153,7 @@ def _fill(buffer: bytearray, rows: list[StepRow], blanks: list[Blank]) -> None:
     time_words = memoryview(time).cast("B").cast("I")
     at = 0
     for index in range(len(rows)):
-        row, blank, start = rows[index], blanks[index], at
+        row, blank = rows[index], blanks[index]
         step = row.step  # as a varint of ten bytes, between its key and the time's
         words[at + 3] = _spread(step & 0x1FFFFF) << 8 | 0x80808010
         words[at + 4] = _spread(step >> 21) | 0x80808080
@@ -165,6 +165,9 @@ def _fill(buffer: bytearray, rows: list[StepRow], blanks: list[Blank]) -> None:
         for place in range(row.size):
             at += blank.tags[place].words
             floats[at - 1] = row.block.values[row.start + place]
-        crc = crc32c(bytes(buffer[4 * (start + _FRAME_WORDS) : 4 * at]))
-        words[at] = ((crc >> 15 | crc << 17) + _CRC_MASK) & _WORD
         at += 1
+    filled, at = bytes(buffer), 0  # crc32c takes nothing else in its older versions
+    for blank in blanks:
+        start, at = at + _FRAME_WORDS, at + len(blank.record) // 4
+        crc = crc32c(filled[4 * start : 4 * (at - 1)])
+        words[at - 1] = ((crc >> 15 | crc << 17) + _CRC_MASK) & _WORD
