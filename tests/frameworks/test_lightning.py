@@ -470,4 +470,5 @@ def test_a_module_is_watched_through_the_callbacks_run(tmp_path):
     trainer_for(tmp_path, callbacks=[Watching()], accumulate_grad_batches=2).fit(Model(), loader())
     ours = read(tmp_path)
     assert ours["layers/grad_norm/layer.weight"] == pytest.approx({2: norms[2], 4: norms[4]})
-    assert list(ours["span/train/backward"]) == [1, 2, 3, 4]
+    assert list(ours["span/train/optimizer"]) == [1, 2, 3, 4]
+    assert "span/train/forward" not in ours  # its training_step never calls the module itself
