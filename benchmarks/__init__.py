@@ -30,5 +30,5 @@ These are commands of their own, each run as `python -m benchmarks.NAME`:
     scale        very long runs, and reading and resuming them
     listing      `evbus ls` on a thousand runs
     overlay      the report of fifty runs
-    soak         killing and resuming a run
+    soak         killing and resuming a run. `store` serves its ranks, and those of `crowd`.
 """

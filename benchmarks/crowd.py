@@ -10,7 +10,6 @@ Exits with 1 if a limit is passed, or if a merged point is missing or wrong.
 
 import argparse
 import os
-import socket
 import sys
 import time
 from collections.abc import Sequence
@@ -24,11 +23,10 @@ from rich.text import Text
 from torch import distributed
 
 import evbus
-from benchmarks import display, readback, runner, values
+from benchmarks import display, readback, runner, store, values
 from benchmarks.contenders import Evbus
 from benchmarks.torch_step import SPANS
 
-_HOST = "127.0.0.1"
 _STEP_S = 0.1
 _MOST_REAL = 64
 _LIMITS = {2: None, 64: 2.0, 1024: 5.0}  # percent of a core, by the number of ranks
@@ -59,11 +57,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def measure(scratch: Path, world: int, steps: int, settling: int = 50) -> float:
     context, real = runner.process_context(), world if world <= _MOST_REAL else 2
-    listener = socket.create_server((_HOST, 0), backlog=world)
-    port, ready = listener.getsockname()[1], context.Barrier(real)
-    store = distributed.TCPStore(  # type: ignore[attr-defined]
-        _HOST, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
+    server, ready = store.serve(), context.Barrier(real)
+    port = server.port
     processes = [
         context.Process(
             target=_rank, args=(scratch, rank, world, port, (settling, steps), ready), daemon=True
@@ -74,7 +69,6 @@ def measure(scratch: Path, world: int, steps: int, settling: int = 50) -> float:
         process.start()
     for process in processes:
         process.join(_TIMEOUT_S + steps * _STEP_S)
-    del store
     if any(process.exitcode != 0 for process in processes):
         raise ChildProcessError((scratch / "console.txt").read_text()[-2000:])
 
@@ -93,9 +87,7 @@ def _rank(
     scratch: Path, rank: int, world: int, port: int, sizes: tuple[int, int], ready: Any
 ) -> None:
     settling, steps = sizes
-    os.environ["RES_OPTIONS"] = "attempts:0"  # the store would wait for a name server
-    os.environ.update(RANK=str(rank), WORLD_SIZE=str(world), TORCHELASTIC_USE_AGENT_STORE="True")
-    os.environ.update(MASTER_ADDR=_HOST, MASTER_PORT=str(port))
+    os.environ.update(store.variables(port, rank, world))
     with (scratch / "console.txt").open("ab") as console:
         os.dup2(console.fileno(), 1)
         os.dup2(console.fileno(), 2)

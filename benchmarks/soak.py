@@ -9,7 +9,6 @@ import logging
 import os
 import random
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -26,7 +25,7 @@ from rich.text import Text
 from tensorboard.backend.event_processing.event_accumulator import SCALARS, EventAccumulator
 
 import evbus
-from benchmarks import display
+from benchmarks import display, store
 from benchmarks import soak_trainee as trainee
 
 _ASKING = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
@@ -105,14 +104,12 @@ class Soak:
         for path in self._witnesses():
             path.write_bytes(b"")
         command = [sys.executable, "-m", trainee.__name__, self.scratch, self.attempt, steps]
-        job = {"WORLD_SIZE": self.world, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": self.port}
-        job |= {"TORCHELASTIC_USE_AGENT_STORE": True, "RES_OPTIONS": "attempts:0"}
         with (self.scratch / "console.txt").open("wb") as console:
             processes = [
                 subprocess.Popen(
                     [*map(str, command)],
                     cwd=Path(__file__).parent.parent,
-                    env={**os.environ, **{key: str(job[key]) for key in job}, "RANK": str(rank)},
+                    env={**os.environ, **store.variables(self.port, rank, self.world)},
                     stdin=subprocess.DEVNULL,
                     stdout=console,
                     stderr=console,
@@ -176,17 +173,6 @@ def _points(history: Any, name: str) -> list[Point]:
     return list(zip(series.steps, series.values, strict=True)) if series else []
 
 
-def _store() -> Any:
-    """One for all attempts, as torchrun's agent has."""
-    from torch.distributed import TCPStore  # type: ignore[attr-defined]
-
-    listener = socket.create_server(("127.0.0.1", 0))
-    port = listener.getsockname()[1]
-    return TCPStore(
-        "127.0.0.1", port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
-
-
 def _compare(what: str, found: Sequence[object], wanted: Sequence[object]) -> None:
     for point, right in itertools.zip_longest(found, wanted):
         if point != right:
@@ -207,10 +193,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     rng.shuffle(signals)
     longest_s = _LONGEST_DELAY_S[args.ranks]
     kills = [Kill(each, rng.uniform(0, longest_s)) for each in signals]
-    store = _store() if args.ranks > 1 else None
+    server = store.serve() if args.ranks > 1 else None
 
     with TemporaryDirectory(prefix="evbus-soak-", dir=args.directory) as scratch:
-        soak, doing = Soak(Path(scratch).resolve(), args.ranks, store.port if store else 0), ""
+        soak, doing = Soak(Path(scratch).resolve(), args.ranks, server.port if server else 0), ""
         try:
             for kill in display.tracked(kills):
                 doing = str(kill)

@@ -8,7 +8,6 @@ cdef class Element:
     cdef readonly Py_ssize_t index
 
 cpdef dict flatten(values, reject, bint keeps_media, bint keeps_tensors, int depth=*)
-cpdef number_or_none(value)
 cpdef captured(value)
 cpdef bint has_unread(list values) except? -1
 cpdef bint is_dtensor(value) except? -1

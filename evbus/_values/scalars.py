@@ -122,12 +122,6 @@ def scalar(value: Any) -> float:
     return number if type(number) is float else _read_now(value)
 
 
-def number_or_none(value: Any) -> float | None:
-    """None unless it is one number that can be read at once."""
-    number = captured(value)
-    return number if type(number) is float else None
-
-
 def captured(value: Any) -> Any:
     """One number as a float, or as a tensor that is not to be read yet. Else None."""
     read = _reader(type(value))
