@@ -1,6 +1,10 @@
 cimport cython
 from evbus._bus.compact cimport Compact
 
+cdef class Pending:
+    cpdef bint is_ready(self) except? -1
+    cpdef resolve(self)
+
 @cython.final
 cdef class _Call:
     cdef readonly object function, future
@@ -37,5 +41,6 @@ cdef class Dispatcher:
     cdef Route _route(self, kind)
     cdef _relieve(self, event)
     cdef _time_call(self, event)
+    cdef bint _must_wait(self, Pending event) except? -1
     @cython.locals(done=Py_ssize_t, until=double)
     cdef Py_ssize_t _dispatch_slice(self, Py_ssize_t most) except? -1

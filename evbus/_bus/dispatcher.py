@@ -16,7 +16,7 @@ import anyio
 
 from evbus._bus import caller
 from evbus._bus.compact import PUBLIC_TYPES, Compact, MediaLogged
-from evbus._bus.internal import Drained, Pending, Report, Subscriber, Tick
+from evbus._bus.internal import Drained, Report, Subscriber, Tick
 from evbus._bus.reply import Reply
 from evbus._core import text
 from evbus._core.clock import Clock, Deadline
@@ -44,6 +44,18 @@ _CALLS_TO_WATCH: Final = 100  # after that, as this thread may get no turn to sa
 
 _CALLS_TO_SKIP: Final = 4  # after a tick, which has disturbed them
 _CALLS_TO_TIME: Final = 6  # in a row, to take in each kind of call that a step makes
+
+
+class Pending:
+    """An event that is waiting for a device. All behind it waits too, which keeps the order."""
+
+    def is_ready(self) -> bool:
+        raise NotImplementedError
+
+    def resolve(self) -> object:
+        """The event, without any values that have not arrived."""
+        raise NotImplementedError
+
 
 _COUNTED: Final = (Event, MediaLogged, Pending, *PUBLIC_TYPES)  # in `stats()`
 
@@ -342,7 +354,7 @@ class Dispatcher:
         until = time.perf_counter() + _SLICE_S
         while done < most and done < len(queue):
             event = queue[done]
-            if not isinstance(event, Compact) and isinstance(event, Pending):
+            if isinstance(event, Pending):
                 self.waits_for_device = self._must_wait(event)
                 if self.waits_for_device:
                     break

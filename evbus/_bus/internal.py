@@ -32,17 +32,6 @@ class Flush:
     """The program is waiting, so whatever is held back should go out."""
 
 
-class Pending:
-    """An event that is waiting for a device. All behind it waits too, which keeps the order."""
-
-    def is_ready(self) -> bool:
-        raise NotImplementedError
-
-    def resolve(self) -> object:
-        """The event, without any values that have not arrived."""
-        raise NotImplementedError
-
-
 @dataclass(frozen=True, slots=True)
 class LoopStarted:
     loop: LoopInfo

@@ -1,25 +1,29 @@
 cimport cython
 from evbus._device.snapshots cimport Snapshot, take
-from evbus._values.scalars cimport is_behind, kind_of
+from evbus._values.scalars cimport kind_of, runs_behind
 
 @cython.final
 cdef class Group:
     cdef object device, dtype
     cdef list tensors, places, indexes
+    cdef Snapshot snapshot
+    cdef Py_ssize_t part
 
 @cython.final
 cdef class Reading:
     cdef readonly list values
     cdef list[Group] _groups
-    cdef list _copies
+    cdef Group _last
     @cython.locals(group=Group)
     cpdef add(self, tensor, Py_ssize_t place)
     cpdef add_vector(self, tensor, list places, list indexes)
-    @cython.locals(left=list[Group], groups=list[Group])
+    @cython.locals(first=Group, groups=list[Group])
     cpdef list start(self)
-    @cython.locals(snapshot=Snapshot)
     cpdef bint has_arrived(self) except? -1
-    @cython.locals(snapshot=Snapshot, group=Group, groups=list[Group])
+    @cython.locals(missing=Py_ssize_t)
     cpdef Py_ssize_t finish(self) except? -1
+    cdef Group _group(self, device, dtype)
+    @cython.locals(part=Py_ssize_t, group=Group)
     cdef _start(self, device, list[Group] groups, list failures)
+    @cython.locals(position=Py_ssize_t)
     cdef _fill(self, Group group, numbers)

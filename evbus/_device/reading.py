@@ -1,3 +1,4 @@
+# cython: boundscheck=False, wraparound=False
 """Filling in a list of values from tensors on any devices, with few copies and no wait."""
 
 from __future__ import annotations
@@ -6,9 +7,16 @@ from typing import Any
 
 from evbus._device.snapshots import Snapshot, take
 from evbus._values import scalars
-from evbus._values.scalars import is_behind, kind_of
+from evbus._values.scalars import kind_of, runs_behind
+
+try:
+    import cython
+except ModuleNotFoundError:
+    from evbus._core import no_cython as cython
 
 
+@cython.no_gc
+@cython.cclass
 class Group:
     """What one copy carries: a device's scalars of one dtype, or one vector."""
 
@@ -18,8 +26,12 @@ class Group:
         self.tensors: list[Any] = []
         self.places: list[int] = []  # among the values
         self.indexes: list[int] | None = None  # in a vector, of the element for each place
+        self.snapshot: Snapshot | None = None  # once the copy is queued
+        self.part = 0  # of that snapshot
 
 
+@cython.no_gc
+@cython.cclass
 class Reading:
     """`add` the tensors and `start`, on the program's thread. Then any thread may `finish`.
 
@@ -29,18 +41,17 @@ class Reading:
     def __init__(self, values: list[Any]) -> None:
         self.values = values
         self._groups: list[Group] = []
-        self._copies: list[tuple[list[Group], Snapshot]] = []
+        self._last: Group | None = None  # that a scalar went to
 
     def add(self, tensor: Any, place: int) -> None:
-        """A tensor of one element."""
-        device, dtype = tensor.device, tensor.dtype
-        for group in self._groups:
-            if group.dtype is dtype and group.device == device:
-                break
-        else:
-            group = Group(device, dtype)
-            self._groups.append(group)
-        group.tensors.append(tensor.reshape(()) if tensor.ndim else tensor)
+        """Raises `NotScalar` unless the tensor has one element."""
+        if tensor.ndim != 0:
+            scalars.check_size(tensor, tensor.numel())
+            tensor = tensor.reshape(())
+        device, dtype, group = tensor.device, tensor.dtype, self._last
+        if group is None or group.dtype is not dtype or group.device != device:
+            group = self._last = self._group(device, dtype)
+        group.tensors.append(tensor)
         group.places.append(place)
         self.values[place] = None
 
@@ -54,40 +65,47 @@ class Reading:
     def start(self) -> list[tuple[list[int], Exception]]:
         """Queue the copies, and let go of the tensors. Gives the places that failed, and why."""
         failures: list[tuple[list[int], Exception]] = []
-        left, self._groups = self._groups, []
-        while left:
-            groups, device = left, left[0].device
-            left = []
-            if len(groups) > 1:
-                left = [group for group in groups if group.device != device]
-                groups = [group for group in groups if group.device == device]
-            self._start(device, groups, failures)
-            for group in groups:
-                group.tensors = []
+        for first in self._groups:
+            if first.tensors is not None:
+                groups = [g for g in self._groups if g is first or g.device == first.device]
+                self._start(first.device, groups, failures)
+                for group in groups:
+                    group.tensors = None  # type: ignore[assignment]
         return failures
 
     def has_arrived(self) -> bool:
-        for _, snapshot in self._copies:  # noqa: SIM110  (compiled, this loop makes no call)
-            if not snapshot.has_arrived():
+        for group in self._groups:
+            if group.snapshot is not None and not group.snapshot.has_arrived():
                 return False
         return True
 
     def finish(self) -> int:
         """Fill in what has arrived. Gives the number of values that have not."""
         missing = 0
-        for groups, snapshot in self._copies:
-            if snapshot.has_arrived():
-                for group, numbers in zip(groups, snapshot.values(), strict=True):
-                    self._fill(group, numbers)
+        for group in self._groups:
+            if group.snapshot is None:
+                continue
+            if group.snapshot.has_arrived():
+                self._fill(group, group.snapshot.values(group.part))
             else:
-                missing += sum([len(group.places) for group in groups])
+                missing += len(group.places)
         return missing
+
+    def _group(self, device: Any, dtype: Any) -> Group:
+        for group in self._groups:
+            if group.dtype is dtype and group.device == device:
+                return group
+        group = Group(device, dtype)
+        self._groups.append(group)
+        return group
 
     def _start(self, device: Any, groups: list[Group], failures: list[Any]) -> None:
         try:
-            if is_behind(groups[0].tensors[0]):
-                snapshot = take(kind_of(device), device.index, [each.tensors for each in groups])
-                self._copies.append((groups, snapshot))
+            kind = kind_of(device)
+            if runs_behind(kind, groups[0].tensors[0]):
+                snapshot = take(kind, device.index, [each.tensors for each in groups])
+                for part, group in enumerate(groups):
+                    group.snapshot, group.part = snapshot, part
                 return
             for group in groups:
                 is_vector = group.indexes is not None

@@ -1,3 +1,4 @@
+# cython: boundscheck=False, wraparound=False
 """Copying one device's values to the host in stream order, and seeing that they have arrived.
 
 Only the thread that logs may call the driver: a query from another one can ruin a graph capture.
@@ -17,6 +18,11 @@ from typing import Any, Final
 from evbus._device.arena import FORMATS, Arena, Block
 from evbus._values.scalars import NotScalar
 
+try:
+    import cython
+except ModuleNotFoundError:
+    from evbus._core import no_cython as cython
+
 # What a slot holds beforehand. These differ, so the last copy and its echo are equal only once the
 # values are there.
 _NO_VALUE: Final = b"\xa5"
@@ -26,7 +32,7 @@ _ALIGN: Final = 8
 _MANY_IN_FLIGHT: Final = 64
 _MAX_LAYOUTS: Final = 256
 
-Layout = tuple[Any, ...]  # the dtype and the shape of each copy, one after another
+Layout = tuple[Any, ...]  # the dtype and the shape or length of each copy, one after another
 
 
 class Capturing(Exception):
@@ -46,20 +52,23 @@ class Slot:
         start = end = 0
         for dtype, shape in zip(layout[::2], layout[1::2], strict=True):
             code, start = FORMATS[str(dtype).removeprefix("torch.")], _aligned(end)
-            self._parts.append((code, start, shape.numel()))
-            end = start + shape.numel() * struct.calcsize(f"={code}")
+            count = shape if isinstance(shape, int) else shape.numel()
+            self._parts.append((code, start, count))
+            end = start + count * struct.calcsize(f"={code}")
         echo, size = _aligned(end), _aligned(end) + end - start
         self.block = pool.take_block(size)
         self._memory = pool.arena.memory[self.block.start : self.block.start + size]
-        self._last, self._echo = slice(start, end), slice(echo, size)
-        self._blank = _NO_VALUE * echo + _NO_ECHO * (end - start)
+        self._last, self._echo = start, echo  # where they begin
+        self._no_echo = _NO_ECHO * (end - start)
+        self._blank = _NO_VALUE * echo + self._no_echo
         self.views: list[Any] = []
         with sys.modules["torch"].inference_mode(False):
-            starts, whole = [*(part[1] for part in self._parts), echo], layout + layout[-2:]
-            for at, dtype, shape in zip(starts, whole[::2], whole[1::2], strict=True):
+            parts = [*self._parts, (code, echo, count)]
+            whole = (*layout, dtype, shape)
+            for (_, at, count), dtype, shape in zip(parts, whole[::2], whole[1::2], strict=True):
                 typed = pool.arena.tensors[dtype]
                 first = (self.block.start + at) // typed.element_size()
-                self.views.append(typed[first : first + shape.numel()].view(shape))
+                self.views.append(typed[first : first + count].view(shape))
 
     def clear(self) -> None:
         self._memory[:] = self._blank
@@ -67,24 +76,22 @@ class Slot:
     def read(self) -> bytes | None:
         """None until the values are there."""
         raw = self._memory.tobytes()
-        if raw[self._last] != raw[self._echo]:
+        if not raw.startswith(raw[self._echo :], self._last):
             return None
         # Earlier copies may have landed just after their bytes were read.
         return raw if len(self._parts) == 1 else self._memory.tobytes()
 
     def may_await_echo(self, raw: bytes) -> bool:
         """A value can look like an echo that is still to come."""
-        return raw[self._echo] == self._blank[self._echo]
+        return raw.endswith(self._no_echo)
 
-    def decode(self, raw: bytes) -> list[tuple[Any, ...]]:
-        decoded = []
-        for code, start, count in self._parts:
-            numbers = struct.unpack_from(f"={count}{code}", raw, start)
-            if code == FORMATS["bfloat16"]:
-                widened = struct.pack(f"={count}I", *[bits << 16 for bits in numbers])
-                numbers = struct.unpack(f"={count}f", widened)
-            decoded.append(numbers)
-        return decoded
+    def decode(self, raw: bytes, part: int) -> tuple[Any, ...]:
+        code, start, count = self._parts[part]
+        numbers = struct.unpack_from(f"={count}{code}", raw, start)
+        if code == FORMATS["bfloat16"]:
+            widened = struct.pack(f"={count}I", *[bits << 16 for bits in numbers])
+            numbers = struct.unpack(f"={count}f", widened)
+        return numbers
 
 
 class Pool:
@@ -94,6 +101,10 @@ class Pool:
         self.arena = Arena()
         self.dtypes = frozenset(self.arena.tensors)
         self._spare: dict[Layout, list[Slot]] = {}
+        # Looking these up for each copy would take as long as calling them.
+        torch = sys.modules["torch"]
+        self.stack, self.has_autocast = torch.stack, torch._C._is_any_autocast_enabled
+        self.has_gradients, self.set_gradients = torch.is_grad_enabled, torch._C._set_grad_enabled
 
     def take(self, layout: Layout) -> Slot:
         spare = self._spare.get(layout)
@@ -126,6 +137,8 @@ class Pool:
                 self.arena.give_back(spare.pop().block)
 
 
+@cython.no_gc
+@cython.cclass
 class Snapshot:
     """`has_arrived` and `values` read plain memory, and so are safe on any thread."""
 
@@ -140,9 +153,9 @@ class Snapshot:
                 self._raw = raw
         return self._raw is not None
 
-    def values(self) -> list[tuple[Any, ...]]:
-        """Once they have arrived: the numbers of each group."""
-        return self._slot.decode(self._raw)
+    def values(self, part: int) -> tuple[Any, ...]:
+        """Once they have arrived: the numbers of one group."""
+        return self._slot.decode(self._raw, part)
 
     def _release(self) -> None:
         slot = self._slot
@@ -175,30 +188,31 @@ def take(kind: str, number: int, groups: list[list[Any]]) -> Snapshot:
     _release_arrived()
 
     # Detaching each tensor would cost as much as all the rest.
-    switches = torch._C
-    had_gradients = switches.is_grad_enabled()
+    had_gradients = pool.has_gradients()
     try:
         if had_gradients:
-            switches._set_grad_enabled(False)
-        if not switches._is_any_autocast_enabled():
-            return _launch(torch, pool, groups)
-        with switches._DisableAutocast():  # which may cast what is stacked, or refuse it
-            return _launch(torch, pool, groups)
+            pool.set_gradients(False)
+        if not pool.has_autocast():
+            return _launch(pool, groups)
+        with torch._C._DisableAutocast():  # which may cast what is stacked, or refuse it
+            return _launch(pool, groups)
     finally:
         if had_gradients:
-            switches._set_grad_enabled(True)
+            pool.set_gradients(True)
 
 
-def _launch(torch: Any, pool: Pool, groups: list[list[Any]]) -> Snapshot:
+def _launch(pool: Pool, groups: list[list[Any]]) -> Snapshot:
     sources, layout = [], []
     for group in groups:
-        source = group[0].contiguous() if len(group) == 1 else torch.stack(group)
-        if source.dtype not in pool.dtypes:
+        source = group[0].contiguous() if len(group) == 1 else pool.stack(group)
+        dtype = source.dtype
+        if dtype not in pool.dtypes:
             source = _widened(source)
+            dtype = source.dtype
         sources.append(source)
-        layout.append(source.dtype)
-        layout.append(source.shape)
-    sources.append(sources[-1])
+        layout.append(dtype)
+        layout.append(source.shape if len(group) == 1 else len(group))
+    sources.append(source)  # again, as the echo
     slot = pool.take(tuple(layout))
     slot.clear()
     for index in range(len(sources)):

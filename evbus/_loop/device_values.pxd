@@ -1,19 +1,20 @@
 cimport cython
 from evbus._bus.compact cimport Logged
+from evbus._bus.dispatcher cimport Pending
 from evbus._device.reading cimport Reading
 from evbus._loop.state cimport RunState
-from evbus._values.scalars cimport Element, is_dtensor
+from evbus._values.scalars cimport Element, has_unread, is_dtensor
 
-@cython.final
-cdef class DeviceLog:
+cdef class DeviceLog(Pending):
     cdef RunState _state
     cdef Logged _event
-    cdef readonly Reading reading
+    cdef Reading _reading
     cdef dict _scales
     @cython.locals(place=Py_ssize_t, values=list, plain=object)
     cdef start(self, weight)
-    @cython.locals(values=list)
-    cpdef Logged resolve(self)
+    cpdef bint is_ready(self) except? -1
+    @cython.locals(values=list, event=Logged)
+    cpdef resolve(self)
     @cython.locals(end=Py_ssize_t, values=list)
     cdef Py_ssize_t _add_vector(self, vector, Py_ssize_t first) except? -1
 

@@ -8,14 +8,19 @@ import time
 from typing import Any, Final
 
 from evbus._bus.compact import Logged
-from evbus._bus.internal import Pending
+from evbus._bus.dispatcher import Pending
 from evbus._core import text
 from evbus._core.clock import Deadline
 from evbus._device import backends, dtensors, snapshots
 from evbus._device.reading import Reading
 from evbus._loop.state import RunState, Timeline
-from evbus._values import rules, scalars
-from evbus._values.scalars import Element, is_dtensor
+from evbus._values import rules
+from evbus._values.scalars import Element, NotScalar, check_size, has_unread, is_dtensor
+
+try:
+    import cython
+except ModuleNotFoundError:
+    from evbus._core import no_cython as cython
 
 _WAIT_S = 600.0  # for a wait with no limit; as long as NCCL waits by default
 _POLL_S: Final = 0.001
@@ -27,42 +32,50 @@ def publish(state: RunState, event: Logged, weight: Any) -> None:
     call = DeviceLog(state, event)
     if not state.dispatcher.is_stopped:  # as in a forked child, where the device cannot be used
         call.start(weight)
-    state.dispatcher.post(_Waiting(call), _LOAD + len(event.values))
+    state.dispatcher.post(call, _LOAD + len(event.values))
 
 
-class DeviceLog:
+@cython.no_gc
+@cython.cclass
+class DeviceLog(Pending):
     """A call that gets its values once the copies from the device have arrived."""
 
     def __init__(self, state: RunState, event: Logged) -> None:
         self._state = state
         self._event = event
-        self.reading = Reading(event.values)
+        self._reading = Reading(event.values)
         self._scales: dict[int, float] | None = None  # by place, for the parts of DTensors
 
     def start(self, weight: Any) -> None:
-        values, place, plain = self.reading.values, 0, float
+        values, place, plain = self._reading.values, 0, float
         while place < len(values):
             value = values[place]
             if isinstance(value, Element):
                 place = self._add_vector(value.vector, place)
                 continue
             if type(value) is not float:
-                if type(value) is plain or not is_dtensor(value):
-                    plain = type(value)  # so that the next of its type needs no check
-                    self.reading.add(value, place)
-                elif (local := self._local(value, [place])) is not None:
-                    self.reading.add(local, place)
+                try:
+                    if type(value) is plain or not is_dtensor(value):
+                        plain = type(value)  # so that the next of its type needs no check
+                        self._reading.add(value, place)
+                    else:
+                        self._add_dtensor(value, place)
+                except NotScalar as refusal:
+                    self._reject([place], refusal)
             place += 1
         if weight is not None:  # it goes after the values
             values.append(1.0)
-            self.reading.add(weight.tensor, place)
-        for places, error in self.reading.start():
+            self._reading.add(weight.tensor, place)
+        for places, error in self._reading.start():
             if not report(self._state, len(places), error):
                 self._reject(places, error)
 
-    def resolve(self) -> Logged:
-        event, values = self._event, self.reading.values
-        finish(self._state, self.reading)
+    def is_ready(self) -> bool:
+        return self._reading.has_arrived()
+
+    def resolve(self) -> object:
+        event, values = self._event, self._reading.values
+        finish(self._state, self._reading)
         if len(values) > len(event.columns):
             weight = values.pop()
             if weight is not None and 0 <= weight < math.inf:
@@ -75,21 +88,26 @@ class DeviceLog:
             for place, scale in self._scales.items():
                 if values[place] is not None:
                     values[place] *= scale
-        if scalars.has_unread(values):
+        if has_unread(values):
             kept = [place for place in range(len(values)) if values[place] is not None]
             event.columns = [event.columns[place] for place in kept]
             event.values = [values[place] for place in kept]
         return event
 
+    def _add_dtensor(self, dtensor: Any, place: int) -> None:
+        check_size(dtensor, dtensor.numel())
+        if (local := self._local(dtensor, [place])) is not None:
+            self._reading.add(local, place)
+
     def _add_vector(self, vector: Any, first: int) -> int:
         """Gives the place after its last element."""
-        values, end = self.reading.values, first
+        values, end = self._reading.values, first
         while end < len(values) and type(values[end]) is Element and values[end].vector is vector:
             end += 1
         places, indexes = list(range(first, end)), [each.index for each in values[first:end]]
         local = self._local(vector, places) if is_dtensor(vector) else vector
         if local is not None:
-            self.reading.add_vector(local, places, indexes)
+            self._reading.add_vector(local, places, indexes)
         return end
 
     def _local(self, dtensor: Any, places: list[int]) -> Any:
@@ -118,22 +136,9 @@ class DeviceLog:
         columns = self._event.columns
         name = "n" if places[0] == len(columns) else columns[places[0]].series.name
         for place in places:
-            self.reading.values[place] = None
+            self._reading.values[place] = None
             if place == len(columns) or columns[place].rule.is_logged:
                 self._state.names.reject(name, error)
-
-
-class _Waiting(Pending):
-    """A compiled class cannot be a `Pending` itself."""
-
-    def __init__(self, call: DeviceLog) -> None:
-        self._call = call
-
-    def is_ready(self) -> bool:
-        return self._call.reading.has_arrived()
-
-    def resolve(self) -> Logged:
-        return self._call.resolve()
 
 
 def report(state: RunState, count: int, error: Exception) -> bool:

@@ -26,6 +26,7 @@ cdef class Scope:
     cdef public Loop open_pass, training
     cdef place(self, Logged event, long long step)
     cpdef end_pass(self)
+    cpdef look_for_device(self)
 
 cdef class Loop(Scope):
     cdef readonly LoopInfo info
@@ -38,6 +39,7 @@ cdef class Loop(Scope):
     cdef list _held
     @cython.locals(behind=cython.longlong, stride=cython.longlong)
     cdef place(self, Logged event, long long step)
+    cpdef look_for_device(self)
     cpdef look_at_gradients(self)
     @cython.locals(size=cython.longlong)
     cpdef double size_of(self, batch) except? -1

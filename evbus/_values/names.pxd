@@ -11,7 +11,7 @@ cdef class KeySet:
     cdef readonly list keys, columns
     cdef readonly Rule rule
     cdef readonly bint has_rates
-    @cython.locals(index=Py_ssize_t, numbers=list, keys=list)
+    @cython.locals(index=Py_ssize_t, unread=object, numbers=list, keys=list)
     cpdef list read(self, dict values)
 
 cdef bint _is_same(key, known) except? -1

@@ -122,12 +122,16 @@ class KeySet:
         numbers: list[Any] = [None] * len(self.columns)
         untrack(numbers)  # thousands of these wait in the queue, and floats form no cycle
         keys, index = self.keys, 0
+        unread: object = float  # once a tensor is left for later, so are the next of its type
         for key, value in values.items():
             if index == len(keys) or (key is not keys[index] and not _is_same(key, keys[index])):
                 return None
-            number = value if type(value) is float else captured(value)
-            if number is None:
-                return None
+            number = value
+            if type(value) is not float and type(value) is not unread:
+                number = captured(value)
+                if number is None:
+                    return None
+                unread = type(number)
             if self.has_rates:
                 numbers[2 * index] = numbers[2 * index + 1] = number
             else:

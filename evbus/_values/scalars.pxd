@@ -12,6 +12,7 @@ cpdef captured(value)
 cpdef bint has_unread(list values) except? -1
 cpdef bint is_dtensor(value) except? -1
 cpdef bint is_behind(tensor) except? -1
+cpdef bint runs_behind(str kind, tensor) except? -1
 cpdef str kind_of(device)
 cdef _reader(kind)
-cdef _from_tensor(tensor)
+cdef _listed(tensor)

@@ -123,12 +123,18 @@ def scalar(value: Any) -> float:
 
 
 def captured(value: Any) -> Any:
-    """One number as a float, or as a tensor that is not to be read yet. Else None."""
+    """A float, or a tensor that is not to be read yet. Else None.
+
+    It is for a name whose last value was one number, so it does not ask a tensor's size first.
+    """
     read = _reader(type(value))
     if read is None or read is _refuse:
         return None
+    if read is _read_tensor and not value.is_cpu:
+        return value
     try:
-        return _from_tensor(value) if read is _read_tensor else read(value)
+        number = _listed(value) if read is _read_tensor else None
+        return number if type(number) is float else read(value)
     except Exception:
         return None
 
@@ -172,8 +178,13 @@ def is_dtensor(value: object) -> bool:
 
 
 def is_behind(tensor: Any) -> bool:
-    """Whether its device may not have computed it yet. A fake tensor only names a device."""
-    return kind_of(tensor.device) in ASYNCHRONOUS and not hasattr(tensor, "fake_mode")
+    """Whether its device may not have computed it yet."""
+    return runs_behind(kind_of(tensor.device), tensor)
+
+
+def runs_behind(kind: str, tensor: Any) -> bool:
+    """A fake tensor only names a device."""
+    return kind in ASYNCHRONOUS and not hasattr(tensor, "fake_mode")
 
 
 def kind_of(device: Any) -> str:
@@ -223,21 +234,23 @@ def _choose_reader(kind: type) -> Callable[[Any], Any] | None:
 
 
 def _read_tensor(tensor: Any) -> Any:
-    return _from_tensor(tensor)  # which is no Python object once it is compiled
-
-
-def _from_tensor(tensor: Any) -> Any:
     """A float, or the tensor itself if reading it would wait, or give only this rank's part."""
     if not tensor.ndim:
         if not tensor.is_cpu:
             return tensor
-        try:
-            return float(tensor.tolist())  # `item()` would give up the GIL
-        except (RuntimeError, TypeError):  # a subclass, or a complex number
-            pass
+        number = _listed(tensor)
+        if isinstance(number, (float, int)):
+            return float(number)
     if (not tensor.is_cpu or is_dtensor(tensor)) and tensor.numel() == 1:
         return tensor
     return _read_now(tensor)
+
+
+def _listed(tensor: Any) -> Any:
+    try:
+        return tensor.tolist()  # `item()` would give up the GIL
+    except (RuntimeError, TypeError):  # some subclasses refuse
+        return None
 
 
 def _read_now(tensor: Any) -> float:
@@ -250,12 +263,16 @@ def _read_array(array: Any) -> float:
     return _only_element(array, math.prod(array.shape))
 
 
-def _only_element(array: Any, size: int) -> float:
+def check_size(array: Any, size: int) -> None:
     if size != 1:
         raise NotScalar(
             f"it has shape {tuple(array.shape)}, not one element; reduce it first, as with .mean(),"
             " or wrap it in evbus.Vector, evbus.Histogram, evbus.Image or evbus.Audio"
         )
+
+
+def _only_element(array: Any, size: int) -> float:
+    check_size(array, size)
     element = array.item()
     if not isinstance(element, numbers.Real):
         raise NotScalar(f"its dtype {array.dtype} is not real; log a real number")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple
 
 from evbus._bus.compact import Measured
-from evbus._bus.internal import Pending
+from evbus._bus.dispatcher import Pending
 from evbus._core import text
 from evbus._device.reading import Reading
 from evbus._loop import device_values
