@@ -87,7 +87,19 @@ open("store.mark", "w").close()
 time.sleep(600)
 """
 
-TORCHRUN = "from torch.distributed.run import main; main()"
+# Once its ranks have ended, a node's launcher may complain that another node's store went first.
+TORCHRUN = """
+import os
+from torch.distributed.elastic.agent.server.api import SimpleElasticAgent as Agent
+from torch.distributed.run import main
+
+def part_quietly(agent, part=Agent._exit_barrier):
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    part(agent)
+
+Agent._exit_barrier = part_quietly
+main()
+"""
 
 
 def free_port():
