@@ -1,13 +1,12 @@
 cimport cython
 from evbus._values.points cimport Column, Point, Series, combined, new_point
-from evbus._values.rows cimport StepRow
+from evbus._values.rows cimport Block, StepRow
 from evbus._values.rules cimport Rule
 
 @cython.final
 cdef class Across:
     cdef Column _column
     cdef Rule _rule
-    cdef str _how
     cdef bint _is_norm
     cdef Py_ssize_t _count
     cdef double _first, _total, _weights, _longest
@@ -17,7 +16,7 @@ cdef class Across:
     @cython.locals(amount=double)
     cdef double _amount(self, double value, double weight) noexcept
 
-@cython.locals(found=dict, columns=list, placed=list[Across], place=Py_ssize_t)
+@cython.locals(found=dict, columns=list, placed=list[Across], place=Py_ssize_t, block=Block)
 cpdef dict combine_rows(list[StepRow] rows)
 @cython.locals(across=Across)
 cdef Across _add(dict found, Column column, double value, double weight)

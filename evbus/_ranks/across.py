@@ -1,3 +1,4 @@
+# cython: boundscheck=False, wraparound=False, initializedcheck=False
 """Combining the ranks' values of one name, by its `across` rule."""
 
 from __future__ import annotations
@@ -20,7 +21,6 @@ class Across:
     def __init__(self, column: Column, value: float, weight: float) -> None:
         self._column, self._rule = column, column.rule
         self._is_norm = column.rule.across == "norm"
-        self._how = "sum" if self._is_norm else column.rule.across
         self._first, self._count = value, 1
         self._total = self._amount(value, weight)
         self._weights = weight if column.rule.is_logged else 1.0
@@ -29,7 +29,7 @@ class Across:
     def add(self, value: float, weight: float) -> None:
         share = weight if self._rule.is_logged else 1.0
         amount = self._amount(value, weight)
-        self._total = combined(self._how, self._total, self._weights, amount, share)
+        self._total = combined(self._rule.across_reducer, self._total, self._weights, amount, share)
         self._weights += share
         self._longest = max(self._longest, weight)
         self._count += 1
@@ -55,8 +55,9 @@ def combine_rows(rows: list[StepRow]) -> dict[Series, Across]:
     placed: list[Across] = []  # for each of those, as most ranks' rows have the same
     for row in rows:
         if row.columns is columns:
+            block, start = row.block, row.start
             for place in range(row.size):
-                placed[place].add(row.value(place), row.weight(place))
+                placed[place].add(block.values[start + place], block.weights[start + place])
             continue
         columns, placed = row.columns, []
         for place in range(row.size):

@@ -6,7 +6,7 @@ import contextlib
 import json
 import time
 from collections import deque
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Final
 
@@ -53,16 +53,17 @@ class Collector(Link):
     def __init__(self, run: RunId) -> None:
         super().__init__(run)
         self.peers: list[Peer] = []
-        self._inbox: deque[tuple[int, Letter]] = deque()
+        self._inbox: deque[Letter] = deque()
         self.is_cut_short = False  # this rank has failed, or was interrupted
-        self._held: list[tuple[int, Letter]] = []
-        self._received_bytes = 0
+        self._held: list[Letter] = []
+        self._received_bytes = self._share = 0
         self._to_unclaim = [0]
         self._state = "open"
         self._asked: deque[str] = deque()  # the questions whose outcomes are in the store
 
     def start(self, job: Job) -> None:
         self.peers = [Peer(rank) for rank in range(1, job.world)]
+        self._share = max(_INBOX_BYTES // max(len(self.peers), 1), _LEAST_SHARE_BYTES)
         super().start(job)
 
     @property
@@ -78,13 +79,15 @@ class Collector(Link):
                     samples.append(wire.decode_system(peer.system))
         return samples
 
-    def letters(self, held: Container[int] = ()) -> list[tuple[int, Letter]]:
-        """Those that have come, each with its rank. A `held` rank's stay, and its inbox fills."""
+    def letters(self, held: Collection[int] = ()) -> list[Letter]:
+        """Those that have come. A `held` rank's stay, and its inbox fills."""
         letters = self._held + [self._inbox.popleft() for _ in range(len(self._inbox))]
-        self._held = [each for each in letters if each[0] in held]
-        letters = [each for each in letters if each[0] not in held]
-        for rank, letter in letters:
-            self.peers[rank - 1].taken_bytes += len(letter.body)
+        self._held = []
+        if held:
+            self._held = [letter for letter in letters if letter.rank in held]
+            letters = [letter for letter in letters if letter.rank not in held]
+        for letter in letters:
+            self.peers[letter.rank - 1].taken_bytes += len(letter.body)
         return letters
 
     def agree(
@@ -203,12 +206,12 @@ class Collector(Link):
             return
         if beat != peer.beat:
             peer.heard = now
-        share = max(_INBOX_BYTES // len(self.peers), _LEAST_SHARE_BYTES)
-        if letters and (peer.received_bytes - peer.taken_bytes < share or has_left):
+        if letters and (peer.received_bytes - peer.taken_bytes < self._share or has_left):
             letter = letters[0]
-            self._received_bytes += len(letter.body)
-            peer.received_bytes += len(letter.body)
-            self._inbox.append((peer.rank, letter))
+            letter.rank, size = peer.rank, len(letter.body)
+            self._received_bytes += size
+            peer.received_bytes += size
+            self._inbox.append(letter)
             peer.ack, peer.place, peer.moved = letter.number, letter.place, now
             peer.has_ended = letter.status is not None
         peer.asks, peer.beat, peer.has_left = asks, beat, has_left

@@ -175,7 +175,7 @@ class Follower(Member):
 
     def _post(self) -> None:
         place = self._place()
-        if self._rows or self._notes or place != self._sent_place:
+        if self._rows or self._notes or place.fields() != self._sent_place.fields():
             self._seal(place)
 
     def _seal(self, place: Place, status: str | None = None) -> None:

@@ -29,10 +29,11 @@ from evbus._subscribers.events import MergedRows, RankRows, RowsGoOn
 from evbus._subscribers.position import Position
 from evbus._values.names import ETA, Names
 from evbus._values.points import Point, Series
-from evbus._values.rows import RowWriter, StepRow, count_points
+from evbus._values.rows import RowWriter, StepRow, count_points, last_step
 from evbus._values.scalars import NotScalar
 
 _ABOUT_OTHERS: Final = ("rank_lost", "rank_back", "straggler")
+_LETTERS_AT_ONCE: Final = 32  # so that their rows are still in the cache for each subscriber
 
 
 class Leader(Member):
@@ -170,32 +171,35 @@ class Leader(Member):
             self._emit(RankRows(batches, 1 + len(self.link.peers)))
         now = self._now()
         for rank, rows in batches:
-            self._pace.take(rank, max([row.step for row in rows]), count_points(rows), now)
+            self._pace.take(rank, last_step(rows), count_points(rows), now)
             self.lost += self._merger.add(rank, rows, now)
 
-    def _read_letters(self, held: Container[int] = ()) -> None:
+    def _read_letters(self, held: Collection[int] = ()) -> None:
         letters = self.link.letters(held)
-        self._add([(rank, self._rows_of(rank, letter)) for rank, letter in letters])
-        for rank, letter in letters:
-            self._roster.take(rank, letter)
+        for at in range(0, len(letters), _LETTERS_AT_ONCE):
+            some = letters[at : at + _LETTERS_AT_ONCE]
+            self._add([(letter.rank, self._rows_of(letter)) for letter in some])
+        for letter in letters:
+            self._roster.take(letter)
             if letter.cause:
                 self._causes.append(letter.cause)
             for kind, step, text in letter.notes:
                 if kind:
-                    alert = Alert(kind=kind, step=step, text=f"rank {rank}: {text}")
+                    alert = Alert(kind=kind, step=step, text=f"rank {letter.rank}: {text}")
                     if self._limit.admits(alert):
                         Alone.alert(self, alert)
-                elif labelled := self._traces.label(rank, text):
+                elif labelled := self._traces.label(letter.rank, text):
                     Alone.error(self, step, labelled)
 
     def _count_held_alerts(self, *, is_last: bool) -> None:
         for alert in self._limit.counts(is_last=is_last):
             Alone.alert(self, alert)
 
-    def _rows_of(self, rank: int, letter: Letter) -> list[StepRow]:
+    def _rows_of(self, letter: Letter) -> list[StepRow]:
+        series = self._series[letter.rank]
         if letter.names:
-            self._series[rank] += map(self._admit, letter.names)
-        return wire.unpack_rows(letter.body, self._series[rank], self._writer)
+            series += map(self._admit, letter.names)
+        return wire.unpack_rows(letter.body, series, self._writer)
 
     def _admit(self, name: str) -> Series | None:
         try:

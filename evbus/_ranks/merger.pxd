@@ -1,7 +1,7 @@
 cimport cython
 from evbus._ranks.across cimport combine_rows
 from evbus._values.points cimport Column
-from evbus._values.rows cimport StepRow, count_points, row_of
+from evbus._values.rows cimport ByRank, StepRow, row_of
 
 @cython.final
 cdef class Waiting:
@@ -12,7 +12,7 @@ cdef class Waiting:
 
 @cython.final
 cdef class Moment:
-    cdef readonly dict[object, StepRow] by_rank
+    cdef readonly ByRank by_rank
     cdef readonly dict[object, Waiting] waiting
     @cython.locals(earlier=StepRow, column=Column, waiting=Waiting)
     cpdef add(self, int rank, StepRow row, double now)

@@ -11,7 +11,7 @@ from typing import Final, NamedTuple
 from evbus._ranks.across import combine_rows
 from evbus._ranks.wire import NEVER
 from evbus._values.points import Column, Point, Series
-from evbus._values.rows import KINDS, StepRow, count_points, row_of
+from evbus._values.rows import KINDS, ByRank, StepRow, row_of
 
 # With the way through the store, a point is on disk within five seconds.
 PATIENCE_S: Final = 3.0
@@ -46,7 +46,7 @@ class Moment:
     """All ranks' points of one step."""
 
     def __init__(self) -> None:
-        self.by_rank: dict[int, StepRow] = {}
+        self.by_rank = ByRank()
         self.waiting: dict[str, Waiting] = {}  # by kind
 
     def add(self, rank: int, row: StepRow, now: float) -> None:
@@ -64,7 +64,7 @@ class Moment:
         if earlier is not None:
             points = {point.series: point for point in earlier.points + row.points}
             row = row_of(row.step, row.time, list(points.values()))
-        self.by_rank[rank] = row
+        self.by_rank.put(rank, row)
 
     def logged_by_all(self, names: list[Series], ranks: list[int]) -> list[Series]:
         columns: list[Column] = []
@@ -80,7 +80,7 @@ class Moment:
 
     def merged(self, names: list[Series]) -> list[Point]:
         """In the order of the run's names, whichever rank's points came first."""
-        found = combine_rows([self.by_rank[rank] for rank in sorted(self.by_rank)])
+        found = combine_rows(self.by_rank.rows())
         return [found[series].point() for series in sorted(names, key=_INDEX)]
 
 
@@ -183,7 +183,7 @@ class Merger:
 
     def _keep(self, step: int) -> None:
         moment = self._waiting.pop(step)
-        size = count_points(list(moment.by_rank.values()))
+        size = moment.by_rank.load()
         self._kept[step] = moment, size
         self._kept_points += size
 

@@ -25,10 +25,10 @@ class Roster:
         self._places: dict[int, Place] = defaultdict(Place)
         self._named: set[int] = set()  # as lost
 
-    def take(self, rank: int, letter: Letter) -> None:
-        self._places[rank] = letter.place
+    def take(self, letter: Letter) -> None:
+        self._places[letter.rank] = letter.place
         if letter.status is not None:
-            self.statuses[rank] = letter.status
+            self.statuses[letter.rank] = letter.status
 
     def furthest(self) -> int:
         return max((place.reached for place in self._places.values()), default=-1)

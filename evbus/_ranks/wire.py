@@ -1,4 +1,4 @@
-# cython: boundscheck=False, wraparound=False
+# cython: boundscheck=False, wraparound=False, initializedcheck=False
 """What ranks send each other. The store takes any client, so nothing here is pickled or trusted."""
 
 from __future__ import annotations
@@ -16,6 +16,11 @@ from evbus._core.checks import MAX_STEP
 from evbus._values import rules
 from evbus._values.points import Column, Series
 from evbus._values.rows import KINDS, RowWriter, StepRow
+
+try:
+    import cython
+except ModuleNotFoundError:
+    from evbus._core import no_cython as cython
 
 # Steps can be set back. So between ranks a step is a *moment*: above its own bits it has the
 # number of times that has happened, and moments only grow.
@@ -37,34 +42,58 @@ _LATEST_TIME: Final = 2.0**33  # in the year 2242
 # Each head ends with the sizes of what follows it. Whatever is seldom there is JSON.
 _MAILBOX: Final = struct.Struct("=q?III")  # beat, has_left, the whole, asks, system
 _LETTER: Final = struct.Struct("=qqq?II")  # number, reached, done, in_step, the rest, body
+_LETTER_BYTES: Final = _LETTER.size
 _REPLY: Final = struct.Struct("=qq")  # beat, ack
-_NO_REST: Final[list[Any]] = [[], [], [], None, None]  # passes, names, notes, status, cause
+_NO_REST: Final[list[Any]] = [(), (), (), None, None]  # passes, names, notes, status, cause
 
 
-class Place(NamedTuple):
+@cython.no_gc
+@cython.cclass
+class Place:
     """How far a rank has come, in moments."""
 
-    reached: int = -1
-    done: int = -1  # its training rows are out up to here
-    in_step: bool = False
-    passes: Sequence[int] = ()  # where those under way began
+    def __init__(
+        self, reached: int = -1, done: int = -1, in_step: bool = False, passes: Sequence[int] = ()
+    ) -> None:
+        self.reached = reached
+        self.done = done  # its training rows are out up to here
+        self.in_step = in_step
+        self.passes = tuple(passes)  # where those under way began
+
+    def fields(self) -> tuple[int, int, bool, tuple[int, ...]]:
+        return self.reached, self.done, self.in_step, self.passes
 
 
-class Letter(NamedTuple):
-    number: int  # from 1
-    place: Place  # after these points
-    names: list[str]  # those that are new; a point's name is its index among all of them
-    notes: list[tuple[str, int, str]]  # kind, step, text
-    status: str | None  # in the last one
-    body: bytes
-    cause: Cause | None = None  # of that status
+@cython.no_gc
+@cython.cclass
+class Letter:
+    """Rank 0 holds thousands for a second each, which the garbage collector must not count."""
+
+    def __init__(
+        self,
+        number: int,
+        place: Place,
+        names: Sequence[str],
+        notes: Sequence[tuple[str, int, str]],
+        status: str | None,
+        body: bytes,
+        cause: Cause | None = None,
+    ) -> None:
+        self.number = number  # from 1
+        self.place = place  # after these points
+        self.names = tuple(names)  # the new ones; a point's name is its index among all of them
+        self.notes = tuple(notes)  # kind, step, text
+        self.status = status  # in the last one
+        self.body = body
+        self.cause = cause  # of that status
+        self.rank = 0  # of its sender, once rank 0 has it
 
 
 class Mailbox(NamedTuple):
     """A rank's key in the store. It is overwritten, so it repeats what is not acknowledged."""
 
     beat: int
-    letters: list[Letter]
+    letters: list[Letter]  # once decoded, those that are not acknowledged are joined into one
     asks: dict[str, Totals]  # for `result()`
     has_left: bool
     system: bytes = b""  # its newest sample: a state, so it is no news
@@ -104,15 +133,16 @@ def unpack_rows(body: bytes, names: list[Series | None], writer: RowWriter) -> l
 def _rows_in(whole: Any, real: Any, names: list[Series | None], writer: RowWriter) -> list[StepRow]:
     rows: list[StepRow] = []
     columns: list[Column | None] = []
-    at, end = 0, len(whole)
+    at, end, labelled_at = 0, len(whole), 0
     while at + _ROW_WORDS <= end:
         moment, time, kind = whole[at], real[at + 1], whole[at + 2]
         size, labels = whole[at + 3], whole[at + 4]
         at += _ROW_WORDS
         if not (0 <= labels <= size <= end and at + labels + 2 * size <= end):
             break
-        if labels:
+        if labels and not (labels == len(columns) and _repeat(whole, labelled_at, at, labels)):
             columns = [_column(whole[at + place], names) for place in range(labels)]
+            labelled_at = at
         start = at + labels
         at = start + 2 * size
         is_sound = moment >= 0 and 0 <= time < _LATEST_TIME and 0 <= kind < len(KINDS)
@@ -126,6 +156,14 @@ def _rows_in(whole: Any, real: Any, names: list[Series | None], writer: RowWrite
             if row is not None:
                 rows.append(row)
     return rows
+
+
+def _repeat(whole: Any, first: int, second: int, size: int) -> bool:
+    """Each letter labels its first row, so joined ones have the same labels again and again."""
+    for place in range(size):  # noqa: SIM110  (compiled, this loop makes no call)
+        if whole[first + place] != whole[second + place]:
+            return False
+    return True
 
 
 def _column(label: int, names: list[Series | None]) -> Column | None:
@@ -143,9 +181,10 @@ def in_steps(row: StepRow) -> StepRow:
 def encode_mailbox(mailbox: Mailbox) -> bytes:
     asks = json.dumps(mailbox.asks).encode() if mailbox.asks else b""
     parts = [asks, mailbox.system]
-    for number, place, names, notes, status, body, cause in mailbox.letters:
-        reached, done, in_step, passes = place
-        given = [list(passes), names, notes, status, cause]
+    for letter in mailbox.letters:
+        number, body = letter.number, letter.body
+        reached, done, in_step, passes = letter.place.fields()
+        given = [passes, letter.names, letter.notes, letter.status, letter.cause]
         rest = b"" if given == _NO_REST else json.dumps(given).encode()
         parts += [_LETTER.pack(number, reached, done, in_step, len(rest), len(body)), rest, body]
     sizes = sum(map(len, parts)), len(asks), len(mailbox.system)
@@ -153,36 +192,43 @@ def encode_mailbox(mailbox: Mailbox) -> bytes:
 
 
 def decode_mailbox(data: bytes, ack: int = 0) -> Mailbox:
-    """The letters that follow `ack` come as one. Raises for what `encode_mailbox` did not make."""
+    """Raises for what `encode_mailbox` did not make."""
     at = _MAILBOX.size
     if len(data) < at:
         raise ValueError("a mailbox is cut short")
     beat, has_left, size, asks_size, system_size = _MAILBOX.unpack_from(data)
-    if len(data) != at + size:
+    if len(data) != at + size or asks_size + system_size > size:
         raise ValueError("a mailbox is cut short")
     asks = json.loads(data[at : at + asks_size]) if asks_size else {}
     for question in asks:
         asks[question] = _totals(asks[question])
     at += asks_size + system_size
-    system, letters = data[at - system_size : at], []
+    letter = _joined_letters(data, at, ack)
+    letters = [] if letter is None else [letter]
+    return Mailbox(beat, letters, asks, has_left, data[at - system_size : at])
+
+
+def _joined_letters(data: bytes, at: int, ack: int) -> Letter | None:
+    """The letters that follow `ack`, as one."""
     names, notes, bodies = [], [], []
     while at < len(data):
         head = _LETTER.unpack_from(data, at)
-        rest_at = at + _LETTER.size
-        body_at = rest_at + head[4]
-        at = body_at + head[5]
-        if at > len(data) or (at - body_at) % 8:
+        rest_size, body_size = head[4], head[5]
+        body_at = at + _LETTER_BYTES + rest_size
+        at = body_at + body_size
+        if at > len(data) or body_size % 8:
             raise ValueError("a letter is cut short")
         if head[0] == ack + 1:
-            ack, last = head[0], head
-            rest = _rest(data[rest_at:body_at]) if body_at > rest_at else _NO_REST
-            names += rest[1]
-            notes += rest[2]
+            ack, last, rest = head[0], head, _NO_REST
+            if rest_size:
+                rest = _rest(data[body_at - rest_size : body_at])
+                names += rest[1]
+                notes += rest[2]
             bodies.append(data[body_at:at])
-    if bodies:
-        place = Place(last[1], last[2], last[3], rest[0])
-        letters.append(Letter(ack, place, names, notes, rest[3], b"".join(bodies), rest[4]))
-    return Mailbox(beat, letters, asks, has_left, system)
+    if not bodies:
+        return None
+    place = Place(last[1], last[2], last[3], rest[0])
+    return Letter(ack, place, names, notes, rest[3], b"".join(bodies), rest[4])
 
 
 def decode_system(data: bytes) -> dict[str, float]:

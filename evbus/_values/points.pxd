@@ -1,6 +1,8 @@
 cimport cython
 from evbus._values.rules cimport Rule
 
+cdef int _MEAN, _SUM, _MIN, _MAX, _FIRST
+
 cdef class Column
 
 @cython.final
@@ -28,7 +30,7 @@ cdef class Point:
 @cython.locals(point=Point)
 cpdef Point new_point(Series series, Rule rule, double value, double weight, long long step=*)
 cpdef bint is_finite(double value) noexcept
-cpdef double combined(str how, double a, double a_weight, double b, double b_weight) except? -1
+cpdef double combined(int how, double a, double a_weight, double b, double b_weight) except? -1
 cpdef Point merged(Point earlier, Point later)
 @cython.locals(point=Point, first=double, excess=double)
 cpdef Point reduced(list[Point] points)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Final
 
-from evbus._values.rules import Rule
+from evbus._values.rules import ACROSS, Rule
 
 try:
     import cython
@@ -13,6 +13,12 @@ except ModuleNotFoundError:
 
 EVALUATION_PREFIXES: Final = ("val/", "test/", "eval/")
 RESERVED_KEYS: Final = frozenset({"_step", "_time", "_attempt", "_ranks"})  # by metrics.jsonl
+
+_MEAN: Final = ACROSS.index("mean")
+_SUM: Final = ACROSS.index("sum")
+_MIN: Final = ACROSS.index("min")
+_MAX: Final = ACROSS.index("max")
+_FIRST: Final = ACROSS.index("first")
 
 
 class Series:
@@ -75,26 +81,26 @@ def is_finite(value: float) -> bool:
     return value - value == 0.0
 
 
-def combined(how: str, a: float, a_weight: float, b: float, b_weight: float) -> float:
-    """Two values as one, where `b` is the later. NaN wins a minimum and a maximum."""
-    if how == "mean":
+def combined(how: int, a: float, a_weight: float, b: float, b_weight: float) -> float:
+    """Two values as one, by a rule's reducer. `b` is the later, and NaN wins a min or a max."""
+    if how == _MEAN:
         if a_weight == 0.0 or b_weight == 0.0:  # the NaN mean of an empty batch changes nothing
             return a if a_weight else b
         weight = a_weight + b_weight
         mean = a + (b - a) * b_weight / weight  # which keeps a constant value exact
         return mean if is_finite(mean) else a * (a_weight / weight) + b * (b_weight / weight)
-    if how == "sum":
+    if how == _SUM:
         return a + b
-    if how == "min":
+    if how == _MIN:
         return a if a < b or a != a else b
-    if how == "max":
+    if how == _MAX:
         return a if a > b or a != a else b
-    return a if how == "first" else b
+    return a if how == _FIRST else b
 
 
 def merged(earlier: Point, later: Point) -> Point:
     """Two points of a name as one. Weights add up, so the result can be merged again."""
-    value = combined(later.rule.reduce, earlier.value, earlier.weight, later.value, later.weight)
+    value = combined(later.rule.reducer, earlier.value, earlier.weight, later.value, later.weight)
     return new_point(later.series, later.rule, value, earlier.weight + later.weight, later.step)
 
 

@@ -42,3 +42,17 @@ cdef class RowWriter:
 cpdef StepRow row_of(long long step, double time, list[Point] points, str kind=*)
 @cython.locals(count=Py_ssize_t)
 cpdef Py_ssize_t count_points(list[StepRow] rows) except? -1
+@cython.locals(last=cython.longlong)
+cpdef long long last_step(list[StepRow] rows) except? -1
+
+@cython.final
+cdef class ByRank:
+    cdef list[StepRow] _rows
+    cdef readonly Py_ssize_t count, points
+    cdef StepRow get(self, Py_ssize_t rank)
+    @cython.locals(earlier=StepRow)
+    cdef put(self, Py_ssize_t rank, StepRow row)
+    cdef list rows(self)
+    cpdef list ranks(self)
+    cpdef bint has_all(self, list ranks) except? -1
+    cpdef Py_ssize_t load(self) noexcept

@@ -158,3 +158,50 @@ def count_points(rows: list[StepRow]) -> int:
     for row in rows:
         count += row.size
     return count
+
+
+def last_step(rows: list[StepRow]) -> int:
+    last = -1
+    for row in rows:
+        last = max(last, row.step)
+    return last
+
+
+class ByRank:
+    """The ranks' rows of one step. For a thousand ranks, a dict costs much more."""
+
+    def __init__(self) -> None:
+        self._rows: list[StepRow] = []  # None for a rank that has none
+        self.count = self.points = 0
+
+    def get(self, rank: int) -> StepRow | None:
+        return self._rows[rank] if rank < len(self._rows) else None
+
+    def put(self, rank: int, row: StepRow) -> None:
+        while rank >= len(self._rows):
+            self._rows.append(None)  # type: ignore[arg-type]
+        earlier = self._rows[rank]
+        self._rows[rank] = row
+        self.count += earlier is None
+        self.points += row.size - (0 if earlier is None else earlier.size)
+
+    def rows(self) -> list[StepRow]:
+        """In the order of their ranks."""
+        if self.count == len(self._rows):
+            return self._rows
+        return [row for row in self._rows if row is not None]
+
+    def ranks(self) -> list[int]:
+        return [rank for rank in range(len(self._rows)) if self._rows[rank] is not None]
+
+    def has_all(self, ranks: list[int]) -> bool:
+        """Of these ranks, which are in order."""
+        if self.count < len(ranks):
+            return False
+        if self.count == len(self._rows):
+            return not ranks or ranks[len(ranks) - 1] < self.count
+        return None not in [self.get(rank) for rank in ranks]
+
+    def load(self) -> int:
+        """Its memory, in points. A rank with no row takes some too."""
+        return self.points + (len(self._rows) - self.count) // 2

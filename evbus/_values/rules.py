@@ -24,6 +24,9 @@ class Rule:
         self.role = role
         self.is_evaluation = is_evaluation  # the value is from a pass, or for another split
         self.code = code  # its index in ALL, by which ranks name it to each other
+        # As indexes in ACROSS, which compiled code compares far more cheaply than strings.
+        self.reducer = ACROSS.index(reduce)
+        self.across_reducer = ACROSS.index("sum" if across == "norm" else across)
         self.is_logged = role == "logged"
         self.is_rate = role == "rate"
         self.is_mean = reduce == "mean"

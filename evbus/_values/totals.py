@@ -42,7 +42,7 @@ class Totals:
             total.value = value
             total.weight = weight
         elif column.rule.is_logged:
-            total.value = combined(column.rule.reduce, total.value, total.weight, value, weight)
+            total.value = combined(column.rule.reducer, total.value, total.weight, value, weight)
             total.weight += weight
         else:
             total.value += value

@@ -189,15 +189,19 @@ def test_what_is_sent_is_what_arrives(seed):
     data = wire.encode_mailbox(mailbox)
     for ack in range(len(mailbox.letters) + 1):
         news = mailbox.letters[ack:]
+        names = [name for each in news for name in each.names]
+        notes = [note for each in news for note in each.notes]
+        body = b"".join(each.body for each in news)
         wanted = [
-            last._replace(
-                names=[name for each in news for name in each.names],
-                notes=[note for each in news for note in each.notes],
-                body=b"".join(each.body for each in news),
-            )
+            (last.number, last.place.fields(), names, notes, last.status, body)
             for last in news[-1:]
         ]
-        assert wire.decode_mailbox(data, ack) == mailbox._replace(letters=wanted)
+        found = wire.decode_mailbox(data, ack)
+        assert found._replace(letters=[]) == mailbox._replace(letters=[])
+        assert wanted == [
+            (each.number, each.place.fields(), [*each.names], [*each.notes], each.status, each.body)
+            for each in found.letters
+        ]
     replies = wire.encode_replies(seed, [2, 5], "open", {"1 val": [0, 3]})
     assert wire.decode_reply(replies[1]) == Reply(seed, 5, "open", {"1 val": [0, 3]})
     for size in range(4, len(data), 7):

@@ -57,7 +57,7 @@ def test_nan_survives_wherever_it_stands(how, position):
 
 
 def test_between_ranks_the_first_can_win():
-    assert points.combined("first", 1.0, 1.0, 2.0, 1.0) == 1.0
+    assert points.combined(rules.rule("mean", "first").across_reducer, 1.0, 1.0, 2.0, 1.0) == 1.0
 
 
 def test_a_value_with_no_weight_changes_no_mean():

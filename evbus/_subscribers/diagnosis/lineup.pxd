@@ -1,6 +1,6 @@
 cimport cython
 from evbus._subscribers.diagnosis.phases cimport Phases, Place, Places
-from evbus._values.rows cimport StepRow
+from evbus._values.rows cimport ByRank, StepRow
 
 @cython.final
 cdef class LineUp:
@@ -11,9 +11,9 @@ cdef class LineUp:
     cdef dict _heard
     cdef object _rounds
     cdef Py_ssize_t _world, _size
-    cpdef take(self, rank, list[StepRow] rows, Py_ssize_t world)
+    cpdef take(self, Py_ssize_t rank, list[StepRow] rows, Py_ssize_t world)
     cdef Places _places_of(self, StepRow row)
-    @cython.locals(by_rank=dict)
-    cdef _add(self, dict waiting, rank, StepRow row)
+    @cython.locals(by_rank=ByRank)
+    cdef _add(self, dict waiting, Py_ssize_t rank, StepRow row)
     @cython.locals(column=Py_ssize_t, line=Py_ssize_t, row=StepRow, place=Place)
-    cdef _fill(self, double[:, :, ::1] table, list[dict] steps, list ranks, bint on_device)
+    cdef _fill(self, double[:, :, ::1] table, list[ByRank] steps, list ranks, bint on_device)

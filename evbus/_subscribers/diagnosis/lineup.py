@@ -16,7 +16,7 @@ from evbus._subscribers.diagnosis.phases import (
     Phases,
     Places,
 )
-from evbus._values.rows import StepRow
+from evbus._values.rows import ByRank, StepRow
 
 Floats = NDArray[np.float64]
 
@@ -40,8 +40,8 @@ class LineUp:
         self._phases = Phases()
         self._places = Places(self._phases, [])  # of the last row
         self._world = 1
-        # On the host's clock and on the device's: by step, by rank.
-        self._waiting: list[dict[int, dict[int, StepRow]]] = [{}, {}]
+        # On the host's clock and on the device's: by step.
+        self._waiting: list[dict[int, ByRank]] = [{}, {}]
         self._size = 0
         self._rounds = 0
         self._heard: dict[int, int] = {}  # by rank, the round
@@ -52,7 +52,7 @@ class LineUp:
         return self._size > _ROOM + _ROOM_PER_RANK * self._world
 
     def take(self, rank: int, rows: list[StepRow], world: int) -> None:
-        self._world = world
+        self._world, size = world, self._size
         for row in rows:
             places = self._places_of(row)
             if places.on_host:
@@ -60,18 +60,20 @@ class LineUp:
             if places.on_device:
                 self._add(self._waiting[True], rank, row)
                 self.has_device = True
+        if self._size > size:
+            self._heard[rank], self.has_news = self._rounds, True
 
     def blocks(self, *, is_last: bool = False) -> list[Block]:
         """The steps that are complete by now, without the warm-up."""
         self._rounds, self.has_news = self._rounds + 1, False
-        ranks = {r for r in range(self._world) if self._rounds - self._heard.get(r, 0) <= _PATIENCE}
+        ranks = [r for r in range(self._world) if self._heard.get(r, 0) >= self._rounds - _PATIENCE]
         blocks = []
         for on_device in (False, True):
             blocks += self._complete(ranks, on_device)
             if is_last:  # the ranks that are missing will not come
-                present = {rank for each in self._waiting[on_device].values() for rank in each}
-                blocks += self._complete(present, on_device)
-        self._size = sum([len(each) for clock in self._waiting for each in clock.values()])
+                present = {r for each in self._waiting[on_device].values() for r in each.ranks()}
+                blocks += self._complete(sorted(present), on_device)
+        self._size = sum([each.count for clock in self._waiting for each in clock.values()])
         if self.is_full:  # the ranks' steps do not meet
             self._waiting, self._size = [{}, {}], 0
         return blocks
@@ -81,38 +83,36 @@ class LineUp:
             self._places = Places(self._phases, row.columns)
         return self._places
 
-    def _add(self, waiting: dict[int, dict[int, StepRow]], rank: int, row: StepRow) -> None:
+    def _add(self, waiting: dict[int, ByRank], rank: int, row: StepRow) -> None:
         by_rank = waiting.get(row.step)
         if by_rank is None:
-            by_rank = waiting[row.step] = {}
-        by_rank[rank] = row
+            by_rank = waiting[row.step] = ByRank()
+        by_rank.put(rank, row)
         self._size += 1
-        self._heard[rank], self.has_news = self._rounds, True
 
-    def _complete(self, ranks: set[int], on_device: bool) -> list[Block]:
+    def _complete(self, ranks: list[int], on_device: bool) -> list[Block]:
         waiting = self._waiting[on_device]
-        steps = sorted([step for step, by_rank in waiting.items() if ranks <= by_rank.keys()])
+        steps = sorted([step for step, by_rank in waiting.items() if by_rank.has_all(ranks)])
         if not (steps and ranks):
             return []
         self._waiting[on_device] = {step: waiting[step] for step in waiting if step > steps[-1]}
         skipped = min(self._warm_up[on_device], len(steps))
         self._warm_up[on_device] -= skipped
-        steps, names, order = steps[skipped:], self._phases.names, sorted(ranks)
+        steps, names = steps[skipped:], self._phases.names
         if not steps:
             return []
-        table = np.zeros((len(names), len(order), len(steps)))
-        self._fill(table, [waiting[step] for step in steps], order, on_device)
+        table = np.zeros((len(names), len(ranks), len(steps)))
+        self._fill(table, [waiting[step] for step in steps], ranks, on_device)
         seconds = {names[at]: each for at, each in enumerate(table) if at < 2 or each.any()}
         seconds[MODEL] = np.maximum(seconds[STEP] - seconds[DATA], 0.0)
-        return [Block(np.array(order), seconds, on_device, steps[-1] & MAX_STEP)]
+        return [Block(np.array(ranks), seconds, on_device, steps[-1] & MAX_STEP)]
 
-    def _fill(
-        self, table: Floats, steps: list[dict[int, StepRow]], ranks: list[int], on_device: bool
-    ) -> None:
+    def _fill(self, table: Floats, steps: list[ByRank], ranks: list[int], on_device: bool) -> None:
         """The table's axes are phase, rank and step."""
         for line in range(len(ranks)):
             for column in range(len(steps)):
-                row = steps[column][ranks[line]]
+                row = steps[column].get(ranks[line])
+                assert row is not None
                 places = self._places_of(row)
                 for place in places.on_device if on_device else places.on_host:
-                    table[place.number, line, column] = row.value(place.index)
+                    table[place.number, line, column] = row.block.values[row.start + place.index]

@@ -141,10 +141,11 @@ class Typical:
             return
         model_s = row.value(places[0].index)
         for place in places:
+            seconds = row.block.values[row.start + place.index]
             if place.number > 0:
                 while place.number >= len(times.tallies):
                     times.tallies.append(Tally())
-                times.tallies[place.number].add(row.value(place.index))
+                times.tallies[place.number].add(seconds)
             if place.number == 1:
-                model_s -= row.value(place.index)
+                model_s -= seconds
         times.tallies[0].add(max(model_s, 0.0))
