@@ -8,10 +8,14 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Final
 
+from evbus._core.clock import Deadline
+
 INDEX: Final = ".index"  # in a run directory: files that only save time
 
 _FLAGS: Final = os.O_RDWR | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
 _COPY_BYTES: Final = 1 << 20
+_REST_S = 10.0
+_MOST_BYTES: Final = 8 * 1024 * 1024
 
 
 class AppendFile:
@@ -27,7 +31,12 @@ class AppendFile:
         self._of_lines = of_lines
         self._before_open = before_open
         self._fd: int | None = None
+        self._identity = 0, 0  # of the open file: its device and inode
         self._torn: range | None = None  # the sizes that a failed write may have left the file at
+
+    @property
+    def is_open(self) -> bool:
+        return self._fd is not None
 
     def append(self, data: bytes | bytearray) -> int:
         """Write all of `data` and give its offset, or raise with the file as it was."""
@@ -56,21 +65,21 @@ class AppendFile:
         """A descriptor of the file that is at `path` now, and the file's size."""
         if self._fd is not None:
             with contextlib.suppress(OSError):
-                held = os.fstat(self._fd)
-                if os.path.samestat(held, os.stat(self.path)):
-                    return self._fd, held.st_size
+                found = os.stat(self.path)
+                if (found.st_dev, found.st_ino) == self._identity:
+                    return self._fd, found.st_size
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self._before_open()
         fd = os.open(self.path, _FLAGS, 0o666)
         try:
             self._mend(fd)
-            size = os.fstat(fd).st_size
+            held = os.fstat(fd)
         except OSError:
             os.close(fd)
             raise
         self.close()
-        self._fd, self._torn = fd, None
-        return fd, size
+        self._fd, self._torn, self._identity = fd, None, (held.st_dev, held.st_ino)
+        return fd, held.st_size
 
     def _mend(self, fd: int) -> None:
         size = os.fstat(fd).st_size
@@ -114,6 +123,23 @@ def replace(
         with contextlib.suppress(OSError):
             draft.unlink()
         raise
+
+
+class Spacing:
+    """When to save a small file that spares a reader the start of a growing one.
+
+    A save costs as much as appending hundreds of rows, so a quick loop saves by the clock.
+    """
+
+    def __init__(self, least_bytes: int, due: int = 0) -> None:
+        self._least_bytes, self._due = least_bytes, due
+        self._rest = Deadline(0)
+
+    def is_due(self, offset: int) -> bool:
+        return offset >= self._due and (self._rest.passed or offset >= self._due + _MOST_BYTES)
+
+    def saved(self, offset: int, size: int) -> None:
+        self._due, self._rest = offset + max(self._least_bytes, 16 * size), Deadline(_REST_S)
 
 
 def thinned(offsets: list[int]) -> list[int]:

@@ -10,8 +10,9 @@ from evbus._rundir import summary_files
 from evbus._values.best import Summary
 from evbus._values.rows import StepRow
 from evbus._values.tally import Tally
+from evbus.sinks._files import Spacing
 
-_EVERY_BYTES: Final = 32 * 1024  # of lines, which a reader of a live or killed run has to add
+_EVERY_BYTES: Final = 32 * 1024
 
 
 class SummaryKeeper:
@@ -19,13 +20,15 @@ class SummaryKeeper:
         self._directory, self._attempt = directory, attempt
         self._tally = Tally({})
         self._tally.is_exact = attempt == 1
-        self._offset = self._due = 0
+        self._offset = 0
+        self._spacing: Spacing | None = None
 
     def add(self, rows: list[StepRow], end: int) -> None:
         """The rows have been written, and the file now ends at that offset."""
         self._tally.add(rows)
-        self._offset, self._due = end, self._due or end + _EVERY_BYTES
-        if end >= self._due:
+        self._offset = end
+        self._spacing = self._spacing or Spacing(_EVERY_BYTES, end + _EVERY_BYTES)
+        if self._spacing.is_due(end):
             self.save()
 
     def hide_from(self, step: int) -> None:
@@ -45,4 +48,5 @@ class SummaryKeeper:
             stored = summary_files.Stored(self._attempt, self._offset, self.summaries())
             is_kept = self._offset >= _EVERY_BYTES
             size = summary_files.save(self._directory, stored, is_kept=is_kept)
-        self._due = self._offset + max(_EVERY_BYTES, 16 * size)
+        if self._spacing:
+            self._spacing.saved(self._offset, size)

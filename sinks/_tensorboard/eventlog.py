@@ -196,8 +196,9 @@ class EventLog:
 
     def _file(self) -> _files.AppendFile:
         """One that was removed comes back with what it held, if it is still open."""
-        if self.file is not None and (self.file.path.exists() or self.file.append(b"")):
-            return self.file
+        file = self.file
+        if file is not None and (file.is_open or file.path.exists() or file.append(b"")):
+            return file
         return self._start_file([])
 
     def _start_file(self, records: Iterable[bytes | bytearray]) -> _files.AppendFile:

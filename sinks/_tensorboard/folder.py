@@ -33,7 +33,7 @@ class Folder:
         self._writer = Writer(directory / "tensorboard", {})
         self._log = self._writer.log
         self._index = directory / _files.INDEX / "tensorboard.json"
-        self._index_due = 0
+        self._spacing = _files.Spacing(_INDEX_EVERY_BYTES)
         self._is_whole = True  # no wrapper has changed the rows, so the record can stand in
         self._earlier_config: Mapping[str, Any] = {}
         self._catch_up(directory, attempt)
@@ -52,7 +52,7 @@ class Folder:
             self._is_whole = False
             self._save_index(self._newest_indexed)
         self._writer.write(rows)
-        if self._log.size >= self._index_due and self._writer.is_settled:
+        if self._spacing.is_due(self._log.size) and self._writer.is_settled:
             self._save_index(self._newest_indexed)  # as a row can come after a newer one
 
     def configure(self, config: Mapping[str, Any]) -> None:
@@ -66,7 +66,8 @@ class Folder:
             self._writer.cut(step, own)
         else:
             self._writer.restart(list(own))
-            self._earlier_config, self._opened_at, self._index_due = {}, 0, 0
+            self._earlier_config, self._opened_at = {}, 0
+            self._spacing = _files.Spacing(_INDEX_EVERY_BYTES)
             self.configure(self._config)
         self._writer.may_resume = False
 
@@ -127,7 +128,7 @@ class Folder:
         self._newest_indexed = writer.newest
         own = {"time": right_until, "is_whole": self._is_whole, "config": writer.shown_config}
         content = orjson.dumps(self._log.index() | own, default=str)
-        self._index_due = self._log.size + max(_INDEX_EVERY_BYTES, 8 * len(content))
+        self._spacing.saved(self._log.size, len(content))
         with contextlib.suppress(OSError):  # it only saves time
             self._index.parent.mkdir(exist_ok=True)
             _files.replace(self._index, [content])

@@ -9,6 +9,7 @@ import pytest
 
 import evbus
 from evbus._rundir import summary, summary_keeper
+from evbus.sinks import _files
 from evbus.testing import CaptureSink
 
 
@@ -32,6 +33,7 @@ def assert_right(directory):
 @pytest.mark.parametrize("seed", range(12))
 def test_it_is_right_after_resumes_rollbacks_late_points_and_kills(tmp_path, monkeypatch, seed):
     monkeypatch.setattr(summary_keeper, "_EVERY_BYTES", 500)
+    monkeypatch.setattr(_files, "_REST_S", 0)
     rng, live, end = random.Random(seed), tmp_path / "live", 0
 
     def value():
@@ -58,8 +60,9 @@ def test_it_is_right_after_resumes_rollbacks_late_points_and_kills(tmp_path, mon
         assert tuple(stored.values())[1:] == by_hand(live)["train/loss"][1:]
 
 
-def test_a_long_run_is_summed_up_without_its_early_lines(tmp_path):
+def test_a_long_run_is_summed_up_without_its_early_lines(tmp_path, monkeypatch):
     """The first line is spoiled, so only a stored summary can still know the highest value."""
+    monkeypatch.setattr(_files, "_REST_S", 0)  # as if each thousand steps took long
     with evbus.Run(tmp_path, sinks=[]) as run:
         for step in range(1, 20_001):
             run.log({"loss": 1 / step}, step)
