@@ -3,6 +3,8 @@ from cpython.contextvars cimport get_value
 from evbus._bus.compact cimport SpanEnded, stamp
 from evbus._loop.loop cimport Loop, Scope, current, own_scope
 from evbus._loop.state cimport RunState, Timeline
+from evbus._values.names cimport Prefix
+from evbus._values.points cimport Series
 
 cdef object _newest, _set_newest
 
@@ -20,6 +22,9 @@ cdef class Span:
     cdef size_t _run
     cdef bint _is_pause, _is_data
     cdef OpenSpan _last
+    cdef Prefix _training
+    cdef Series _series
+    cdef Series _series_in(self, Prefix prefix)
     @cython.locals(entry=OpenSpan)
     cdef OpenSpan _open(self, Timeline timeline)
     cdef OpenSpan _close(self)
@@ -30,5 +35,6 @@ cdef class Pause(Span):
     cdef Loop _earlier_pass
 
 cpdef OpenSpan still_open(OpenSpan span)
-@cython.locals(event=SpanEnded)
 cpdef SpanEnded span_event(Scope scope, name, double now, double seconds)
+@cython.locals(event=SpanEnded)
+cdef SpanEnded _event(Scope scope, name, Series series, double now, double seconds)

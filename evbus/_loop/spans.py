@@ -12,6 +12,8 @@ from typing import Final
 from evbus._bus.compact import SpanEnded, stamp
 from evbus._loop.loop import Loop, Scope, current, own_scope
 from evbus._loop.state import RunState, Timeline
+from evbus._values.names import Prefix
+from evbus._values.points import Series
 
 try:
     import cython
@@ -61,6 +63,8 @@ class Span:
         self._is_pause = False
         self._is_data = name == "data"
         self._last: OpenSpan | None = None
+        self._training: Prefix | None = None
+        self._series: Series | None = None  # under that prefix, which saves a look-up at each step
 
     def __enter__(self) -> None:
         scope = current(self._state)
@@ -79,11 +83,20 @@ class Span:
         if self._is_data:  # which is not the model's time
             breaks_s = scope.timeline.breaks_s - entry.breaks_s
             scope.count_as_data(now - entry.began - breaks_s)
-        event = span_event(scope, self._name, now, now - entry.began)
-        if event is not None and scope.held_spans is not None:
+        series = self._series if scope.prefix is self._training else self._series_in(scope.prefix)
+        if series is None:  # the name is rejected
+            return
+        event = _event(scope, self._name, series, now, now - entry.began)
+        if scope.held_spans is not None:
             scope.held_spans.append(event)
-        elif event is not None:
+        else:
             self._state.dispatcher.post(event)
+
+    def _series_in(self, prefix: Prefix) -> Series | None:
+        series = prefix.span(self._name)
+        if self._series is None and series is not None and prefix.split == "train":
+            self._series, self._training = series, prefix
+        return series
 
     def _open(self, timeline: Timeline) -> OpenSpan:
         entry = OpenSpan.__new__(OpenSpan)
@@ -154,8 +167,10 @@ def record_pause(scope: Scope, name: str, seconds: float, inner_breaks_s: float)
 def span_event(scope: Scope, name: str, now: float, seconds: float) -> SpanEnded | None:
     """None if the name is rejected."""
     series = scope.prefix.span(name)
-    if series is None:
-        return None
+    return None if series is None else _event(scope, name, series, now, seconds)
+
+
+def _event(scope: Scope, name: str, series: Series, now: float, seconds: float) -> SpanEnded:
     event = SpanEnded.__new__(SpanEnded)
     stamp(event, now, scope.in_pass)
     event.name = name

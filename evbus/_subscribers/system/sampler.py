@@ -97,6 +97,8 @@ class _Host:
         self._own = time.monotonic(), time.process_time(), 0.0
         with contextlib.suppress(Exception):  # a sandbox may hide any part of /proc
             self._psutil = importlib.import_module("psutil")
+            self._process = self._psutil.Process()
+        with contextlib.suppress(Exception):
             self._machine = self._machine_times()
 
     def read(self) -> dict[str, float]:
@@ -105,7 +107,7 @@ class _Host:
         wall_s, cpu_s, gc_s = (now - then for now, then in zip(self._own, before, strict=True))
         values = {_PROCESS_CPU: 100 * cpu_s / max(wall_s, 1e-9), _GC: gc_s}
         with contextlib.suppress(Exception):
-            values[_PROCESS_MEMORY] = float(self._psutil.Process().memory_info().rss)
+            values[_PROCESS_MEMORY] = float(self._process.memory_info().rss)
         with contextlib.suppress(Exception):
             values[_MACHINE_MEMORY] = float(self._psutil.virtual_memory().percent)
         with contextlib.suppress(Exception):
