@@ -1,8 +1,9 @@
 """What tensors cost the host: in `log`, and in `watch`.
 
-**Ten scalars.** Blocks of calls take turns with blocks of the bare torch calls that they need, and
-a figure is the median of the training thread's time per call. With no GPU, CPU tensors that claim
-to be on one take the device's path. That shows evbus's own work, and nothing about a driver.
+**Ten scalars.** Blocks of calls take turns with blocks of the bare torch calls that they need. A
+figure is the median of the training thread's time per call, and a ratio is taken within each turn.
+With no GPU, CPU tensors that claim to be on one take the device's path. That shows evbus's own
+work, and nothing about a driver.
 
 **Watching.** Each contender trains its own copy of a transformer on one token, so that its cost is
 not lost in the noise of a long step. They take turns of ten steps, of which the last is watched. A
@@ -65,18 +66,20 @@ def main(argv: Sequence[str] | None = None) -> int:
         redirect_stdout(console),
         redirect_stderr(console),
     ):
-        calls_us = time_calls(Path(scratch, "calls"), FULL)
+        turns_us = time_calls(Path(scratch, "calls"), FULL)
         step_ms, added_ms = time_watching(Path(scratch), FULL)
 
     calls = display.table("Ten scalars: the call, µs", "")
-    for title, us in calls_us.items():
-        calls.add_row(title, f"{us:.2f}")
+    for title in turns_us[0]:
+        calls.add_row(title, f"{median(us[title] for us in turns_us):.2f}")
     watching = display.table(f"Watching, with a {step_ms:.0f} ms step", "a watched step", "the run")
     shares = {title: 100 * turn / (_EVERY * step_ms) for title, (_, turn) in added_ms.items()}
     for title, (watched, _) in added_ms.items():
         watching.add_row(title, f"{watched:.2f} ms", f"{shares[title]:.2f}%")
-    device = calls_us["log, on the device"] / calls_us["stack and two copies"]
-    cpu = (calls_us["log, CPU tensors"] - calls_us[".item() on each"]) / calls_us["log, floats"]
+    device = median(us["log, on the device"] / us["stack and two copies"] for us in turns_us)
+    cpu = median(
+        (us["log, CPU tensors"] - us[".item() on each"]) / us["log, floats"] for us in turns_us
+    )
     watch = added_ms["watch"][0] / added_ms["bare foreach calls"][0]
     targets = [
         Target("device scalars, over the bare calls", _exactly(device), "at most", 2),
@@ -94,7 +97,7 @@ def _exactly(value: float) -> Estimate:
     return Estimate(value, value, value)
 
 
-def time_calls(directory: Path, sizes: Sizes) -> dict[str, float]:
+def time_calls(directory: Path, sizes: Sizes) -> list[dict[str, float]]:
     on_cpu = {name: torch.tensor(value) for name, value in values.pool()[0].items()}
     floats = {name: value.item() for name, value in on_cpu.items()}
     has_gpu = torch.cuda.is_available()
@@ -114,19 +117,19 @@ def time_calls(directory: Path, sizes: Sizes) -> dict[str, float]:
             "log, on the device": lambda: run.log(on_device),
             "stack and two copies": bare_copies,
         }
-        took: dict[str, list[float]] = {title: [] for title in calls}
+        took = [dict.fromkeys(calls, 0.0) for _ in range(sizes.blocks)]
         for block in range(sizes.blocks):
             for title in in_turn([*calls], block):
                 with _as_on_a_device() if "device" in title else nullcontext():
                     call, began = calls[title], time.thread_time()
                     for _ in range(_CALLS):
                         call()
-                    took[title].append((time.thread_time() - began) / _CALLS * 1e6)
+                    took[block][title] = (time.thread_time() - began) / _CALLS * 1e6
                 run.flush()
     history = evbus.read(directory)
     if any(history[name].values != [floats[name]] * 3 * _CALLS * sizes.blocks for name in floats):
         raise readback.ReadBackError("a logged tensor is missing or wrong")
-    return {title: median(each) for title, each in took.items()}
+    return took
 
 
 @contextmanager

@@ -351,7 +351,7 @@ def test_tensors_and_watch_are_measured_and_read_back(monkeypatch, tmp_path):
     monkeypatch.setattr(snapshots, "_pools", {})
     sizes = tensors.Sizes(blocks=1, turns=1, width=4, batch=(1, 2))
 
-    assert len(tensors.time_calls(tmp_path / "calls", sizes)) == 5
+    assert len(tensors.time_calls(tmp_path / "calls", sizes)[0]) == 5
     assert "watch" in tensors.time_watching(tmp_path, sizes)[1]
 
 
