@@ -18,7 +18,7 @@ from evbus._ranks.wire import Letter, Place, Totals
 
 JOIN_S: Final = 10.0  # after which a rank that has opened no run is not expected to
 
-_KEYS_AT_ONCE: Final = 256  # the server's time for one call grows faster than its keys
+_KEYS_AT_ONCE: Final = 64  # so that their mailboxes fit the processor's cache
 _INBOX_BYTES: Final = 4 * 1024 * 1024  # shared out among the ranks
 _LEAST_SHARE_BYTES: Final = 64 * 1024
 _FLOOD_BYTES: Final = 1024 * 1024  # in one round

@@ -33,6 +33,7 @@ from evbus._values.rows import RowWriter, StepRow, count_points, last_step
 from evbus._values.scalars import NotScalar
 
 _ABOUT_OTHERS: Final = ("rank_lost", "rank_back", "straggler")
+_BLOCK_POINTS: Final = 4096
 _LETTERS_AT_ONCE: Final = 32  # so that their rows are still in the cache for each subscriber
 
 
@@ -52,7 +53,7 @@ class Leader(Member):
         self.link: Collector = Collector(run)
         self._report, self._names, self._chosen = report, names, chosen
         self._merger = Merger()
-        self._writer = RowWriter()  # one for all ranks, so that like rows share their columns
+        self._writer = RowWriter(_BLOCK_POINTS)  # one for all, so that like rows share columns
         self._pace = Pace()
         self._limit, self._traces = Limit(self._now), Traces()  # for the other ranks' alerts
         self._roster = Roster(self.link)

@@ -28,6 +28,8 @@ class Pace:
         if batches and batches[-1][1] < _LEAST_POINTS:
             points += batches.pop()[1]
         batches.append((last_moment, points, now))
+        if points < _LEAST_POINTS:  # it is judged once the next have been joined with it
+            return
         recent = 0
         for _, size, time in reversed(batches):
             if now - time >= _RECENT_S:

@@ -66,7 +66,7 @@ class Roster:
             return []  # it may come back, and meanwhile no rank can be blamed
         by_cause: dict[str, list[int]] = {}
         back = []
-        for peer in link.peers:
+        for peer in link.peers if is_last or trouble else self._doubtful(now):
             cause = self._cause(peer, now - peer.heard, is_last, bool(trouble))
             if cause is None and peer.rank in self._named:
                 self._named.remove(peer.rank)
@@ -83,6 +83,11 @@ class Roster:
             said = f"{named(ranks)} {cause.format(where=where)}, {left}"
             news.append(("rank_lost", f"{said}: {trouble}" if trouble else said))
         return news
+
+    def _doubtful(self, now: float) -> list[Peer]:
+        """The few of a large job that are not plainly well."""
+        known, lately = {*self._named, *self.statuses}, now - _LOST_S
+        return [p for p in self._link.peers if p.heard < lately or not p.beat or p.rank in known]
 
     def _cause(self, peer: Peer, silent_s: float, is_last: bool, is_cut_off: bool) -> str | None:
         link, status = self._link, self.statuses.get(peer.rank)

@@ -24,9 +24,9 @@ cdef class Letter:
 cpdef bytes pack_rows(list[StepRow] rows, long long era, dict numbers)
 cpdef list unpack_rows(bytes body, list names, RowWriter writer)
 @cython.locals(
-    row=StepRow, columns=list, column=Column, at=Py_ssize_t, end=Py_ssize_t, start=Py_ssize_t,
+    row=StepRow, columns=list, at=Py_ssize_t, end=Py_ssize_t, start=Py_ssize_t,
     size=Py_ssize_t, labels=Py_ssize_t, place=Py_ssize_t, kind=Py_ssize_t, is_sound=bint,
-    labelled_at=Py_ssize_t, moment=cython.longlong, time=double, weight=double,
+    labelled_at=Py_ssize_t, moment=cython.longlong, time=double,
 )
 cdef list _rows_in(const long long[::1] whole, const double[::1] real, list names, RowWriter writer)
 cdef bint _repeat(

@@ -148,10 +148,7 @@ def _rows_in(whole: Any, real: Any, names: list[Series | None], writer: RowWrite
         is_sound = moment >= 0 and 0 <= time < _LATEST_TIME and 0 <= kind < len(KINDS)
         if is_sound and size == len(columns):
             writer.begin(size)
-            for place in range(size):
-                column, weight = columns[place], real[start + 2 * place + 1]
-                if column is not None and weight >= 0:
-                    writer.add(column, real[start + 2 * place], weight)
+            writer.add_pairs(columns, real, start)
             row = writer.end(moment, time, KINDS[kind])
             if row is not None:
                 rows.append(row)

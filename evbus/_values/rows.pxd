@@ -34,6 +34,8 @@ cdef class RowWriter:
     cpdef expect(self, list columns)
     @cython.locals(size=Py_ssize_t, block=Block)
     cpdef add(self, Column column, double value, double weight)
+    @cython.locals(column=Column, weight=double)
+    cdef add_pairs(self, list columns, const double[::1] numbers, Py_ssize_t start)
     cpdef StepRow end(self, long long step, double time, str kind)
     @cython.locals(row=StepRow)
     cdef StepRow _end(self, long long step, double time, str kind)

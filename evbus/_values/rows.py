@@ -22,14 +22,15 @@ except ModuleNotFoundError:
 KINDS: Final = ("current", "late", "pass")
 
 _BLOCK_POINTS: Final = 1024
+_ZERO: Final = array("d", [0.0])
 
 
 class Block:
     """The values and weights of several rows, one row after another."""
 
     def __init__(self, points: int) -> None:
-        self.values = array("d", bytes(8 * points))
-        self.weights = array("d", bytes(8 * points))
+        self.values = _ZERO * points
+        self.weights = _ZERO * points
         self.capacity = points
         self.used = 0
 
@@ -120,6 +121,13 @@ class RowWriter:
         self._size = size + 1
         if value - value != 0.0:
             self._is_finite = False
+
+    def add_pairs(self, columns: list[Column | None], numbers: Any, start: int) -> None:
+        """A value and a weight for each column. None, or a negative weight, leaves a pair out."""
+        for place in range(len(columns)):
+            column, weight = columns[place], numbers[start + 2 * place + 1]
+            if column is not None and weight >= 0:
+                self.add(column, numbers[start + 2 * place], weight)
 
     def end(self, step: int, time: float, kind: str) -> StepRow | None:
         """None for a row with no points."""
