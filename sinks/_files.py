@@ -14,8 +14,9 @@ INDEX: Final = ".index"  # in a run directory: files that only save time
 
 _FLAGS: Final = os.O_RDWR | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
 _COPY_BYTES: Final = 1 << 20
-_REST_S = 10.0
-_MOST_BYTES: Final = 8 * 1024 * 1024
+_REST_S = 10.0  # between two saves
+_MOST_BYTES: Final = 8 * 1024 * 1024  # of further growth, after which the rest is cut short
+_GROWTH: Final = 16  # times the small file's size, so that saving is a small part of all writing
 
 
 class AppendFile:
@@ -139,7 +140,7 @@ class Spacing:
         return offset >= self._due and (self._rest.passed or offset >= self._due + _MOST_BYTES)
 
     def saved(self, offset: int, size: int) -> None:
-        self._due, self._rest = offset + max(self._least_bytes, 16 * size), Deadline(_REST_S)
+        self._due, self._rest = offset + max(self._least_bytes, _GROWTH * size), Deadline(_REST_S)
 
 
 def thinned(offsets: list[int]) -> list[int]:

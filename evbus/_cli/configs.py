@@ -15,6 +15,11 @@ class Difference(NamedTuple):
     key: str  # with dots, as in `optimizer.lr`
     values: list[Any]  # one for each config, and MISSING where it lacks the key
 
+    def worded(self) -> list[str | None]:
+        """None for MISSING. Strings go without their quotes, unless that hides the difference."""
+        is_text = all(isinstance(v, str) and v for v in self.values if v is not MISSING)
+        return [None if v is MISSING else v if is_text else spelled(v) for v in self.values]
+
 
 def differences(configs: Iterable[object]) -> list[Difference]:
     """The keys whose value is not the same in all configs, in the order that they first appear."""

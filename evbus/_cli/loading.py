@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,15 +12,14 @@ from typing import Any
 import numpy as np
 
 from evbus._cli.errors import CommandError
+from evbus._cli.progress import ProgressLine
 from evbus._core.text import one_line
 from evbus._rundir.arrays import Floats, Ints
 from evbus._rundir.columns import Point
 from evbus._rundir.history import History
 from evbus._rundir.reader import Reader
-from evbus._rundir.scan import Progress
 
-_QUIET_S = 0.5
-_REDRAW_S = 0.1
+COMMIT_LENGTH = 10
 
 
 def load(directory: str | os.PathLike[str], attempt: int | None = None) -> History:
@@ -34,8 +32,8 @@ def readings(directory: str | os.PathLike[str], attempt: int | None = None) -> I
     with explained(directory):
         reader = Reader(directory, attempt)
     while True:
-        with explained(directory), _progress() as progress:
-            history = reader.read(progress)
+        with explained(directory), ProgressLine() as line:
+            history = reader.read(lambda done, total: line.show(_share_read(done, total)))
         yield history
 
 
@@ -89,6 +87,15 @@ def code(history: History) -> tuple[dict[str, Any], dict[str, str]]:
     )
 
 
+def commit(history: History) -> str:
+    """Such as `commit 0123456789 on main`. It is empty if the run stored none."""
+    if not (git := code(history)[0]):
+        return ""
+    branch = f" on {git['branch']}" if git.get("branch") else ""
+    changes = ", with uncommitted changes" if git.get("dirty") else ""
+    return f"commit {git['commit'][:COMMIT_LENGTH]}{branch}{changes}"
+
+
 def downsample(steps: Ints, values: Floats, buckets: int) -> tuple[Ints, Floats]:
     """The ends, and each bucket's minimum, maximum and first NaN, +inf and -inf, in step order."""
     count = len(values)
@@ -110,23 +117,8 @@ def downsample(steps: Ints, values: Floats, buckets: int) -> tuple[Ints, Floats]
     return steps[index], values[index]
 
 
-@contextmanager
-def _progress() -> Iterator[Progress | None]:
-    """A line on a terminal's stderr, once a read has taken long enough to be noticed."""
-    due, width = time.monotonic() + _QUIET_S, 0
-
-    def draw(done: int, total: int) -> None:
-        nonlocal due, width
-        if time.monotonic() >= due:
-            line = f"reading {total / 1e6:,.0f} MB: {min(done / total, 1):.0%}"
-            due, width = time.monotonic() + _REDRAW_S, len(line)
-            print(f"\r{line}", end="", file=sys.stderr, flush=True)
-
-    try:
-        yield draw if sys.stderr is not None and sys.stderr.isatty() else None
-    finally:
-        if width:
-            print(f"\r{' ' * width}\r", end="", file=sys.stderr, flush=True)
+def _share_read(done: int, total: int) -> str:
+    return f"reading {total / 1e6:,.0f} MB: {min(done / total, 1):.0%}"
 
 
 @contextmanager

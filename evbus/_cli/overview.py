@@ -109,7 +109,7 @@ class Overview:
             "status": self.status,
             **({"error": self.history.error} if self.history.error else {}),
             "step": self.step,
-            "last": {name: _strict(self.last[name].value) for name in self.names},
+            "last": {name: text.strict(self.last[name].value) for name in self.names},
             "alerts": [
                 {"kind": a.kind, "step": a.step, "text": a.text} for a in self.history.alerts
             ],
@@ -183,8 +183,3 @@ def _typical(values: Floats) -> float | None:
     count = min(max(len(values) // _STRETCH_STEPS, _STRETCHES[0]), _STRETCHES[1], len(values))
     means = sorted(float(stretch.mean()) for stretch in np.array_split(values, count))
     return (means[count // 2] + means[(count - 1) // 2]) / 2
-
-
-def _strict(value: float) -> float | str:
-    """Non-finite values are spelled as in `metrics.jsonl`."""
-    return value if math.isfinite(value) else json.dumps(value)

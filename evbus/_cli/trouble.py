@@ -21,6 +21,7 @@ _UNEXPLAINED: Final = {
 class Trouble(NamedTuple):
     kind: str  # `failed`, `interrupted`, `killed` or `diverged`
     text: str  # with the user's own text in it, not yet escaped
+    has_diverged: bool  # which may also have come before a failure
 
 
 def find(
@@ -45,8 +46,8 @@ def find(
     elif status in _UNEXPLAINED:
         kind, ended = status, _UNEXPLAINED[status]
     else:
-        return Trouble("diverged", diverged) if diverged else None
-    return Trouble(kind, f"{ended}\n{diverged}" if diverged else ended)
+        return Trouble("diverged", diverged, True) if diverged else None
+    return Trouble(kind, f"{ended}\n{diverged}" if diverged else ended, bool(diverged))
 
 
 def _divergence(

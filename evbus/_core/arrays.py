@@ -14,8 +14,10 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 
-def is_a(value: object, module: str, name: str) -> bool:
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+def is_a(value: object, module: str, *names: str) -> bool:
+    """`isinstance` with no import: a library that is not loaded has no instances."""
+    classes = (getattr(sys.modules.get(module), name, None) for name in names)
+    return any(isinstance(cls, type) and isinstance(value, cls) for cls in classes)
 
 
 def snapshot(data: Any, caller: str, wanted: str) -> NDArray[Any]:

@@ -36,6 +36,13 @@ def number(value: float) -> str:
     return "NaN" if math.isnan(value) else f"{value:.4g}"
 
 
+def strict(value: float) -> float | str:
+    """Strict JSON has no number for NaN and the infinities."""
+    if math.isfinite(value):
+        return value
+    return "Infinity" if value > 0 else "-Infinity" if value < 0 else "NaN"
+
+
 def value_of(name: str, value: float) -> str:
     """A value of that series. The times and memory that evbus measures get their unit."""
     if 0 <= value < math.inf:

@@ -1,6 +1,6 @@
 cimport cython
 from evbus._device.snapshots cimport Snapshot, take
-from evbus._values.scalars cimport kind_of, runs_behind
+from evbus._values.scalars cimport kind_of, is_behind_on
 
 @cython.final
 cdef class Group:
@@ -13,7 +13,7 @@ cdef class Group:
 cdef class Reading:
     cdef readonly list values
     cdef list[Group] _groups
-    cdef Group _last
+    cdef Group _last_group
     @cython.locals(group=Group)
     cpdef add(self, tensor, Py_ssize_t place)
     cpdef add_vector(self, tensor, list places, list indexes)
@@ -25,5 +25,6 @@ cdef class Reading:
     cdef Group _group(self, device, dtype)
     @cython.locals(part=Py_ssize_t, group=Group)
     cdef _start(self, device, list[Group] groups, list failures)
+    cdef _read_now(self, Group group, list failures)
     @cython.locals(position=Py_ssize_t)
     cdef _fill(self, Group group, numbers)

@@ -7,7 +7,7 @@ from typing import Any
 
 from evbus._device.snapshots import Snapshot, take
 from evbus._values import scalars
-from evbus._values.scalars import kind_of, runs_behind
+from evbus._values.scalars import is_behind_on, kind_of
 
 try:
     import cython
@@ -23,7 +23,7 @@ class Group:
     def __init__(self, device: Any, dtype: Any) -> None:
         self.device = device
         self.dtype = dtype  # None for a vector
-        self.tensors: list[Any] = []
+        self.tensors: Any = []  # None once they are copied or read
         self.places: list[int] = []  # among the values
         self.indexes: list[int] | None = None  # in a vector, of the element for each place
         self.snapshot: Snapshot | None = None  # once the copy is queued
@@ -41,16 +41,13 @@ class Reading:
     def __init__(self, values: list[Any]) -> None:
         self.values = values
         self._groups: list[Group] = []
-        self._last: Group | None = None  # that a scalar went to
+        self._last_group: Group | None = None  # that a scalar went to
 
     def add(self, tensor: Any, place: int) -> None:
-        """Raises `NotScalar` unless the tensor has one element."""
-        if tensor.ndim != 0:
-            scalars.check_size(tensor, tensor.numel())
-            tensor = tensor.reshape(())
-        device, dtype, group = tensor.device, tensor.dtype, self._last
+        """A 0-d tensor."""
+        device, dtype, group = tensor.device, tensor.dtype, self._last_group
         if group is None or group.dtype is not dtype or group.device != device:
-            group = self._last = self._group(device, dtype)
+            group = self._last_group = self._group(device, dtype)
         group.tensors.append(tensor)
         group.places.append(place)
         self.values[place] = None
@@ -70,7 +67,7 @@ class Reading:
                 groups = [g for g in self._groups if g is first or g.device == first.device]
                 self._start(first.device, groups, failures)
                 for group in groups:
-                    group.tensors = None  # type: ignore[assignment]
+                    group.tensors = None
         return failures
 
     def has_arrived(self) -> bool:
@@ -102,21 +99,29 @@ class Reading:
     def _start(self, device: Any, groups: list[Group], failures: list[Any]) -> None:
         try:
             kind = kind_of(device)
-            if runs_behind(kind, groups[0].tensors[0]):
+            if is_behind_on(kind, groups[0].tensors[0]):
                 snapshot = take(kind, device.index, [each.tensors for each in groups])
                 for part, group in enumerate(groups):
                     group.snapshot, group.part = snapshot, part
                 return
             for group in groups:
-                is_vector = group.indexes is not None
-                numbers = group.tensors[0].tolist() if is_vector else group.tensors
-                self._fill(group, [scalars.scalar(number) for number in numbers])
+                self._read_now(group, failures)
         except Exception as error:
             if len(groups) == 1:
                 failures.append((groups[0].places, error.with_traceback(None)))
             else:  # so that a bad tensor's neighbours survive
                 for group in groups:
                     self._start(device, [group], failures)
+
+    def _read_now(self, group: Group, failures: list[Any]) -> None:
+        if group.indexes is not None:
+            self._fill(group, [scalars.scalar(number) for number in group.tensors[0].tolist()])
+            return
+        for tensor, place in zip(group.tensors, group.places, strict=True):
+            try:
+                self.values[place] = scalars.scalar(tensor)
+            except Exception as error:
+                failures.append(([place], error.with_traceback(None)))
 
     def _fill(self, group: Group, numbers: Any) -> None:
         indexes = group.indexes

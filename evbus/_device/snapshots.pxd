@@ -7,7 +7,7 @@ cdef class Slot:
     cdef Pool pool
     cdef tuple layout
     cdef object block, _memory
-    cdef Py_ssize_t _last, _echo
+    cdef Py_ssize_t _last_at, _echo_at
     cdef bytes _blank, _no_echo
     cdef list _parts, views
     cdef clear(self)

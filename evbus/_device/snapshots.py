@@ -48,26 +48,25 @@ class Slot:
 
     def __init__(self, pool: Pool, layout: Layout) -> None:
         self.pool, self.layout = pool, layout
+        copies = [*zip(layout[::2], layout[1::2], strict=True)]
         self._parts: list[tuple[str, int, int]] = []  # each copy's format, start and length
-        start = end = 0
-        for dtype, shape in zip(layout[::2], layout[1::2], strict=True):
-            code, start = FORMATS[str(dtype).removeprefix("torch.")], _aligned(end)
+        size = 0
+        for dtype, shape in [*copies, copies[len(copies) - 1]]:  # the last again, as the echo
+            code = FORMATS[str(dtype).removeprefix("torch.")]
             count = shape if isinstance(shape, int) else shape.numel()
-            self._parts.append((code, start, count))
-            end = start + count * struct.calcsize(f"={code}")
-        echo, size = _aligned(end), _aligned(end) + end - start
+            self._parts.append((code, _aligned(size), count))
+            size = _aligned(size) + count * struct.calcsize(f"={code}")
+        self._last_at, self._echo_at = [start for _, start, _ in self._parts[len(copies) - 1 :]]
         self.block = pool.take_block(size)
         self._memory = pool.arena.memory[self.block.start : self.block.start + size]
-        self._last, self._echo = start, echo  # where they begin
-        self._no_echo = _NO_ECHO * (end - start)
-        self._blank = _NO_VALUE * echo + self._no_echo
+        self._no_echo = _NO_ECHO * (size - self._echo_at)
+        self._blank = _NO_VALUE * self._echo_at + self._no_echo
         self.views: list[Any] = []
         with sys.modules["torch"].inference_mode(False):
-            parts = [*self._parts, (code, echo, count)]
-            whole = (*layout, dtype, shape)
-            for (_, at, count), dtype, shape in zip(parts, whole[::2], whole[1::2], strict=True):
+            for index, (_, start, count) in enumerate(self._parts):
+                dtype, shape = copies[min(index, len(copies) - 1)]
                 typed = pool.arena.tensors[dtype]
-                first = (self.block.start + at) // typed.element_size()
+                first = (self.block.start + start) // typed.element_size()
                 self.views.append(typed[first : first + count].view(shape))
 
     def clear(self) -> None:
@@ -76,10 +75,10 @@ class Slot:
     def read(self) -> bytes | None:
         """None until the values are there."""
         raw = self._memory.tobytes()
-        if not raw.startswith(raw[self._echo :], self._last):
+        if not raw.startswith(raw[self._echo_at :], self._last_at):
             return None
         # Earlier copies may have landed just after their bytes were read.
-        return raw if len(self._parts) == 1 else self._memory.tobytes()
+        return raw if len(self._parts) == 2 else self._memory.tobytes()
 
     def may_await_echo(self, raw: bytes) -> bool:
         """A value can look like an echo that is still to come."""

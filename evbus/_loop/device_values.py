@@ -15,7 +15,7 @@ from evbus._device import backends, dtensors, snapshots
 from evbus._device.reading import Reading
 from evbus._loop.state import RunState, Timeline
 from evbus._values import rules
-from evbus._values.scalars import Element, NotScalar, check_size, has_unread, is_dtensor
+from evbus._values.scalars import Element, has_unread, is_dtensor
 
 try:
     import cython
@@ -54,14 +54,11 @@ class DeviceLog(Pending):
                 place = self._add_vector(value.vector, place)
                 continue
             if type(value) is not float:
-                try:
-                    if type(value) is plain or not is_dtensor(value):
-                        plain = type(value)  # so that the next of its type needs no check
-                        self._reading.add(value, place)
-                    else:
-                        self._add_dtensor(value, place)
-                except NotScalar as refusal:
-                    self._reject([place], refusal)
+                if type(value) is plain or not is_dtensor(value):
+                    plain = type(value)  # so that the next of its type needs no check
+                    self._reading.add(value, place)
+                elif (local := self._local(value, [place])) is not None:
+                    self._reading.add(local.reshape(()), place)
             place += 1
         if weight is not None:  # it goes after the values
             values.append(1.0)
@@ -93,11 +90,6 @@ class DeviceLog(Pending):
             event.columns = [event.columns[place] for place in kept]
             event.values = [values[place] for place in kept]
         return event
-
-    def _add_dtensor(self, dtensor: Any, place: int) -> None:
-        check_size(dtensor, dtensor.numel())
-        if (local := self._local(dtensor, [place])) is not None:
-            self._reading.add(local, place)
 
     def _add_vector(self, vector: Any, first: int) -> int:
         """Gives the place after its last element."""

@@ -22,7 +22,7 @@ cdef class Span:
     cdef size_t _run
     cdef bint _is_pause, _is_data
     cdef OpenSpan _last
-    cdef Prefix _training
+    cdef Prefix _train_prefix
     cdef Series _series
     cdef Series _series_in(self, Prefix prefix)
     @cython.locals(entry=OpenSpan)

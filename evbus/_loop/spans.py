@@ -63,7 +63,7 @@ class Span:
         self._is_pause = False
         self._is_data = name == "data"
         self._last: OpenSpan | None = None
-        self._training: Prefix | None = None
+        self._train_prefix: Prefix | None = None
         self._series: Series | None = None  # under that prefix, which saves a look-up at each step
 
     def __enter__(self) -> None:
@@ -83,7 +83,9 @@ class Span:
         if self._is_data:  # which is not the model's time
             breaks_s = scope.timeline.breaks_s - entry.breaks_s
             scope.count_as_data(now - entry.began - breaks_s)
-        series = self._series if scope.prefix is self._training else self._series_in(scope.prefix)
+        series = (
+            self._series if scope.prefix is self._train_prefix else self._series_in(scope.prefix)
+        )
         if series is None:  # the name is rejected
             return
         event = _event(scope, self._name, series, now, now - entry.began)
@@ -95,7 +97,7 @@ class Span:
     def _series_in(self, prefix: Prefix) -> Series | None:
         series = prefix.span(self._name)
         if self._series is None and series is not None and prefix.split == "train":
-            self._series, self._training = series, prefix
+            self._series, self._train_prefix = series, prefix
         return series
 
     def _open(self, timeline: Timeline) -> OpenSpan:

@@ -183,7 +183,7 @@ class Merger:
 
     def _keep(self, step: int) -> None:
         moment = self._waiting.pop(step)
-        size = moment.by_rank.load()
+        size = moment.by_rank.points + moment.by_rank.gaps() // 2  # a point takes 16 bytes
         self._kept[step] = moment, size
         self._kept_points += size
 

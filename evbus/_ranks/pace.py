@@ -28,7 +28,7 @@ class Pace:
         if batches and batches[-1][1] < _LEAST_POINTS:
             points += batches.pop()[1]
         batches.append((last_moment, points, now))
-        if points < _LEAST_POINTS:  # it is judged once the next have been joined with it
+        if points < _LEAST_POINTS:  # too few for a flood. They count with the next batch.
             return
         recent = 0
         for _, size, time in reversed(batches):

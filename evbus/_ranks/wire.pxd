@@ -29,7 +29,7 @@ cpdef list unpack_rows(bytes body, list names, RowWriter writer)
     labelled_at=Py_ssize_t, moment=cython.longlong, time=double,
 )
 cdef list _rows_in(const long long[::1] whole, const double[::1] real, list names, RowWriter writer)
-cdef bint _repeat(
+cdef bint _same_labels(
     const long long[::1] whole, Py_ssize_t first, Py_ssize_t second, Py_ssize_t size
 ) noexcept
 @cython.locals(series=Series, number=cython.longlong, code=Py_ssize_t)

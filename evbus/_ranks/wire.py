@@ -61,13 +61,14 @@ class Place:
         self.passes = tuple(passes)  # where those under way began
 
     def fields(self) -> tuple[int, int, bool, tuple[int, ...]]:
+        """For comparing two places, and for sending one."""
         return self.reached, self.done, self.in_step, self.passes
 
 
 @cython.no_gc
 @cython.cclass
 class Letter:
-    """Rank 0 holds thousands for a second each, which the garbage collector must not count."""
+    """A rank's news since its last letter: its rows, new names, alerts and place."""
 
     def __init__(
         self,
@@ -140,7 +141,7 @@ def _rows_in(whole: Any, real: Any, names: list[Series | None], writer: RowWrite
         at += _ROW_WORDS
         if not (0 <= labels <= size <= end and at + labels + 2 * size <= end):
             break
-        if labels and not (labels == len(columns) and _repeat(whole, labelled_at, at, labels)):
+        if labels and not (labels == len(columns) and _same_labels(whole, labelled_at, at, labels)):
             columns = [_column(whole[at + place], names) for place in range(labels)]
             labelled_at = at
         start = at + labels
@@ -155,7 +156,7 @@ def _rows_in(whole: Any, real: Any, names: list[Series | None], writer: RowWrite
     return rows
 
 
-def _repeat(whole: Any, first: int, second: int, size: int) -> bool:
+def _same_labels(whole: Any, first: int, second: int, size: int) -> bool:
     """Each letter labels its first row, so joined ones have the same labels again and again."""
     for place in range(size):  # noqa: SIM110  (compiled, this loop makes no call)
         if whole[first + place] != whole[second + place]:

@@ -37,7 +37,7 @@ class Meter:
             return math.nan
         below, share = divmod(float(q) * (len(values) - 1), 1)
         low, high = values[int(below)], values[min(int(below) + 1, len(values) - 1)]
-        return combined(rules.rule("mean", "mean").reducer, low, 1 - share, high, share)
+        return combined(_MEAN.reducer, low, 1 - share, high, share)
 
 
 class MeterView(Mapping[str, Meter]):

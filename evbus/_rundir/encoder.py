@@ -7,7 +7,7 @@ from typing import Any, Final
 
 from orjson import OPT_APPEND_NEWLINE, dumps
 
-from evbus._rundir.lines import strict
+from evbus._core.text import strict
 from evbus._values.points import Column, is_finite
 from evbus._values.rows import StepRow
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import codecs
 import contextlib
-import math
 from pathlib import Path
 from typing import Final
 
@@ -19,13 +18,6 @@ _LAST_BYTES: Final = 512 * 1024
 
 def draft_name(attempt: int | str) -> str:
     return f"unfinished-{attempt}.jsonl"
-
-
-def strict(value: float) -> float | str:
-    """Strict JSON has no number for NaN and the infinities."""
-    if math.isfinite(value):
-        return value
-    return "Infinity" if value > 0 else "-Infinity" if value < 0 else "NaN"
 
 
 def last_attempt(path: Path) -> int:

@@ -101,7 +101,7 @@ class Entry(NamedTuple):
 
 def entry(path: Path) -> Entry:
     try:
-        run = reader._with_true_status(path)
+        run = reader.with_true_status(path)
         summaries = summary.load(path)
     except (OSError, ValueError, RuntimeError) as error:
         return Entry(path, "damaged", None, {}, [], {}, None, str(error))

@@ -30,7 +30,7 @@ def load(
 
 def series_since(directory: Path, attempt: int, offset: int) -> Columns:
     """Of the lines from an offset on, where that attempt was writing. Damage is passed over."""
-    attempts, tables = _with_true_status(directory)["attempts"], Tables()
+    attempts, tables = with_true_status(directory)["attempts"], Tables()
     for number in _killed(attempts):
         if number >= attempt:
             _add_draft(tables, directory, number, warns=False)
@@ -56,7 +56,7 @@ class Reader:
 
     def read(self, progress: Progress | None = None) -> History:
         path, attempt = self._path, self._attempt
-        run = _with_true_status(path)
+        run = with_true_status(path)
         attempts = run["attempts"]
         if attempt is not None and attempt > len(attempts):
             raise ValueError(f"{path} has no attempt={attempt}; pass 1 to {len(attempts)}")
@@ -114,7 +114,7 @@ def _add_draft(tables: Tables, directory: Path, attempt: int, *, warns: bool) ->
     tables.add(scan, live=False, shift=_DRAFTS_FROM + attempt * _DRAFT_LINES)
 
 
-def _with_true_status(path: Path) -> manifest.Manifest:
+def with_true_status(path: Path) -> manifest.Manifest:
     run = manifest.load(path)
     writer = run.get("environment", {})
     if run.get("status") == "running" and not lock.has_writer(path, writer):

@@ -14,6 +14,7 @@ from typing import Final, NamedTuple
 
 import orjson
 
+from evbus._core import text
 from evbus._rundir import lines
 from evbus._values.best import Summary
 from evbus.sinks import _files
@@ -31,7 +32,7 @@ class Stored(NamedTuple):
 def save(directory: Path, stored: Stored, *, is_kept: bool) -> int:
     """Gives the file's size."""
     names = {
-        name: summary._asdict() | {"last": lines.strict(summary.last)}
+        name: summary._asdict() | {"last": text.strict(summary.last)}
         for name, summary in stored.names.items()
     }
     check = _check(directory, stored.offset)

@@ -16,9 +16,5 @@ def name(attempt: int) -> str:
 
 def save(directory: Path, attempt: int, content: bytes) -> None:
     """A disk that fails is reported for `metrics.jsonl`, whose rows must not wait behind this."""
-    path = directory / name(attempt)
-    try:
-        replace(path, [content])
-    except OSError:
-        with contextlib.suppress(OSError):
-            path.with_name(f".{path.name}.tmp").unlink()
+    with contextlib.suppress(OSError):
+        replace(directory / name(attempt), [content])

@@ -131,10 +131,9 @@ class Resume:
 
     def _dense(self) -> list[str]:
         counts = {
-            series.name: window.count
+            window.column.series.name: window.count
             for window in self._meters.windows()
-            for series, rule in [(window.column.series, window.column.rule)]
-            if rule.is_logged and not (rule.is_evaluation or series.is_evaluation)
+            if window.column.rule.is_logged and not window.column.is_evaluation
         }
         counts.pop(ETA, None)
         steps = self._meters.count(_STEP_TIME)
@@ -147,7 +146,7 @@ class Resume:
 
 def _training_names(row: StepRow) -> Iterator[str]:
     for column in row.columns if row.kind == "current" else []:
-        if not (column.rule.is_evaluation or column.series.is_evaluation):
+        if not column.is_evaluation:
             yield column.series.name
 
 

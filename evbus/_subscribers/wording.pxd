@@ -15,7 +15,6 @@ cpdef Values of_rows(list[StepRow] rows, tuple skip=*, object earlier=*)
 cdef tuple _in_order(list columns)
 cdef list _finite(list[Point] points)
 cdef bint _is_pace(Column column) except? -1
-cdef bint _is_evaluation(Column column) except? -1
 cdef bint _is_amount(Column column) except? -1
 cdef bint _goes_one_way(list[Point] points) except? -1
 cdef list _one_per_step(list[Point] points)

@@ -76,20 +76,16 @@ def _is_pace(column: Column) -> bool:
     return column.rule.is_rate or column.rule.role == "step_time"
 
 
-def _is_evaluation(column: Column) -> bool:
-    return column.rule.is_evaluation or column.series.is_evaluation
-
-
 def _is_amount(column: Column) -> bool:
     """Such as tokens. One step's amount, with nothing said, would pass for the run's total."""
     is_sum = column.rule.is_logged and column.rule.reduce == "sum"
-    return is_sum and not (_is_evaluation(column) or prominence.is_result(column.series.name))
+    return is_sum and not (column.is_evaluation or prominence.is_result(column.series.name))
 
 
 def _is_exact(column: Column, points: list[Point]) -> bool:
     """Whether a mean would be a value that means nothing: of evaluations, counters or schedules."""
     name = column.series.name
-    if _is_evaluation(column):
+    if column.is_evaluation:
         return True
     if not (column.rule.is_mean and column.rule.is_logged) or prominence.is_result(name):
         return False
@@ -181,7 +177,7 @@ def latest(meters: Meters) -> Values:
     stretches = {}
     for column in first:
         points = windows[column].points()
-        reach = 1 if _is_evaluation(column) else meters.size * stride
+        reach = 1 if column.is_evaluation else meters.size * stride
         stretches[column] = [p for p in points if abs(p.step - points[-1].step) < reach]
     values, steps = Values(), _count_steps(stretches)
     for column in first:

@@ -17,7 +17,6 @@ import functools
 import inspect
 import io
 import logging
-import math
 import numbers
 import os
 import sys
@@ -26,7 +25,8 @@ import uuid
 from collections.abc import Iterable, Mapping, Sequence, Set, ValuesView
 from typing import Any
 
-from evbus._core.text import counted
+from evbus._core.arrays import is_a
+from evbus._core.text import counted, strict
 
 _MAX_ELEMENTS = 64  # in an array that is written out
 _MAX_BYTES = 1_000
@@ -55,7 +55,7 @@ def simplify(value: Any, *, nested: bool) -> Any:
         return value.value if isinstance(value.value, str) else value.name or str(value)
     if isinstance(value, str):
         return value
-    if _is_a(value, "numpy", "ndarray", "generic", "dtype"):
+    if is_a(value, "numpy", "ndarray", "generic", "dtype"):
         return _from_numpy(value)
     if isinstance(value, numbers.Real):
         return _number(value)
@@ -67,11 +67,11 @@ def simplify(value: Any, *, nested: bool) -> Any:
         return str(value)
     if isinstance(value, Mapping):
         return value
-    if _is_a(value, "torch", "Tensor"):
+    if is_a(value, "torch", "Tensor"):
         return _from_tensor(value)
-    if _is_a(value, "torch.nn", "Module"):
+    if is_a(value, "torch.nn", "Module"):
         return _from_module(value)
-    if _is_a(value, "torch.optim", "Optimizer"):
+    if is_a(value, "torch.optim", "Optimizer"):
         return {"_type": type(value).__name__, **value.defaults}
     if all(hasattr(type(value), name) for name in ("shape", "__len__", "__getitem__")):
         # Data frames and data sets have a `to_dict` too, which would load all of them.
@@ -85,18 +85,12 @@ def simplify(value: Any, *, nested: bool) -> Any:
     return _from_object(value, nested=nested)
 
 
-def _is_a(value: object, module: str, *names: str) -> bool:
-    """`isinstance` with no import: a library that is not loaded has no instances."""
-    classes = (getattr(sys.modules.get(module), name, None) for name in names)
-    return any(isinstance(cls, type) and isinstance(value, cls) for cls in classes)
-
-
 def item(container: Any, key: object) -> object:
     """`container[key]`, or the best account of why there is no such value."""
     try:
         return container[key]
     except Exception as error:
-        if _is_a(container, "omegaconf", "Container"):  # `???`, or a `${...}` that leads nowhere
+        if is_a(container, "omegaconf", "Container"):  # `???`, or a `${...}` that leads nowhere
             return sys.modules["omegaconf"].OmegaConf.to_container(container)[key]
         return f"<{type(error).__name__}>"
 
@@ -105,10 +99,7 @@ def _number(value: Any) -> int | float | str:
     if isinstance(value, numbers.Integral):
         whole = int(value)
         return whole if -(2**63) <= whole < 2**63 else str(whole)
-    real = float(value)
-    if math.isnan(real):
-        return "NaN"
-    return {math.inf: "Infinity", -math.inf: "-Infinity"}.get(real, real)
+    return strict(float(value))
 
 
 def _from_bytes(value: bytes | bytearray | memoryview) -> str:
@@ -126,7 +117,7 @@ def _in_order(values: Iterable[Any]) -> list[Any]:
 
 
 def _from_numpy(value: Any) -> Any:
-    if _is_a(value, "numpy", "dtype"):
+    if is_a(value, "numpy", "dtype"):
         return str(value)
     if value.size > _MAX_ELEMENTS:
         return f"<array {value.dtype} {list(value.shape)}>"
@@ -162,7 +153,7 @@ def _declared_fields(value: Any) -> Mapping[Any, Any] | None:
                     return fields
     if isinstance(value, argparse.Namespace | types.SimpleNamespace):
         return vars(value)
-    if _is_a(value, "pydantic", "BaseModel") or _is_a(value, "pydantic.v1", "BaseModel"):
+    if is_a(value, "pydantic", "BaseModel") or is_a(value, "pydantic.v1", "BaseModel"):
         return dict(value)
     if dataclasses.is_dataclass(cls) or hasattr(cls, "__attrs_attrs__"):
         # Scripts leave fields unannotated and attach more later, and mean those too.

@@ -11,7 +11,8 @@ cdef class KeySet:
     cdef readonly list keys, columns
     cdef readonly Rule rule
     cdef readonly bint has_rates
-    @cython.locals(index=Py_ssize_t, unread=object, numbers=list, keys=list)
+    cdef bint _had_only_numbers
+    @cython.locals(index=Py_ssize_t, deferred_type=object, numbers=list, keys=list)
     cpdef list read(self, dict values)
 
 cdef bint _is_same(key, known) except? -1

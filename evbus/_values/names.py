@@ -114,6 +114,7 @@ class KeySet:
         self.columns = columns  # with rates, each key has two
         self.rule = rule
         self.has_rates = has_rates
+        self._had_only_numbers = True
 
     def read(self, values: dict[Any, Any]) -> list[Any] | None:
         """A float or an unread tensor for each column, if these are the keys and all are such."""
@@ -122,16 +123,19 @@ class KeySet:
         numbers: list[Any] = [None] * len(self.columns)
         untrack(numbers)  # thousands of these wait in the queue, and floats form no cycle
         keys, index = self.keys, 0
-        unread: object = float  # once a tensor is left for later, so are the next of its type
+        # After one tensor is left unread, so are all 0-d ones of its type, on whichever device.
+        deferred_type: object = None
         for key, value in values.items():
             if index == len(keys) or (key is not keys[index] and not _is_same(key, keys[index])):
                 return None
             number = value
-            if type(value) is not float and type(value) is not unread:
-                number = captured(value)
+            if type(value) is not float and (type(value) is not deferred_type or value.ndim):
+                number = captured(value, self._had_only_numbers)
                 if number is None:
+                    self._had_only_numbers = False
                     return None
-                unread = type(number)
+                if type(number) is not float:
+                    deferred_type = type(number)
             if self.has_rates:
                 numbers[2 * index] = numbers[2 * index + 1] = number
             else:

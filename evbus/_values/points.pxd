@@ -18,6 +18,7 @@ cdef class Column:
     cdef readonly Series series
     cdef readonly Rule rule
     cdef readonly Py_ssize_t index
+    cdef readonly bint is_evaluation
 
 @cython.final
 cdef class Point:

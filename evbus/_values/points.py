@@ -46,6 +46,7 @@ class Column:
         self.series = series
         self.rule = rule
         self.index = series.index
+        self.is_evaluation = rule.is_evaluation or series.is_evaluation
 
 
 @cython.no_gc

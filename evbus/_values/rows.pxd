@@ -57,4 +57,4 @@ cdef class ByRank:
     cdef list rows(self)
     cpdef list ranks(self)
     cpdef bint has_all(self, list ranks) except? -1
-    cpdef Py_ssize_t load(self) noexcept
+    cpdef Py_ssize_t gaps(self) noexcept

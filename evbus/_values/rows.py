@@ -210,6 +210,6 @@ class ByRank:
             return not ranks or ranks[len(ranks) - 1] < self.count
         return None not in [self.get(rank) for rank in ranks]
 
-    def load(self) -> int:
-        """Its memory, in points. A rank with no row takes some too."""
-        return self.points + (len(self._rows) - self.count) // 2
+    def gaps(self) -> int:
+        """The lower ranks that have no row. Each takes eight bytes too."""
+        return len(self._rows) - self.count

@@ -122,19 +122,19 @@ def scalar(value: Any) -> float:
     return number if type(number) is float else _read_now(value)
 
 
-def captured(value: Any) -> Any:
-    """A float, or a tensor that is not to be read yet. Else None.
+def captured(value: Any, is_likely_0d: bool) -> Any:
+    """One number as a float, or as a tensor that is not to be read yet. Else None.
 
-    It is for a name whose last value was one number, so it does not ask a tensor's size first.
+    If it `is_likely_0d`, a CPU tensor is read without a look at its shape, which saves a third.
     """
     read = _reader(type(value))
     if read is None or read is _refuse:
         return None
-    if read is _read_tensor and not value.is_cpu:
-        return value
     try:
-        number = _listed(value) if read is _read_tensor else None
-        return number if type(number) is float else read(value)
+        if read is not _read_tensor:
+            return read(value)
+        number = _as_python(value) if is_likely_0d and value.is_cpu else None
+        return number if type(number) is float else _read_tensor(value)
     except Exception:
         return None
 
@@ -156,7 +156,9 @@ def weight(n: Any, late: bool = False) -> Any:
         ) from None
     if type(number) is not float:
         whole = _whole_weight(n)
-        return LateWeight(whole) if late and is_behind(whole) else weight(_read_now(whole))
+        return (
+            LateWeight(whole.reshape(())) if late and is_behind(whole) else weight(_read_now(whole))
+        )
     if not 0 <= number < math.inf:
         raise ValueError(f"n={number!r} is not a weight; pass a finite number, 0 or more")
     return number
@@ -179,11 +181,11 @@ def is_dtensor(value: object) -> bool:
 
 def is_behind(tensor: Any) -> bool:
     """Whether its device may not have computed it yet."""
-    return runs_behind(kind_of(tensor.device), tensor)
+    return is_behind_on(kind_of(tensor.device), tensor)
 
 
-def runs_behind(kind: str, tensor: Any) -> bool:
-    """A fake tensor only names a device."""
+def is_behind_on(kind: str, tensor: Any) -> bool:
+    """`is_behind`, given its kind of device. A fake tensor names a device, and is not on it."""
     return kind in ASYNCHRONOUS and not hasattr(tensor, "fake_mode")
 
 
@@ -234,19 +236,19 @@ def _choose_reader(kind: type) -> Callable[[Any], Any] | None:
 
 
 def _read_tensor(tensor: Any) -> Any:
-    """A float, or the tensor itself if reading it would wait, or give only this rank's part."""
+    """A float, or a 0-d tensor if reading it would wait, or a DTensor as it is."""
     if not tensor.ndim:
         if not tensor.is_cpu:
             return tensor
-        number = _listed(tensor)
+        number = _as_python(tensor)
         if isinstance(number, (float, int)):
             return float(number)
     if (not tensor.is_cpu or is_dtensor(tensor)) and tensor.numel() == 1:
-        return tensor
+        return tensor if is_dtensor(tensor) else tensor.reshape(())
     return _read_now(tensor)
 
 
-def _listed(tensor: Any) -> Any:
+def _as_python(tensor: Any) -> Any:
     try:
         return tensor.tolist()  # `item()` would give up the GIL
     except (RuntimeError, TypeError):  # some subclasses refuse
@@ -263,16 +265,12 @@ def _read_array(array: Any) -> float:
     return _only_element(array, math.prod(array.shape))
 
 
-def check_size(array: Any, size: int) -> None:
+def _only_element(array: Any, size: int) -> float:
     if size != 1:
         raise NotScalar(
             f"it has shape {tuple(array.shape)}, not one element; reduce it first, as with .mean(),"
             " or wrap it in evbus.Vector, evbus.Histogram, evbus.Image or evbus.Audio"
         )
-
-
-def _only_element(array: Any, size: int) -> float:
-    check_size(array, size)
     element = array.item()
     if not isinstance(element, numbers.Real):
         raise NotScalar(f"its dtype {array.dtype} is not real; log a real number")

@@ -66,7 +66,7 @@ class Look(Pending):
         first, count = len(self.values), tensor.numel()
         self.values += [None] * count
         if count == 1:
-            self._reading.add(tensor, first)
+            self._reading.add(tensor.reshape(()), first)
         else:
             self._reading.add_vector(tensor, [*range(first, first + count)], [*range(count)])
         return first

@@ -17,6 +17,7 @@ from evbus._core.clock import Deadline
 from evbus._exit.endings import impatient
 from evbus.sinks._base import Note, Row, RunInfo, Sink
 from evbus.sinks._config import flatten
+from evbus.sinks._files import replace
 from evbus.sinks._throttle.throttle import Throttle
 from evbus.sinks._trackers.child import Child, Died
 from evbus.sinks._trackers.client import Client, Start, TrackerError
@@ -283,9 +284,7 @@ class Tracker(Sink):
     def _remember(self) -> None:
         if path := self._memory():
             with suppress(OSError):  # the run's own files report a disk that fails
-                temporary = path.with_name(f".{path.name}.tmp")
-                temporary.write_text(json.dumps({"id": self._id, "place": self._place}))
-                temporary.replace(path)
+                replace(path, [json.dumps({"id": self._id, "place": self._place}).encode()])
 
 
 def _by_second(rows: Sequence[Row]) -> Iterator[list[Row]]:

@@ -74,12 +74,11 @@ class WandB(Tracker):
             sdks.check_given(run, is_run, "wandb.init()", others)
         if every_steps is None and every_samples is None and every_s is None:
             every_s = _EVERY_S
+        is_online = arguments.get("mode") == "online"
         super().__init__(
             WandBClient(arguments, run),
             is_given=run is not None,
-            doubt_s=_DOUBT_S
-            if arguments.get("mode") == "online"
-            else math.inf,  # files are buffered
+            doubt_s=_DOUBT_S if is_online else math.inf,  # offline, its files are buffered
             place=place,
             every_steps=every_steps,
             every_samples=every_samples,

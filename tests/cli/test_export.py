@@ -11,7 +11,7 @@ import pytest
 
 import evbus
 from evbus._cli import main
-from evbus._cli.export import stored, table
+from evbus._cli.export import table
 from evbus._subscribers import trace
 from tests.children import until
 from tests.comet_mock import Archive, Backend
@@ -36,7 +36,7 @@ def trained(make_run):
 
 def test_csv_tells_nonfinite_from_missing_and_keeps_every_digit(run, export, tmp_path, monkeypatch):
     monkeypatch.setattr(table, "_CELLS", 12)
-    monkeypatch.setattr(stored, "_QUIET_S", 0)
+    monkeypatch.setattr("evbus._cli.progress._QUIET_S", 0)
     for step, value in enumerate([1 / 3, math.nan, math.inf, -math.inf, None, 1e-300]):
         run.log({"a": value, "b": step}, step)
     run.close()
@@ -75,6 +75,7 @@ def test_mistakes_get_one_line(export, tmp_path, monkeypatch):
         assert (err.count("\n"), "does not exist" in err) == (1, True)
     for arguments, words in [
         (["csv", "-o", "metrics.jsonl"], "own files"),
+        (["csv", "-o", "summary.json"], "own files"),
         (["csv", "-o", "."], "is a folder"),
         (["csv", "-o", "run.json/x.csv"], "cannot write"),
         (["csv", "--project", "p"], "--project is for trackers"),

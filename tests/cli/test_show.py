@@ -134,7 +134,7 @@ def test_each_problem_is_one_line(command, tmp_path):
 
 
 def test_a_long_read_shows_progress_on_a_terminal_alone(command, monkeypatch):
-    monkeypatch.setattr(loading, "_QUIET_S", 0)
+    monkeypatch.setattr("evbus._cli.progress._QUIET_S", 0)
     assert re.fullmatch(r"\rreading 0 MB: 100%\r +\r", command("show", FORMAT_1, terminal=True)[2])
     assert command("show", FORMAT_1)[2] == ""
 

@@ -181,6 +181,16 @@ def test_what_is_not_one_real_number_is_rejected_unread(gpu, run, points):
     assert points(run) == {"real": {1: 2}}
 
 
+def test_a_strict_refusal_of_a_shaped_tensor_changes_nothing(gpu, make_run):
+    run = make_run(strict=True)
+    run.log({"a": 1.0, "b": 1.0})
+    step = run.step
+    with pytest.raises(TypeError, match="'b'"):
+        run.log({"a": gpu.tensor(1.0), "b": gpu.tensor(1.0, shape=(3,))})
+    assert run.step == step
+    gpu.run()
+
+
 def test_no_tensor_is_held_once_its_copy_is_queued(gpu, run, points):
     tensors = [gpu.tensor(1.0), gpu.tensor(2.0), gpu.tensor(3.0, shape=(2,)), gpu.tensor(4)]
     gpu.run()

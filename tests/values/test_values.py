@@ -242,3 +242,34 @@ def test_keys_that_held_floats_are_checked_all_the_same(run, points, bad):
     run.log({"b": torch.ones((), requires_grad=True), "a": np.array(4.0)}, 4)
     series = points(run)
     assert (series["a"], series["b"]) == ({0: 1, 1: 1, 2: 1, 4: 4}, {0: 2, 1: 2, 2: 2, 3: 3, 4: 1})
+
+
+@pytest.mark.filterwarnings("ignore:evbus.*'a'")
+def test_a_large_tensor_under_a_known_key_is_not_copied_at_every_call(run):
+    copies = []
+
+    class Counted(torch.Tensor):
+        def tolist(self):
+            copies.append(self.shape)
+            return super().tolist()
+
+    run.log({"a": 1.0})
+    for _ in range(5):
+        run.log({"a": torch.ones(100).as_subclass(Counted)})
+    assert len(copies) <= 1
+    assert run.stats()["rejected"] == 5
+
+
+@pytest.mark.filterwarnings("ignore:evbus", "ignore:.*nested tensors")
+@pytest.mark.parametrize(
+    "bad",
+    [
+        lambda: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]),
+        lambda: torch.ones(2).to_sparse(),
+        lambda: torch.zeros((), dtype=torch.complex64),
+    ],
+)
+def test_a_bad_tensor_after_one_that_is_left_unread_costs_itself_alone(run, points, bad):
+    run.log({"a": 1.0, "b": 1.0, "c": 1.0}, 0)
+    run.log({"a": torch.ones((), device="meta"), "b": bad(), "c": torch.tensor(2.0)}, 1)
+    assert points(run) == {"a": {0: 1}, "b": {0: 1}, "c": {0: 1, 1: 2}}

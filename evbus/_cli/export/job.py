@@ -16,7 +16,7 @@ from evbus._core.text import one_line
 
 _STDOUT: Final = Path("-")
 _OWN_FILE: Final = re.compile(
-    r"(run|comet|mlflow|wandb|trace-\d+)\.json"
+    r"(run|summary|comet|mlflow|wandb|trace-\d+)\.json"
     r"|(metrics|alerts|unfinished-\d+)\.jsonl|train\.log|\.lock"
 )
 

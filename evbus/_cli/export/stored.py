@@ -4,24 +4,19 @@ from __future__ import annotations
 
 import itertools
 import operator
-import sys
 from collections.abc import Iterator
-from typing import Any, Final
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from evbus._cli import loading
 from evbus._cli.export.job import Job
+from evbus._cli.progress import ProgressLine
 from evbus._core import text
-from evbus._core.clock import Deadline
 from evbus._values import rules
 from evbus._values.points import Series, new_point
 from evbus._values.rows import StepRow, row_of
-
-_QUIET_S = 1.0  # shorter work shows no progress
-_TERMINAL_S: Final = 0.2
-_LOG_S: Final = 10.0
 
 
 class Stored:
@@ -61,16 +56,14 @@ class Stored:
 
     def batches(self, points: int) -> Iterator[list[StepRow]]:
         """Whole steps, of about that many points together. Progress goes to stderr."""
-        start, progress = 0, _Progress(self.size)
-        try:
+        start, whole = 0, text.counted(self.size, "point")
+        with ProgressLine(is_logged=True) as line:
             while start < self.size:
                 last = self._step[min(start + points, self.size) - 1]
                 end = int(np.searchsorted(self._step, last, "right"))
                 yield self._rows(slice(start, end))
                 start = end
-                progress.show(end)
-        finally:
-            progress.clear()
+                line.show(f"Exporting: {end / self.size:.0%} of {whole}")
 
     def _rows(self, part: slice) -> list[StepRow]:
         """The files keep neither rules nor weights, so each point counts as a plain mean."""
@@ -83,24 +76,3 @@ class Stored:
             points = [new_point(self.names[name], rule, value, 1.0) for _, _, name, value in found]
             rows.append(row_of(step, max(cell[1] for cell in found), points))
         return rows
-
-
-class _Progress:
-    def __init__(self, total: int) -> None:
-        self._total = total
-        self._is_terminal = sys.stderr.isatty()
-        self._next = Deadline(_QUIET_S)
-        self._drawn = ""
-
-    def show(self, done: int) -> None:
-        if not self._next.passed:
-            return
-        line = f"Exporting: {done / self._total:.0%} of {text.counted(self._total, 'point')}"
-        if self._is_terminal:
-            self._drawn = line
-        print(line, end="\r" if self._is_terminal else "\n", file=sys.stderr, flush=True)
-        self._next = Deadline(_TERMINAL_S if self._is_terminal else _LOG_S)
-
-    def clear(self) -> None:
-        if self._drawn:
-            print(" " * len(self._drawn), end="\r", file=sys.stderr, flush=True)

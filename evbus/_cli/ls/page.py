@@ -120,14 +120,11 @@ def _config(runs: list[Listed], taken: set[str], screen: Screen) -> list[_Column
     """A damaged run has no config, and must not make every key differ."""
     sound = [run for run in runs if not run.entry.damage]
     columns = []
-    for key, values in configs.differences(run.entry.config for run in sound):
-        # Strings go without their quotes, unless that would hide the difference.
-        is_text = all(isinstance(v, str) and v for v in values if v is not configs.MISSING)
+    for difference in configs.differences(run.entry.config for run in sound):
+        key = difference.key
         cells = (
-            _MISSING
-            if value is configs.MISSING
-            else (screen.fit(value if is_text else configs.spelled(value), _CONFIG_CELLS), PLAIN)
-            for value in values
+            _MISSING if word is None else (screen.fit(word, _CONFIG_CELLS), PLAIN)
+            for word in difference.worded()
         )
         column = [_MISSING if run.entry.damage else next(cells) for run in runs]
         columns.append(_Column(f"config.{key}" if key in taken else key, column, "<", _CONFIG))

@@ -10,7 +10,6 @@ from evbus._cli import loading, overview, trouble
 from evbus._cli.report import axes, cards, charts, page, sections
 from evbus._cli.report.charts import METRICS, SPEED, SYSTEM, Chart
 from evbus._cli.report.markup import Html, join, tag
-from evbus._cli.show.page import COMMIT_LENGTH
 from evbus._core import text
 from evbus._rundir.history import History
 from evbus.sinks._config import flatten
@@ -90,10 +89,8 @@ def _facts(history: History) -> Iterator[str]:
         yield f"{which}{len(attempts)} attempts"
     if known.get("world_size", 1) != 1:
         yield f"{known['world_size']} ranks"
-    if git := loading.code(history)[0]:
-        branch = f" on {git['branch']}" if git.get("branch") else ""
-        changes = ", with uncommitted changes" if git.get("dirty") else ""
-        yield f"commit {git['commit'][:COMMIT_LENGTH]}{branch}{changes}"
+    if commit := loading.commit(history):
+        yield commit
     versions = {"torch": "PyTorch", "python": "Python"}
     yield from (f"{name} {known[key]}" for key, name in versions.items() if known.get(key))
 

@@ -94,8 +94,7 @@ def _read(index: int, name: str, entry: many.Entry, overlay: charts.Overlay) -> 
     overlay.add(index, history)
     whole = overview.Overview(name, history, [])
     found = whole.trouble
-    has_diverged = found is not None and "Diverged: " in found.text  # also before a failure
-    drawn = page.Drawn(name, axes.of_run(history), has_diverged)
+    drawn = page.Drawn(name, axes.of_run(history), bool(found and found.has_diverged))
     kind = found.kind if found and whole.status == "finished" else whole.status
     wall_s = float(drawn.axes["time"]["amounts"][-1]) if "time" in drawn.axes else None
     problem = found.text if found else ""
@@ -190,12 +189,7 @@ def _setting(runs: list[_Run], sound: list[_Run], difference: configs.Difference
 
 
 def _worded(difference: configs.Difference) -> list[str]:
-    """Strings go without their quotes, unless that would hide the difference."""
-    is_text = all(isinstance(v, str) and v for v in difference.values if v is not configs.MISSING)
-    return [
-        "not set" if value is configs.MISSING else value if is_text else configs.spelled(value)
-        for value in difference.values
-    ]
+    return ["not set" if word is None else word for word in difference.worded()]
 
 
 def _config(runs: list[_Run], differences: list[configs.Difference]) -> str:

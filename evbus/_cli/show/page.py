@@ -16,8 +16,6 @@ from evbus._core.events import Alert
 from evbus._core.text import counted, duration, value_of
 from evbus._rundir import summary
 
-COMMIT_LENGTH: Final = 10
-
 _CHART_WIDTH: Final = 38
 _SPARK_WIDTH: Final = 16
 _BAR_WIDTH: Final = 30
@@ -112,12 +110,8 @@ def _page(run: Overview, screen: Screen, room: _Room) -> list[Line]:
 
 
 def _commit(run: Overview, screen: Screen) -> list[Line]:
-    if not (git := loading.code(run.history)[0]):
-        return []
-    said = f"commit {git['commit'][:COMMIT_LENGTH]}"
-    said += f" on {git['branch']}" if git.get("branch") else ""
-    said += ", with uncommitted changes" if git.get("dirty") else ""
-    return [[(screen.fit(said, screen.width), DIM)]]
+    said = loading.commit(run.history)
+    return [[(screen.fit(said, screen.width), DIM)]] if said else []
 
 
 def _charts(run: Overview, screen: Screen, room: _Room) -> list[Line]:

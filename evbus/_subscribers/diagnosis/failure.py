@@ -67,9 +67,8 @@ def _main_loss(meters: Meters) -> Window | None:
     losses = [
         window
         for window in meters.windows()
-        for series, rule in [(window.column.series, window.column.rule)]
-        if rule.is_logged and not (rule.is_evaluation or series.is_evaluation)
-        if prominence.is_loss(series.name)
+        if window.column.rule.is_logged and not window.column.is_evaluation
+        if prominence.is_loss(window.column.series.name)
     ]
     return min(losses, key=lambda w: not _is_plain(w.column.series.name), default=None)
 

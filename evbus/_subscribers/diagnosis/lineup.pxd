@@ -2,6 +2,8 @@ cimport cython
 from evbus._subscribers.diagnosis.phases cimport Phases, Place, Places
 from evbus._values.rows cimport ByRank, StepRow
 
+cdef Py_ssize_t _GAPS_PER_ROW
+
 @cython.final
 cdef class LineUp:
     cdef readonly bint has_news, has_device
@@ -13,7 +15,7 @@ cdef class LineUp:
     cdef Py_ssize_t _world, _size
     cpdef take(self, Py_ssize_t rank, list[StepRow] rows, Py_ssize_t world)
     cdef Places _places_of(self, StepRow row)
-    @cython.locals(by_rank=ByRank)
+    @cython.locals(by_rank=ByRank, gaps=Py_ssize_t)
     cdef _add(self, dict waiting, Py_ssize_t rank, StepRow row)
     @cython.locals(column=Py_ssize_t, line=Py_ssize_t, row=StepRow, place=Place)
     cdef _fill(self, double[:, :, ::1] table, list[ByRank] steps, list ranks, bint on_device)

@@ -23,6 +23,7 @@ Floats = NDArray[np.float64]
 _PATIENCE: Final = 10  # rounds in which others have news, before a silent rank is left out
 _ROOM: Final = 20_000  # steps of single ranks that wait to be lined up
 _ROOM_PER_RANK: Final = 400
+_GAPS_PER_ROW: Final = 32  # take about as much memory as one
 
 
 class Block(NamedTuple):
@@ -73,7 +74,8 @@ class LineUp:
             if is_last:  # the ranks that are missing will not come
                 present = {r for each in self._waiting[on_device].values() for r in each.ranks()}
                 blocks += self._complete(sorted(present), on_device)
-        self._size = sum([each.count for clock in self._waiting for each in clock.values()])
+        waiting = [each for clock in self._waiting for each in clock.values()]
+        self._size = sum([each.count + each.gaps() // _GAPS_PER_ROW for each in waiting])
         if self.is_full:  # the ranks' steps do not meet
             self._waiting, self._size = [{}, {}], 0
         return blocks
@@ -87,8 +89,9 @@ class LineUp:
         by_rank = waiting.get(row.step)
         if by_rank is None:
             by_rank = waiting[row.step] = ByRank()
+        gaps = by_rank.gaps()
         by_rank.put(rank, row)
-        self._size += 1
+        self._size += 1 + max(by_rank.gaps() - gaps, 0) // _GAPS_PER_ROW
 
     def _complete(self, ranks: list[int], on_device: bool) -> list[Block]:
         waiting = self._waiting[on_device]
