@@ -186,11 +186,12 @@ def alerts(world, extra, *, steps=200, waits_in="backward", coupled=True, source
     return [(lag.rank, lag.phase) for lag in found]
 
 
-def test_steps_that_only_a_high_rank_has_timed_wait_in_bounded_memory():
+def test_steps_that_only_a_high_rank_has_timed_wait_in_bounded_memory(monkeypatch):
+    monkeypatch.setattr("evbus._subscribers.diagnosis.lineup._ROOM_PER_RANK", 1)
     world, line_up = 4096, LineUp()
     series = Names(strict=True).add("time/train/step")
     points = [new_point(series, rules.rule("mean", "max", "duration"), 0.1, 1)]
-    rows = (row_of(step, 0, points) for step in range(20_000))  # each is 32 kB of empty places
+    rows = (row_of(step, 0, points) for step in range(1000))  # each is 32 kB of empty places
     assert any(line_up.take(world - 1, [row], world) or line_up.is_full for row in rows)
 
 
