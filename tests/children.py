@@ -22,6 +22,7 @@ from evbus.sinks import Console, LogFile
 
 system._FIRST_S = 3600  # its thread runs, and adds no rows to those that a test counts
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # and under nohup, this one
 
 def start(directory="run", *sinks, **arguments):
     return evbus.Run(directory, sinks=[Console(), LogFile(), *sinks], **arguments)

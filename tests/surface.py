@@ -1,9 +1,11 @@
 """Describing public names and signatures as text, for the tests that pin them."""
 
 import inspect
+import re
 from pathlib import Path
 
-API_PAGE = (Path(__file__).parent.parent / "docs" / "api.md").read_text(encoding="utf-8")
+_PAGE = (Path(__file__).parent.parent / "docs" / "api.md").read_text(encoding="utf-8")
+API_PAGE = re.sub(r"(?s)```.*?```", "", _PAGE)  # without its examples
 
 
 def signature(function):
