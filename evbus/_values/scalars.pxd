@@ -1,6 +1,7 @@
 cimport cython
 
 cdef dict _readers, _kinds
+cdef object _plain_tensor
 
 @cython.final
 cdef class Element:

@@ -27,6 +27,7 @@ _MAX_READERS: Final = 256
 
 _readers: dict[type, Any] = {}
 _kinds: dict[Any, str] = {}  # by device
+_plain_tensor: Any = None  # `torch.Tensor`, once a tensor has been logged
 
 
 class NotScalar(Exception):
@@ -127,14 +128,13 @@ def captured(value: Any, is_likely_0d: bool) -> Any:
 
     If it `is_likely_0d`, a CPU tensor is read without a look at its shape, which saves a third.
     """
-    read = _reader(type(value))
-    if read is None or read is _refuse:
-        return None
     try:
-        if read is not _read_tensor:
-            return read(value)
-        number = _as_python(value) if is_likely_0d and value.is_cpu else None
-        return number if type(number) is float else _read_tensor(value)
+        if type(value) is _plain_tensor and is_likely_0d and value.is_cpu:
+            number = value.tolist()
+            if type(number) is float:
+                return number
+        read = _reader(type(value))
+        return None if read is None or read is _refuse else read(value)
     except Exception:
         return None
 
@@ -223,10 +223,12 @@ def _reader(kind: Any) -> Any:
 
 
 def _choose_reader(kind: type) -> Callable[[Any], Any] | None:
-    torch = sys.modules.get("torch")
+    global _plain_tensor
+    tensor = getattr(sys.modules.get("torch"), "Tensor", ())
     if kind is type(None) or issubclass(kind, (Mapping, Vector)):
         return None
-    if issubclass(kind, getattr(torch, "Tensor", ())):
+    if issubclass(kind, tensor):
+        _plain_tensor = tensor
         return _read_tensor
     if hasattr(kind, "dtype") and hasattr(kind, "item"):
         return _read_array
