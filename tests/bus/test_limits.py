@@ -6,6 +6,7 @@ import tracemalloc
 
 import pytest
 
+from evbus._bus import dispatcher
 from evbus._subscribers import trace
 from evbus._subscribers.diagnosis import diagnoser, lineup
 from evbus._values import names
@@ -62,6 +63,8 @@ def test_memory_is_flat_past_the_limit(make_run, points, monkeypatch, invent):
     monkeypatch.setattr(diagnoser, "_MAX_BREAK_NAMES", 20)
     monkeypatch.setattr(lineup, "_ROOM", 0)
     monkeypatch.setattr(lineup, "_ROOM_PER_RANK", 50)
+    # Work that is due by real time, such as saving the trace, could be under way at a reading.
+    monkeypatch.setattr(dispatcher, "_TICK_S", 3600.0)
     run = make_run(window=50)
 
     def retained_after(numbers):
