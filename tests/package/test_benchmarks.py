@@ -343,7 +343,7 @@ def test_scale_fails_over_a_limit(monkeypatch, capsys):
 
 
 def test_a_simulated_crowd_is_merged_whole(tmp_path):
-    assert crowd.measure(tmp_path, 100, steps=1, settling=9) > 0
+    assert crowd.measure(tmp_path, 100, steps=10, settling=0) > 0
 
 
 def test_tensors_and_watch_are_measured_and_read_back(monkeypatch, tmp_path):
