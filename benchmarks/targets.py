@@ -56,6 +56,7 @@ def targets(results: Results, plan: Plan) -> list[Target]:
     timed = over("no-run", "timed_ns", "empty_wrapper_ns")
     own_log, own_full = (over(name, "own_estimate_us", "cpu_us") for name in ("log", "full"))
     drop_in, comet = cheaper("summarywriter", own="drop-in"), cheaper("comet", own="evbus-comet")
+    paced = results.ratio(*(Key(own, "paced", "process_us") for own in ("evbus-comet", "evbus")))
     return [
         Target("time in run.log, over the floor's", call, "at most", 2.5),
         Target(
@@ -100,6 +101,7 @@ def targets(results: Results, plan: Plan) -> list[Target]:
         Target("overhead_s over the measured CPU, full step", own_full, "within", 2),
         Target("SummaryWriter's CPU over the drop-in writer's", drop_in, "at least", 40),
         Target("Comet direct's CPU over evbus's with Comet", comet, "at least", 50),
+        Target("a paced loop's own process with Comet, over without", paced, "at most", 1.5),
         Target(
             "an idle run's share of a core",
             results.figure(Key("evbus", "idle", "core_percent")),

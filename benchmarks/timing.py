@@ -260,9 +260,10 @@ def peak_memory(contender: Contender, plan: Plan, *, long: bool) -> Measurement:
 def _cpu_until_closed(contender: Contender, batches: int) -> Iterator[dict[str, float]]:
     figures: dict[str, float] = {}
     estimate_before = contender.own_estimate_s() or 0.0
-    start = _cpu_s(contender)
+    start, process_start = _cpu_s(contender), time.process_time()
     yield figures
     contender.close()
+    figures["process_us"] = (time.process_time() - process_start) / batches * 1e6  # no helpers
     figures["cpu_us"] = (_cpu_s(contender) - start) / batches * 1e6
     if (estimate := contender.own_estimate_s()) is not None:
         figures["own_estimate_us"] = (estimate - estimate_before) / batches * 1e6

@@ -92,7 +92,7 @@ _LISTED = [
     Workload("log-100", partial(_log, width=100), _logs, repeated=_EVBUS),
     Workload("log-1000", partial(_log, width=1000), _logs, repeated=_EVBUS),
     Workload("tensors", timing.log_tensors, _logs),
-    Workload("paced", timing.paced, _logs),
+    Workload("paced", timing.paced, _logs, repeated=("evbus", "evbus-comet")),
     Workload("log-1ms", partial(_share, step_ms=1, is_full=False), _flushes, _WIDE, _BUILDS),
     Workload("full-1ms", partial(_share, step_ms=1), _drives_and_flushes, _BUILDS, _BUILDS),
     Workload("full-20ms", partial(_share, step_ms=20), _drives_and_flushes, _BUILDS, _BUILDS),
