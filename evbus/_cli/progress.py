@@ -22,10 +22,12 @@ class ProgressLine:
         self._width = 0
 
     def show(self, line: str) -> None:
-        if self._is_terminal and self._next.passed:
+        if not self._next.passed:
+            return
+        if self._is_terminal:
             self._next, self._width = Deadline(_TERMINAL_S), len(line)
             print(f"\r{line}", end="", file=sys.stderr, flush=True)
-        elif self._is_logged and self._next.passed:
+        elif self._is_logged:
             self._next = Deadline(_PIPE_S)
             print(line, file=sys.stderr, flush=True)
 

@@ -49,22 +49,23 @@ class Slot:
     def __init__(self, pool: Pool, layout: Layout) -> None:
         self.pool, self.layout = pool, layout
         copies = [*zip(layout[::2], layout[1::2], strict=True)]
+        last = len(copies) - 1
+        copies.append(copies[last])  # again, as the echo
         self._parts: list[tuple[str, int, int]] = []  # each copy's format, start and length
         size = 0
-        for dtype, shape in [*copies, copies[len(copies) - 1]]:  # the last again, as the echo
+        for dtype, shape in copies:
             code = FORMATS[str(dtype).removeprefix("torch.")]
             count = shape if isinstance(shape, int) else shape.numel()
             self._parts.append((code, _aligned(size), count))
             size = _aligned(size) + count * struct.calcsize(f"={code}")
-        self._last_at, self._echo_at = [start for _, start, _ in self._parts[len(copies) - 1 :]]
+        self._last_at, self._echo_at = [start for _, start, _ in self._parts[last:]]
         self.block = pool.take_block(size)
         self._memory = pool.arena.memory[self.block.start : self.block.start + size]
         self._no_echo = _NO_ECHO * (size - self._echo_at)
         self._blank = _NO_VALUE * self._echo_at + self._no_echo
         self.views: list[Any] = []
         with sys.modules["torch"].inference_mode(False):
-            for index, (_, start, count) in enumerate(self._parts):
-                dtype, shape = copies[min(index, len(copies) - 1)]
+            for (_, start, count), (dtype, shape) in zip(self._parts, copies, strict=True):
                 typed = pool.arena.tensors[dtype]
                 first = (self.block.start + start) // typed.element_size()
                 self.views.append(typed[first : first + count].view(shape))

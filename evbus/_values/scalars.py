@@ -126,7 +126,7 @@ def scalar(value: Any) -> float:
 def captured(value: Any, is_likely_0d: bool) -> Any:
     """One number as a float, or as a tensor that is not to be read yet. Else None.
 
-    If it `is_likely_0d`, a CPU tensor is read without a look at its shape, which saves a third.
+    If it `is_likely_0d`, a plain CPU tensor is read without a look at its shape, to save time.
     """
     try:
         if type(value) is _plain_tensor and is_likely_0d and value.is_cpu:
