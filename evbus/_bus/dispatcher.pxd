@@ -1,6 +1,8 @@
 cimport cython
 from evbus._bus.compact cimport Compact
 
+cdef int _CALLS_TO_SKIP, _CALLS_TO_TIME
+
 cdef class Pending:
     cpdef bint is_ready(self) except? -1
     cpdef resolve(self)

@@ -12,6 +12,7 @@ cdef class Iteration:
     cdef RunState _state
     cdef Sizer _sizer
     cdef object _split, _stride, _size, _total, _items, _ahead
+    cdef double _fixed_size
     cdef long long _accumulate, _length, _position, _left_in_step
     cdef _begin(self, Loop loop, item)
     @cython.locals(loop=Loop)

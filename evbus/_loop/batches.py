@@ -33,6 +33,7 @@ class Iteration:
         self._accumulate = accumulate
         self._stride = stride
         self._size = size
+        self._fixed_size = float(size) if isinstance(size, int) else _UNKNOWN
         self._length = -1 if length is None else length
         self._total = total
         self._sizer: Sizer | None = None
@@ -74,13 +75,13 @@ class Iteration:
         left = self._left_in_step or self._accumulate
         self._left_in_step = 0 if self._position == self._length else left - 1
         self.loop = loop  # only now, as a pass that is taken up again may have no batch left
-        size = self._size
-        if size is None:
+        if self._size is None:
             loop.begin(loop.size_of(item))
-            return
-        if type(size) is not int:
-            size = checks.optional_whole("size(item)", size(item), least=0)  # type: ignore[operator]
-        loop.begin(_UNKNOWN if size is None else size)
+        elif isinstance(self._size, int):
+            loop.begin(self._fixed_size)
+        else:
+            size = checks.optional_whole("size(item)", self._size(item), least=0)
+            loop.begin(_UNKNOWN if size is None else size)
 
     def _open(self) -> Loop:
         total = self._total

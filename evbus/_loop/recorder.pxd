@@ -24,7 +24,9 @@ cdef class Recorder:
     cpdef Span span(self, name)
     @cython.locals(event=Logged)
     cdef Logged _new_event(self, Scope scope)
+    @cython.locals(prefix=Prefix)
     cdef Prefix _prefix(self, split)
+    @cython.locals(has_rates=bint)
     cdef _capture(self, Logged event, values, Prefix prefix, Rule rule, bint is_count)
     cdef _publish(self, Scope scope, Logged event, media, late_weight)
 

@@ -2,6 +2,8 @@ cimport cython
 from evbus._values.points cimport Point
 from evbus._values.rows cimport StepRow, count_points
 
+cdef long long _MAX_HELD
+
 @cython.final
 cdef class TrainingLines:
     cdef object _emit, _eta, _pacer

@@ -34,6 +34,7 @@ cdef class Steps(Taker):
     cdef OpenRow _place(self, Compact event)
     cdef _advance(self, Compact event)
     cdef OpenRow _late_row(self, long long step)
+    cdef _begin_step(self, StepBegan event)
     cdef _add_values(self, OpenRow row, Logged event)
     cdef _add_measured(self, OpenRow row, Measured event)
     cdef _add_span(self, OpenRow row, SpanEnded event)

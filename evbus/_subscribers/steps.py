@@ -80,7 +80,7 @@ class Steps(Taker):
         elif isinstance(event, Logged):
             self._add_values(row, event)
         elif isinstance(event, StepBegan):
-            self._position.in_step |= event.in_pass is None
+            self._begin_step(event)
         elif isinstance(event, BatchEnded):
             self._add_batch(row, event)
         elif isinstance(event, Measured):
@@ -132,6 +132,9 @@ class Steps(Taker):
         if self._late.step != step:
             self._finish(self._late, step)
         return self._late
+
+    def _begin_step(self, event: StepBegan) -> None:
+        self._position.in_step |= event.in_pass is None
 
     def _add_values(self, row: OpenRow, event: Logged) -> None:
         if event.awaits_weight and row is not self._late:

@@ -131,11 +131,7 @@ def of_rows(
     known = [columns[index] for index in sorted(columns)]
     first, rest = _in_order([each for each in known if not each.series.name.startswith(skip)])
     by_series: dict[int, list[Point]] = {column.index: [] for column in first}
-    for row in rows:
-        for place in range(row.size):
-            points = by_series.get(row.columns[place].index)
-            if points is not None:
-                points.append(row.point(place))
+    _collect(rows, by_series)
     stretches = {column: _one_per_step(by_series[column.index]) for column in first}
     values, steps = Values(), _count_steps(stretches)
     for column in first + rest:
@@ -147,6 +143,18 @@ def of_rows(
         else:
             values.add_last(column, last[column.index])
     return values
+
+
+def _collect(rows: list[StepRow], by_series: dict[int, list[Point]]) -> None:
+    """Add the points of these series. Rows may have thousands of others, which cost nothing."""
+    columns = None
+    places: list[int] = []
+    for row in rows:
+        if row.columns is not columns:
+            columns = row.columns
+            places = [at for at in range(row.size) if row.columns[at].index in by_series]
+        for place in places:
+            by_series[row.columns[place].index].append(row.point(place))
 
 
 def _one_per_step(points: list[Point]) -> list[Point]:

@@ -35,8 +35,10 @@ class Totals:
         if total.column is not column:
             total.column = column
         if not total.is_used:
-            if self.size == len(self.order) or self.order[self.size] is not total:
-                self.order[self.size : self.size + 1] = [total]
+            if self.size == len(self.order):
+                self.order.append(total)
+            elif self.order[self.size] is not total:
+                self.order[self.size] = total
             self.size += 1
             total.is_used = True
             total.value = value

@@ -5,7 +5,7 @@ from evbus._values.rows cimport StepRow
 ctypedef unsigned long long uint64
 
 cdef Py_ssize_t _FRAME_WORDS
-cdef uint64 _CRC_MASK, _WORD
+cdef uint64 _CRC_MASK, _WORD, _MORE
 
 @cython.final
 cdef class Tag:

@@ -28,6 +28,7 @@ _PADDING_AND_KEY: Final = b"\x2a\x80\x00\x2a"
 _FRAME_WORDS: Final = 3
 _CRC_MASK: Final = 0xA282EAD8
 _WORD: Final = 0xFFFFFFFF
+_MORE: Final = 0x80808080  # in each byte of a varint, the bit that says that another follows
 _MAX_BLANKS: Final = 1_000_000  # words
 
 
@@ -46,7 +47,7 @@ class Tag:
 
 def _padded(number: int, width: int) -> int:
     """A varint of two to five bytes, as a little-endian integer: seven bits in each, and "more"."""
-    return _spread(number) | 0x80808080 >> 8 * (5 - width)
+    return _spread(number) | _MORE >> 8 * (5 - width)
 
 
 def _spread(bits: int) -> int:
@@ -155,8 +156,8 @@ def _fill(buffer: bytearray, rows: list[StepRow], blanks: list[Blank]) -> None:
     for index in range(len(rows)):
         row, blank = rows[index], blanks[index]
         step = row.step  # as a varint of ten bytes, between its key and the time's
-        words[at + 3] = _spread(step & 0x1FFFFF) << 8 | 0x80808010
-        words[at + 4] = _spread(step >> 21) | 0x80808080
+        words[at + 3] = (_spread(step & 0x1FFFFF) | _MORE) << 8 & _WORD | 0x10
+        words[at + 4] = _spread(step >> 21) | _MORE
         words[at + 5] = _spread(step >> 49 & 0x7FFF) | 0x09008080
         time[0] = row.time
         words[at + 6] = time_words[0]

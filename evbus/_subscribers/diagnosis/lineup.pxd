@@ -8,13 +8,11 @@ cdef Py_ssize_t _GAPS_PER_ROW
 cdef class LineUp:
     cdef readonly bint has_news, has_device
     cdef Phases _phases
-    cdef Places _places
     cdef list _waiting, _warm_up
     cdef dict _heard
     cdef object _rounds
     cdef Py_ssize_t _world, _size
     cpdef take(self, Py_ssize_t rank, list[StepRow] rows, Py_ssize_t world)
-    cdef Places _places_of(self, StepRow row)
     @cython.locals(by_rank=ByRank, gaps=Py_ssize_t)
     cdef _add(self, dict waiting, Py_ssize_t rank, StepRow row)
     @cython.locals(column=Py_ssize_t, line=Py_ssize_t, row=StepRow, place=Place)

@@ -8,14 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evbus._core.checks import MAX_STEP
-from evbus._subscribers.diagnosis.phases import (
-    DATA,
-    MODEL,
-    STEP,
-    WARM_UP_STEPS,
-    Phases,
-    Places,
-)
+from evbus._subscribers.diagnosis.phases import DATA, MODEL, STEP, WARM_UP_STEPS, Phases
 from evbus._values.rows import ByRank, StepRow
 
 Floats = NDArray[np.float64]
@@ -39,7 +32,6 @@ class LineUp:
     def __init__(self) -> None:
         self.has_news = self.has_device = False
         self._phases = Phases()
-        self._places = Places(self._phases, [])  # of the last row
         self._world = 1
         # On the host's clock and on the device's: by step.
         self._waiting: list[dict[int, ByRank]] = [{}, {}]
@@ -55,7 +47,7 @@ class LineUp:
     def take(self, rank: int, rows: list[StepRow], world: int) -> None:
         self._world, size = world, self._size
         for row in rows:
-            places = self._places_of(row)
+            places = self._phases.places(row)
             if places.on_host:
                 self._add(self._waiting[False], rank, row)
             if places.on_device:
@@ -79,11 +71,6 @@ class LineUp:
         if self.is_full:  # the ranks' steps do not meet
             self._waiting, self._size = [{}, {}], 0
         return blocks
-
-    def _places_of(self, row: StepRow) -> Places:
-        if row.columns is not self._places.columns:
-            self._places = Places(self._phases, row.columns)
-        return self._places
 
     def _add(self, waiting: dict[int, ByRank], rank: int, row: StepRow) -> None:
         by_rank = waiting.get(row.step)
@@ -116,6 +103,6 @@ class LineUp:
             for column in range(len(steps)):
                 row = steps[column].get(ranks[line])
                 assert row is not None
-                places = self._places_of(row)
+                places = self._phases.places(row)
                 for place in places.on_device if on_device else places.on_host:
                     table[place.number, line, column] = row.block.values[row.start + place.index]

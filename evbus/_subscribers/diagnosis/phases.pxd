@@ -1,5 +1,5 @@
 cimport cython
-from evbus._values.points cimport Series
+from evbus._values.points cimport Column, Series
 from evbus._values.rows cimport StepRow
 
 @cython.final
@@ -8,10 +8,14 @@ cdef class Phase:
     cdef readonly Py_ssize_t number
     cdef readonly bint on_device
 
+cdef class Places
+
 @cython.final
 cdef class Phases:
     cdef readonly list names
     cdef list[Phase] _by_series
+    cdef Places _places
+    cpdef Places places(self, StepRow row)
     cpdef Phase of(self, Series series)
 
 @cython.final
@@ -22,6 +26,8 @@ cdef class Place:
 cdef class Places:
     cdef list columns
     cdef list[Place] on_host, on_device
+    @cython.locals(index=Py_ssize_t, phase=Phase, places=list[Place])
+    cdef _find(self, Phases phases, list[Column] columns)
 
 @cython.final
 cdef class Tally:
@@ -38,7 +44,6 @@ cdef class Typical:
     cdef readonly bint has_device
     cdef Phases _phases
     cdef dict _ranks
-    cdef Places _places
     @cython.locals(host=RankTimes, device=RankTimes)
     cpdef take(self, rank, list[StepRow] rows)
     cdef _add(self, RankTimes times, StepRow row, list[Place] places)

@@ -33,6 +33,12 @@ class Phases:
     def __init__(self) -> None:
         self.names = [STEP, DATA]
         self._by_series: list[Phase] = []  # None for one that has not been seen
+        self._places = Places(self, [])  # of the last row
+
+    def places(self, row: StepRow) -> Places:
+        if row.columns is not self._places.columns:
+            self._places = Places(self, row.columns)
+        return self._places
 
     def of(self, series: Series) -> Phase:
         while series.index >= len(self._by_series):
@@ -68,7 +74,11 @@ class Places:
         self.columns = columns
         self.on_host: list[Place] = []
         self.on_device: list[Place] = []
-        for index, column in enumerate(columns):
+        self._find(phases, columns)
+
+    def _find(self, phases: Phases, columns: list[Column]) -> None:
+        for index in range(len(columns)):
+            column = columns[index]
             phase = None if column.rule.is_logged else phases.of(column.series)
             if phase is not None and phase.number >= 0:
                 places = self.on_device if phase.on_device else self.on_host
@@ -107,7 +117,6 @@ class Typical:
     def __init__(self) -> None:
         self.has_device = False
         self._phases = Phases()
-        self._places = Places(self._phases, [])  # of the last row
         self._ranks: dict[int, tuple[RankTimes, RankTimes]] = {}
 
     def take(self, rank: int, rows: list[StepRow]) -> None:
@@ -115,12 +124,12 @@ class Typical:
             self._ranks[rank] = RankTimes(), RankTimes()
         host, device = self._ranks[rank]
         for row in rows:
-            if row.columns is not self._places.columns:
-                self._places = Places(self._phases, row.columns)
-                self.has_device |= bool(self._places.on_device)
+            places = self._phases.places(row)
+            if places.on_device:
+                self.has_device = True
             if not row.is_partial:
-                self._add(host, row, self._places.on_host)
-                self._add(device, row, self._places.on_device)
+                self._add(host, row, places.on_host)
+                self._add(device, row, places.on_device)
 
     def steps(self, on_device: bool) -> int:
         return max([0] + [times[on_device].steps for times in self._ranks.values()])
