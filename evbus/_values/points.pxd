@@ -20,7 +20,7 @@ cdef class Column:
     cdef readonly Py_ssize_t index
     cdef readonly bint is_evaluation
 
-@cython.final
+@cython.no_gc  # here too, or the collector would track a subclass in another module
 cdef class Point:
     cdef readonly Series series
     cdef readonly Rule rule

@@ -1,5 +1,5 @@
 cimport cython
-from evbus._values.points cimport Column, Point, new_point
+from evbus._values.points cimport Column, Point
 
 cdef long long _STEP_BITS
 
@@ -22,7 +22,9 @@ cdef class StepRow:
     cdef public bint is_partial, is_provisional
     cpdef double value(self, Py_ssize_t place) noexcept
     cpdef double weight(self, Py_ssize_t place) noexcept
+    @cython.locals(point=Point)
     cpdef Point point(self, Py_ssize_t place)
+    cpdef read(self, Py_ssize_t place, Point into)
 
 @cython.final
 cdef class RowWriter:

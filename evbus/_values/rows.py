@@ -11,7 +11,7 @@ from array import array
 from typing import Any, Final
 
 from evbus._core.checks import MAX_STEP
-from evbus._values.points import Column, Point, new_point
+from evbus._values.points import Column, Point
 
 try:
     import cython
@@ -65,9 +65,17 @@ class StepRow:
         return self.block.weights[self.start + place]
 
     def point(self, place: int) -> Point:
+        point = Point.__new__(Point)
+        self.read(place, point)
+        return point
+
+    def read(self, place: int, into: Point) -> None:
         column = self.columns[place]
-        step = self.step & _STEP_BITS
-        return new_point(column.series, column.rule, self.value(place), self.weight(place), step)
+        into.series = column.series
+        into.rule = column.rule
+        into.value = self.value(place)
+        into.weight = self.weight(place)
+        into.step = self.step & _STEP_BITS
 
     @property
     def points(self) -> list[Point]:

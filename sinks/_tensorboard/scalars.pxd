@@ -46,6 +46,6 @@ cdef uint64 _spread(uint64 bits) noexcept
 @cython.locals(
     floats=cython.float[::1], words=cython.uint[::1], time=cython.double[::1],
     time_words=cython.uint[::1], at=Py_ssize_t, start=Py_ssize_t, row=StepRow, blank=Blank,
-    step=uint64, crc=uint64, filled=bytes,
+    step=uint64, crc=uint64, content=bytes, filled=cython.p_char,
 )
 cdef _fill(bytearray buffer, list[StepRow] rows, list[Blank] blanks)

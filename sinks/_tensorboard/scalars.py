@@ -167,7 +167,8 @@ def _fill(buffer: bytearray, rows: list[StepRow], blanks: list[Blank]) -> None:
             at += blank.tags[place].words
             floats[at - 1] = row.block.values[row.start + place]
         at += 1
-    filled, at = bytes(buffer), 0  # crc32c takes nothing else in its older versions
+    content = bytes(buffer)  # crc32c takes nothing else in its older versions
+    filled, at = content, 0  # compiled, a pointer, which is sliced with no Python call
     for blank in blanks:
         start, at = at + _FRAME_WORDS, at + len(blank.record) // 4
         crc = crc32c(filled[4 * start : 4 * (at - 1)])

@@ -7,7 +7,7 @@ cdef class Queue:
     cdef readonly list[Held] points
     cdef public Py_ssize_t going
     cdef public bint is_crowded, is_stuck
-    @cython.locals(count=Py_ssize_t)
+    cdef list[Held] _special
     cpdef Py_ssize_t count(self, str kind) except? -1
-    @cython.locals(index=Py_ssize_t, open_part=Py_ssize_t, parts=Py_ssize_t)
+    @cython.locals(index=Py_ssize_t, open_part=Py_ssize_t, parts=Py_ssize_t, size=Py_ssize_t, last=Held)
     cpdef squeeze(self, Py_ssize_t share)

@@ -30,12 +30,24 @@ class Queue:
         self.points = points
         self.going = 0  # how many of them go now
         self.is_crowded = self.is_stuck = False
+        # A fast loop has thousands of ordinary points, and few of the other kinds.
+        self._special = [held for held in self.points if held.kind != "ordinary"]
 
     def count(self, kind: str) -> int:
-        count = 0
-        for held in self.points:
-            count += held.kind == kind
-        return count
+        if kind == "ordinary":
+            return len(self.points) - len(self._special)
+        return len([held for held in self._special if held.kind == kind])
+
+    def keep(self, kind: str, count: int) -> None:
+        """Make ordinary points of all but the first `count` of a kind."""
+        for held in [held for held in self._special if held.kind == kind][count:]:
+            held.kind = "ordinary"
+        self._special = [held for held in self._special if held.kind != "ordinary"]
+
+    def pop(self) -> Held:
+        last = self.points.pop()
+        self._special = [held for held in self._special if held is not last]
+        return last
 
     def reach(self, kind: str) -> int:
         """How many must go for the last one of that kind to go."""
@@ -60,7 +72,8 @@ class Queue:
                 squeezed.append(held)
                 open_part = -1
             elif part == open_part:
-                squeezed[-1].absorb(held)
+                last = squeezed[-1]
+                last.absorb(held)
             else:
                 squeezed.append(held)
                 open_part = part
@@ -143,7 +156,7 @@ class Budget:
         room = self._per_minute - sum(self._used) - kept
         if sum(len(queue.points) for queue in queues) > room:
             ending = [queue for queue in queues if queue.points[-1] is queue.curve.newest]
-            lasts = [queue.points.pop() for queue in ending]
+            lasts = [queue.pop() for queue in ending]
             room = max(room - len(lasts), 0)
             others = [queue for queue in queues if queue.points]
             pairs = max(room - len(others), 0) // 2
@@ -196,10 +209,8 @@ def _shares(queues: list[Queue], wanted: list[int], room: int) -> list[int]:
 def _keep(queues: list[Queue], kind: str, count: int) -> None:
     """Make ordinary points of all but `count` of a kind."""
     wanted = [queue.count(kind) for queue in queues]
-    for queue, share, has in zip(queues, _shares(queues, wanted, count), wanted, strict=True):
-        if share < has:
-            for held in [held for held in queue.points if held.kind == kind][share:]:
-                held.kind = "ordinary"
+    for queue, share in zip(queues, _shares(queues, wanted, count), strict=True):
+        queue.keep(kind, share)
 
 
 def _squeeze(queues: list[Queue], room: int) -> None:

@@ -1,11 +1,11 @@
 cimport cython
-from evbus._values.points cimport Point, is_finite, merged
+from evbus._values.points cimport Point, combined, is_finite
+from evbus._values.rows cimport StepRow
 
 cdef Py_ssize_t _BLOCK
 
 @cython.final
-cdef class Held:
-    cdef public Point point
+cdef class Held(Point):
     cdef public double time
     cdef public double interval
     cdef public bint is_alone
@@ -14,7 +14,7 @@ cdef class Held:
     cpdef absorb(self, Held later)
 
 @cython.locals(held=Held)
-cpdef Held hold(Point point, double time)
+cpdef Held hold(StepRow row, Py_ssize_t place)
 
 @cython.final
 cdef class Spikes:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from typing import Final
 
-from evbus._values.points import Point, is_finite, merged
+from evbus._values.points import Point, combined, is_finite
+from evbus._values.rows import StepRow
 
 try:
     import cython
@@ -25,14 +26,12 @@ _RETURN: Final = 0.85
 
 
 @cython.no_gc  # a fast loop makes thousands, which would set off the garbage collector
-@cython.freelist(64)
 @cython.cclass
-class Held:
+class Held(Point):
     """A point, or several that are reduced to one, which the sink does not have yet."""
 
-    __slots__ = ("interval", "is_alone", "kind", "point", "time")
+    __slots__ = ("interval", "is_alone", "kind", "time")
 
-    point: Point
     time: float
     interval: float
     is_alone: bool  # a whole interval has passed since the point before it
@@ -43,14 +42,19 @@ class Held:
         return self.is_alone or self.kind != "ordinary"
 
     def absorb(self, later: Held) -> None:
-        self.point = merged(self.point, later.point)
+        self.value = combined(
+            later.rule.reducer, self.value, self.weight, later.value, later.weight
+        )
+        self.weight += later.weight
+        self.rule = later.rule
+        self.step = later.step
         self.time = later.time
 
 
-def hold(point: Point, time: float) -> Held:
+def hold(row: StepRow, place: int) -> Held:
     held = Held.__new__(Held)
-    held.point = point
-    held.time = time
+    row.read(place, held)
+    held.time = row.time
     held.interval = 0.0
     held.is_alone = False
     held.kind = "ordinary"
@@ -124,11 +128,11 @@ class Curve:
 
     def add(self, held: Held, most_out_of_turn: float) -> None:
         newest = self.newest
-        if newest is not None and newest.point.step == held.point.step:  # a revision
+        if newest is not None and newest.step == held.step:  # a revision
             held.interval = newest.interval
             held.is_alone = newest.is_alone or self.is_newest_sent
         elif newest is not None:
-            self._settle(newest, held.point, most_out_of_turn)
+            self._settle(newest, held, most_out_of_turn)
         self.newest = held
         self.is_newest_sent = False
 
@@ -138,7 +142,7 @@ class Curve:
         if newest is None:
             return self.ready
         if not self.is_newest_sent:
-            self._judge(newest, newest.point, most_out_of_turn)
+            self._judge(newest, newest, most_out_of_turn)
             if is_last:
                 newest.kind = "vital"
         goes = not self.is_newest_sent and newest.is_apart()
@@ -168,15 +172,14 @@ class Curve:
         self._step_before = math.inf  # so the next point is a first one
 
     def _judge(self, held: Held, following: Point, most_out_of_turn: float) -> None:
-        point = held.point
-        is_good, is_last = is_finite(point.value), following.step < point.step
+        is_good, is_last = is_finite(held.value), following.step < held.step
         recovers = not is_good and is_finite(following.value)  # or it would spoil the next mean
-        if point.step < self._step_before:
+        if held.step < self._step_before:
             held.kind = "vital"
-        elif is_last or point.is_evaluation() or (self._was_finite and not is_good):
+        elif is_last or held.is_evaluation() or (self._was_finite and not is_good):
             held.kind = "vital" if self._out_of_turn < most_out_of_turn else "ordinary"
         elif recovers or (
-            not self.is_measured and self._spikes.is_spike(point.value, following.value)
+            not self.is_measured and self._spikes.is_spike(held.value, following.value)
         ):
             held.kind = "spike" if self._out_of_turn < most_out_of_turn / 2 else "ordinary"
         else:
@@ -186,11 +189,12 @@ class Curve:
         """The point after the newest has come, so that one is final."""
         if not self.is_newest_sent:
             self._judge(held, following, most_out_of_turn)
-        self._out_of_turn += held.kind != "ordinary" and held.point.step >= self._step_before
+        if held.kind != "ordinary" and held.step >= self._step_before:
+            self._out_of_turn += 1
         if not self.is_measured:
-            self._spikes.remember(held.point.value)
-        self._step_before = held.point.step
-        self._was_finite = is_finite(held.point.value)
+            self._spikes.remember(held.value)
+        self._step_before = held.step
+        self._was_finite = is_finite(held.value)
         if self.is_newest_sent:
             return
         if self._open is not None and not held.is_apart() and self._open.interval == held.interval:
@@ -209,4 +213,4 @@ class Curve:
 
 
 def _is_superseded(held: Held, step: int) -> bool:
-    return held.point.step >= step and not held.point.is_evaluation()
+    return held.step >= step and not held.is_evaluation()

@@ -33,7 +33,7 @@ class Intervals:
 
     def place(self, curve: Curve, held: Held) -> None:
         """Give the point its interval, and say whether it is alone in that."""
-        step = held.point.step - 1.0  # so that an interval ends on a round step
+        step = held.step - 1.0  # so that an interval ends on a round step
         gap, stride = step - curve.step, self.stride
         only_steps = not (self._every_samples or self._every_s)
         every_steps = max(self._every_steps, stride) if only_steps else self._every_steps

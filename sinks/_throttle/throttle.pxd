@@ -1,5 +1,4 @@
 cimport cython
-from evbus._values.points cimport Point
 from evbus._values.rows cimport StepRow
 from evbus.sinks._throttle.budget cimport Queue
 from evbus.sinks._throttle.curve cimport Curve, Held, hold
@@ -13,7 +12,7 @@ cdef class Throttle:
     cdef dict[str, Curve] _curves
     cdef Py_ssize_t _layers
     cdef double _most_out_of_turn
-    @cython.locals(row=StepRow, point=Point, curve=Curve, held=Held)
+    @cython.locals(row=StepRow, curve=Curve, held=Held)
     cdef _hold(self, list[StepRow] rows, double now)
 
 @cython.locals(held=Held, lap=Py_ssize_t, last=cython.longlong)

@@ -90,16 +90,15 @@ class Throttle:
                 continue
             self._intervals.begin_row(row)
             for place in range(row.size):
-                point = row.point(place)
-                curve = self._curves.get(point.series.name)
+                held = hold(row, place)
+                curve = self._curves.get(held.series.name)
                 if curve is None:
-                    curve = self._curves[point.series.name] = Curve(point.series.name)
+                    curve = self._curves[held.series.name] = Curve(held.series.name)
                     curve.heard_at = now
                     self._layers += curve.is_layer
                 if curve.heard_at != now:
                     curve.gap_s = max(now - curve.heard_at, curve.gap_s / 2)
                     curve.heard_at = now
-                held = hold(point, row.time)
                 self._intervals.place(curve, held)
                 curve.add(held, self._most_out_of_turn)
 
@@ -131,10 +130,9 @@ def _rows(queues: list[Queue]) -> list[StepRow]:
     for queue in queues:
         lap, last = 0, -1
         for held in queue.points[: queue.going]:
-            step = held.point.step
+            step = held.step
             lap, last = lap + (step <= last), step
             rows.setdefault((lap, step), []).append(held)
     return [
-        row_of(key[1], max([each.time for each in rows[key]]), [each.point for each in rows[key]])
-        for key in sorted(rows)
+        row_of(key[1], max([each.time for each in rows[key]]), [*rows[key]]) for key in sorted(rows)
     ]
