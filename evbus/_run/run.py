@@ -196,6 +196,7 @@ class Run(Calls):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        self._bus._refuse_own_workers("close")
         self._ending.close(outcome.status_after(error), error)
 
     def __copy__(self: R) -> R:

@@ -282,6 +282,24 @@ def test_a_finalizer_on_the_bus_thread_cannot_make_it_wait_for_itself(run, point
     assert "__del__" in errors[0]
 
 
+def test_a_subscriber_cannot_close_its_run_with_a_with_block(run, points):
+    errors = []
+
+    @run.on(evbus.Message)
+    def leave(event):
+        try:
+            with run:
+                pass
+        except RuntimeError as error:
+            errors.append(str(error))
+
+    run.print("now")
+    assert run.flush(10)
+    run.log({"a": 1})
+    assert points(run) == {"a": {0: 1}}
+    assert "close() would wait for the sink or subscriber" in errors[0]
+
+
 def test_an_endless_chain_of_events_is_cut_at_the_end_with_a_word(bus, capsys):
     bus.on(Saved)(lambda event: bus.publish(event))
     bus.publish(Saved(path="a"))

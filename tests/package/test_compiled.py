@@ -5,7 +5,9 @@ test_packaging.py builds and installs both.
 """
 
 import gc
+import importlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -18,6 +20,7 @@ import pytest
 import torch
 
 import evbus
+from evbus import _compiled
 from evbus.compat import SummaryWriter
 from evbus.sinks import LogFile, TensorBoard, Throttled
 
@@ -226,6 +229,19 @@ def test_closed_runs_leave_no_objects_behind():
 
     assert max(least_growth(work)) < runs
     assert [sink for sink in sinks if sink() is not None] == []
+
+
+@pytest.mark.skipif(not _compiled.IS_COMPILED, reason="the collector tracks every Python class")
+def test_the_collector_tracks_no_class_that_is_marked_no_gc():
+    """Cython can ignore the mark, and each full collection then pauses the program."""
+    has_gc, marked = 1 << 14, re.compile(r"^@cython\.no_gc.*\n(?:@.*\n)*class (\w+)", re.MULTILINE)
+    classes = [
+        getattr(importlib.import_module(module), name)
+        for module, stem in _compiled._stems().items()
+        for name in marked.findall(Path(f"{stem}.py").read_text())
+    ]
+    assert classes
+    assert [each for each in classes if each.__flags__ & has_gc] == []
 
 
 def test_the_measure_finds_a_leak_of_one_float_a_step():

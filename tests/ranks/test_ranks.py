@@ -489,6 +489,22 @@ with start("later") as run:
     run.log({"loss": rank}, 1)
 """
 
+LATE_RANK_1 = """
+import warnings
+
+init()
+if rank == 1:
+    wait_for("results0")
+with start() as run, warnings.catch_warnings(record=True) as warned:
+    warnings.simplefilter("always")
+    steps = run.steps(range(1))
+    for _ in steps:
+        run.log({"loss": rank + 1})
+    mark(f"results{rank}", steps.result(timeout_s=30 if rank else 0.2))
+    mark(f"warned{rank}", [str(each.message) for each in warned])
+    dist.barrier()
+"""
+
 LATE_RANK_0 = """
 while rank == 0 and not os.path.exists("run"):
     time.sleep(0.01)
@@ -505,6 +521,7 @@ def waiting(tmp_path_factory, forker):
     yield {
         "stamped": started.start(STAMPED, name="stamped"),
         "rank 0 only": started.start(RANK_0_ONLY, name="only"),
+        "late rank 1": started.start(LATE_RANK_1, name="later"),
         "late rank 0": started.start(LIFE + LATE_RANK_0, name="late", variables=slurm),
     }
     started.bury()
@@ -524,6 +541,13 @@ def test_a_run_opened_on_rank_0_only(waiting):
     assert job.marked("results") == [{"loss": 2}] * 2
     assert curves(job, "later")["loss"] == {1: 0.5}
     assert job.err == ""
+
+
+def test_a_rank_that_opens_the_run_after_rank_0_has_its_result_is_warned(waiting):
+    job = waiting["late rank 1"].succeeds()
+    assert job.marked("results0") == job.marked("results1") == {"loss": 1}
+    (warning,) = job.marked("warned1")
+    assert "rank 0's values alone" in warning
 
 
 SWEEP = """
