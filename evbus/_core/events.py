@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-import time as _time
 from collections.abc import Mapping
+from time import time as _unix_time
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ class Event:
     Events are immutable, built by keyword, and stamped with `time` (Unix seconds).
     """
 
-    time: float = dataclasses.field(default_factory=_time.time, compare=False)
+    time: float = dataclasses.field(default_factory=_unix_time, compare=False)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -58,7 +58,7 @@ class StepStart(Event):
 
     def __init__(self, *, time: float = _NOW, step: int, split: str = "train") -> None:
         own = self.__dict__
-        own["time"] = _time.time() if time is _NOW else time
+        own["time"] = _unix_time() if time is _NOW else time
         own["step"], own["split"] = step, split
 
 
@@ -73,7 +73,7 @@ class BatchEnd(Event):
         self, *, time: float = _NOW, step: int, split: str = "train", size: int | None = None
     ) -> None:
         own = self.__dict__
-        own["time"] = _time.time() if time is _NOW else time
+        own["time"] = _unix_time() if time is _NOW else time
         own["step"], own["split"], own["size"] = step, split, size
 
 
@@ -87,7 +87,7 @@ class Metric(Event):
         self, *, time: float = _NOW, values: Mapping[str, Any], step: int | None = None
     ) -> None:
         own = self.__dict__
-        own["time"] = _time.time() if time is _NOW else time
+        own["time"] = _unix_time() if time is _NOW else time
         own["values"], own["step"] = values, step
 
 

@@ -31,6 +31,7 @@ cdef class Recorder:
     cdef _publish(self, Scope scope, Logged event, media, late_weight)
 
 cdef long long _whole(argument, value) except -1
+cdef double _size(size) except? -1
 cdef _split(split)
 cdef _kind_of(event)
 cdef _original(event, kind)

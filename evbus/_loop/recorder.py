@@ -89,8 +89,7 @@ class Recorder:
             start_by_hand(self._state, _whole("step", event.step), _split(event.split), original)
         elif kind is BatchEnd:
             step, split = _whole("step", event.step), _split(event.split)
-            size = math.nan if event.size is None else _whole("size", event.size)
-            end_by_hand(self._state, step, split, size, _original(event, BatchEnd))
+            end_by_hand(self._state, step, split, _size(event.size), _original(event, BatchEnd))
         elif kind is events.Span:
             self._publish_span(event)
         else:
@@ -190,6 +189,12 @@ def _whole(argument: str, value: Any) -> int:
     if type(value) is int and 0 <= value <= _MAX_STEP:
         return value
     return checks.whole(argument, value, least=0)
+
+
+def _size(size: Any) -> float:
+    if size is None:
+        return math.nan
+    return _whole("size", size)
 
 
 def _split(split: Any) -> str:

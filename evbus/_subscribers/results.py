@@ -22,7 +22,11 @@ class Results(Taker):
     def take(self, event: Any) -> None:
         if isinstance(event, Logged):
             self._add(event)
-        elif self._unweighed is not None:
+        else:
+            self._weigh(event)
+
+    def _weigh(self, event: BatchEnded) -> None:
+        if self._unweighed is not None:
             self._unweighed.totals.weigh(event.size if event.size == event.size else 1.0)
             self._unweighed = None
 
