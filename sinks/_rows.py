@@ -63,6 +63,11 @@ def are_as_recorded(rows: Sequence[Row]) -> bool:
     return not (rows._is_thinned if isinstance(rows, Rows) else any(row.values for row in rows))
 
 
+def times(rows: Sequence[Row]) -> list[float]:
+    """With no `Row` built for them."""
+    return [row.time for row in (rows._rows if isinstance(rows, Rows) else rows)]
+
+
 def media_rows(rows: Sequence[Row]) -> list[Row]:
     return [] if isinstance(rows, Rows) else [row for row in rows if row.media]
 

@@ -17,7 +17,7 @@ import orjson
 
 from evbus.sinks import _files
 from evbus.sinks._base import Row
-from evbus.sinks._rows import are_as_recorded
+from evbus.sinks._rows import are_as_recorded, times
 from evbus.sinks._tensorboard import tfevents
 from evbus.sinks._tensorboard.recorded import Recorded
 from evbus.sinks._tensorboard.writer import Writer
@@ -46,7 +46,7 @@ class Folder:
 
     def write(self, rows: Sequence[Row]) -> None:
         if self._writer.may_resume or self._began == math.inf:
-            self._began = min([self._began, *(row.time for row in rows)])
+            self._began = min([self._began, *times(rows)])
             self._writer.may_resume &= self._log.size - self._opened_at < _UNDECIDED_BYTES
         if self._is_whole and not are_as_recorded(rows):
             self._is_whole = False
