@@ -32,6 +32,7 @@ cdef class Point:
 cpdef Point new_point(Series series, Rule rule, double value, double weight, long long step=*)
 cpdef bint is_finite(double value) noexcept
 cpdef double combined(int how, double a, double a_weight, double b, double b_weight) except? -1
+cpdef merge_into(Point point, Point later)
 cpdef Point merged(Point earlier, Point later)
 @cython.locals(point=Point, first=double, excess=double)
 cpdef Point reduced(list[Point] points)

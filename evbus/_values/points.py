@@ -99,10 +99,18 @@ def combined(how: int, a: float, a_weight: float, b: float, b_weight: float) -> 
     return a if how == _FIRST else b
 
 
+def merge_into(point: Point, later: Point) -> None:
+    """Make one of two points of a name. Weights add up, so the result can be merged again."""
+    point.value = combined(later.rule.reducer, point.value, point.weight, later.value, later.weight)
+    point.weight += later.weight
+    point.rule = later.rule
+    point.step = later.step
+
+
 def merged(earlier: Point, later: Point) -> Point:
-    """Two points of a name as one. Weights add up, so the result can be merged again."""
-    value = combined(later.rule.reducer, earlier.value, earlier.weight, later.value, later.weight)
-    return new_point(later.series, later.rule, value, earlier.weight + later.weight, later.step)
+    point = new_point(later.series, earlier.rule, earlier.value, earlier.weight)
+    merge_into(point, later)
+    return point
 
 
 def reduced(points: list[Point]) -> Point:

@@ -1,5 +1,5 @@
 cimport cython
-from evbus._values.points cimport Point, combined, is_finite
+from evbus._values.points cimport Point, is_finite, merge_into
 from evbus._values.rows cimport StepRow
 
 cdef Py_ssize_t _BLOCK

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Final
 
-from evbus._values.points import Point, combined, is_finite
+from evbus._values.points import Point, is_finite, merge_into
 from evbus._values.rows import StepRow
 
 try:
@@ -42,12 +42,7 @@ class Held(Point):
         return self.is_alone or self.kind != "ordinary"
 
     def absorb(self, later: Held) -> None:
-        self.value = combined(
-            later.rule.reducer, self.value, self.weight, later.value, later.weight
-        )
-        self.weight += later.weight
-        self.rule = later.rule
-        self.step = later.step
+        merge_into(self, later)
         self.time = later.time
 
 
