@@ -27,7 +27,7 @@ cdef class Logged(Compact):
     cdef public list values
     cdef public double weight
     cdef public LoopInfo result_of
-    cdef public bint awaits_weight
+    cdef public bint awaits_weight, is_unread
 
 @cython.final
 cdef class StepBegan(Compact):

@@ -87,10 +87,11 @@ def stamp(event: Compact, time: float, in_pass: LoopInfo | None) -> None:
 class Logged(Compact):
     """`Metric`."""
 
-    __slots__ = ("awaits_weight", "columns", "result_of", "values", "weight")
+    __slots__ = ("awaits_weight", "columns", "is_unread", "result_of", "values", "weight")
 
     columns: list[Column]  # shared with other events
     values: list[float]
+    is_unread: bool  # when it was logged, some values were still tensors
     weight: float
     result_of: LoopInfo | None  # the loop whose `result()` includes it
     awaits_weight: bool  # from the `BatchEnd` that the program has yet to publish

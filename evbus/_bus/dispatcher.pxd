@@ -25,20 +25,24 @@ cdef class Route:
 
 @cython.final
 cdef class Dispatcher:
+    # What `post` touches comes first, so that it shares a cache line.
+    cdef list _queue
+    cdef long long _load, _limit
+    cdef readonly long long ticks
     cdef readonly bint is_stopped, waits_for_device
     cdef readonly long long lost, discarded
     cdef readonly double cpu_s
     cdef readonly list laggards, savers
     cdef object _clock, _report, _first, _give_up, _on_discard, _call_costs, _ring, _thread, _started
-    cdef list _queue, _subscriptions, _awaited
+    cdef list _subscriptions, _awaited
     cdef dict[object, Route] _routes
     cdef set _faults
-    cdef long long _load, _limit, _dispatched
+    cdef long long _dispatched
     cdef int _calls_seen
     cdef double _late_at
     cdef bint _is_behind, _is_draining
     cdef set _sleepers
-    cpdef bint post(self, event, Py_ssize_t load=*) except? -1
+    cpdef post(self, event, Py_ssize_t load=*)
     cpdef emit(self, event)
     cdef Route _route(self, kind)
     cdef _relieve(self, event)

@@ -103,6 +103,7 @@ class Dispatcher:
         self.lost = 0  # events on which a subscriber of evbus's own failed
         self.discarded = 0  # events that were published after `stop`
         self.cpu_s = 0.0
+        self.ticks = 0  # by which the program's thread does its rare checks once for each
         self.laggards: list[Callable[[], bool]] = []  # each says if the loop should wait for it
         self.savers: list[Callable[[], bool]] = []  # each says if it is busy saving events
         self._clock = clock
@@ -133,14 +134,11 @@ class Dispatcher:
         self._thread.start()
         self._started.result()
 
-    def post(self, event: object, load: int = 12) -> bool:
-        """Queue an event. True for a few calls after each tick: a cue for rare checks."""
+    def post(self, event: object, load: int = 12) -> None:
         self._queue.append(event)
         self._load += load
-        if self._load <= self._limit:
-            return False
-        self._relieve(event)
-        return True
+        if self._load > self._limit:
+            self._relieve(event)
 
     def post_first(self, event: object) -> None:
         """Ahead of the queue, which a device may be holding up. It never sleeps."""
@@ -323,7 +321,7 @@ class Dispatcher:
             if is_due and not self.is_stopped:
                 self.emit(Tick())
                 self.emit(Drained())
-                self._limit = -1
+                self.ticks, self._limit = self.ticks + 1, -1
                 if time.monotonic() <= self._late_at:
                     self._late_at = _next_late()
             self.cpu_s = time.thread_time()

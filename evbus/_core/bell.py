@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from contextlib import suppress
 
 
 class Bell:
@@ -18,8 +17,10 @@ class Bell:
         self._silence.acquire()
 
     def ring(self) -> None:
-        with suppress(RuntimeError):  # it has rung already
+        try:
             self._silence.release()
+        except RuntimeError:  # it has rung already
+            return
 
     def wait(self, timeout_s: float | None) -> bool:
         """Whether it has rung since the last wait."""

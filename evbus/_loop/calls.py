@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any, Final, TypeVar
 
 from evbus._bus.compact import LoopInfo
 from evbus._core import checks
@@ -17,11 +17,13 @@ from evbus._loop import compiling
 from evbus._loop.compiling import traced_as, traced_as_empty_context, traced_as_nothing
 from evbus._loop.loop import current
 from evbus._loop.recorder import Recorder
-from evbus._loop.spans import Pause
+from evbus._loop.spans import Pause, Span
 from evbus._loop.state import RunState
 from evbus._loop.steps import Batch, SizedSteps, Steps, length
 
 T = TypeVar("T")
+
+_MAX_SPANS: Final = 1_000
 
 
 def _log_in_graph(run: Calls, *arguments: Any, **keywords: Any) -> None:
@@ -41,6 +43,7 @@ def _count_in_graph(run: Calls, *arguments: Any, **keywords: Any) -> None:
 class Calls:
     _state: RunState
     _recorder: Recorder
+    _spans: dict[str, Span]  # by name
     _number: int  # by which compiled code knows the run
 
     @traced_as(_log_in_graph)
@@ -69,7 +72,12 @@ class Calls:
     @traced_as_empty_context
     def span(self, name: str) -> AbstractContextManager[None]:
         """Time a block. Spans nest, and repeats in one step add up."""
-        return self._recorder.span(name)
+        span = self._spans.get(name) if type(name) is str else None
+        if span is None:
+            span = Span(self._state, checks.label("name", name, "forward"))
+            if len(self._spans) < _MAX_SPANS:
+                self._spans[name] = span
+        return span
 
     @traced_as_empty_context
     def paused(self, name: str) -> AbstractContextManager[None]:

@@ -35,7 +35,7 @@ cdef class Loop(Scope):
     cdef public double size
     cdef public Sizer sizer
     cdef double _began, _mark, _data_s, _moved_s
-    cdef long long _batches
+    cdef long long _batches, _looked_at
     cdef list _held
     @cython.locals(behind=cython.longlong, stride=cython.longlong)
     cdef place(self, Logged event, long long step)
@@ -51,6 +51,7 @@ cdef class Loop(Scope):
     cpdef begin(self, double size, original=*)
     @cython.locals(now=double, event=BatchEnded)
     cpdef end(self, bint ends_step, original=*)
+    @cython.final
     cdef _release_spans(self)
 
 @cython.locals(scope=Scope)

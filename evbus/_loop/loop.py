@@ -200,6 +200,7 @@ class Loop(Scope):
         self._began = self._mark = info.began - self.timeline.breaks_s  # in training time
         self._data_s = self._moved_s = 0.0
         self._batches = 0
+        self._looked_at = state.dispatcher.ticks  # for a device
         self._held: list[Compact] = []
         self.timeline.progress_at = info.began
         state.dispatcher.post(LoopStarted(info))
@@ -338,10 +339,11 @@ class Loop(Scope):
         self._mark = now - timeline.breaks_s
         self.in_step = not ends_step
         self.awaits_weight = False
-        is_cue = state.dispatcher.post(event)
+        state.dispatcher.post(event)
         if self.timer is not None and self.is_timed:
             self.timer.end(ends_step)
-        elif is_cue and ends_step:
+        elif ends_step and self._looked_at != state.dispatcher.ticks:
+            self._looked_at = state.dispatcher.ticks
             self.look_for_device()
 
     def forget_wait(self) -> None:

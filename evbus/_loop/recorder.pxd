@@ -2,7 +2,7 @@ cimport cython
 from evbus._bus.compact cimport Logged, stamp
 from evbus._loop.batches cimport end_by_hand, start_by_hand
 from evbus._loop.loop cimport Scope, current
-from evbus._loop.spans cimport Span, span_event
+from evbus._loop.spans cimport span_event
 from evbus._loop.state cimport RunState
 from evbus._values.names cimport KeySet, Prefix
 from evbus._values.rules cimport Rule, parse
@@ -17,11 +17,10 @@ cdef class Recorder:
     cdef readonly object media_gate
     cdef RunState _state
     cdef object _reject
-    cdef readonly dict[object, Span] spans
     cdef Prefix _last_prefix
+    cdef long long _looked_at
     @cython.locals(weight=object)
     cpdef log(self, values, step, n, reduce, across, split, original=*)
-    cpdef Span span(self, name)
     @cython.locals(event=Logged)
     cdef Logged _new_event(self, Scope scope)
     @cython.locals(prefix=Prefix)

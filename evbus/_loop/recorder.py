@@ -1,4 +1,4 @@
-"""`log`, `count`, `span` and `publish`: from a call to its event on the bus."""
+"""`log`, `count` and `publish`: from a call to its event on the bus."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from evbus._loop import device_values
 from evbus._loop.batches import end_by_hand, start_by_hand
 from evbus._loop.loop import Scope, current
 from evbus._loop.media_gate import MediaGate
-from evbus._loop.spans import Span, span_event
+from evbus._loop.spans import span_event
 from evbus._loop.state import RunState
 from evbus._values import rules, scalars
 from evbus._values.names import KeySet, Prefix
@@ -24,7 +24,6 @@ from evbus._values.rules import Rule, parse
 from evbus._values.scalars import flatten, has_unread
 
 _MAX_STEP: Final = checks.MAX_STEP
-_MAX_SPANS: Final = 1_000
 _EVENT_LOAD: Final = 24
 _MEAN: Final = parse("mean", None)
 
@@ -34,8 +33,8 @@ class Recorder:
         self.media_gate = MediaGate(state)
         self._state = state
         self._reject = state.names.reject
-        self.spans: dict[str, Span] = {}  # the program's own
         self._last_prefix: Prefix = state.names.prefix(None)
+        self._looked_at = 0  # for ranks, at that tick
 
     def log(
         self,
@@ -69,14 +68,6 @@ class Recorder:
         rule = parse("sum", across)
         prefix = scope.prefix_by_gradients(scope.prefix) if scope.may_evaluate else scope.prefix
         self._publish(scope, event, self._capture(event, values, prefix, rule, True), None)
-
-    def span(self, name: Any) -> Span:
-        span = self.spans.get(name) if type(name) is str else None
-        if span is None:
-            span = Span(self._state, checks.label("name", name, "forward"))
-            if len(self.spans) < _MAX_SPANS:
-                self.spans[name] = span
-        return span
 
     def publish(self, event: Any) -> None:
         """The four events that a loop publishes are recorded as the loop's calls would be."""
@@ -125,6 +116,7 @@ class Recorder:
                     if numbers is not None:
                         event.columns = known.columns
                         event.values = numbers
+                        event.is_unread = known.had_tensors and has_unread(numbers)
                         return None
         flat = flatten(values, self._reject, not is_count, True)
         return _look_up(event, flat, prefix, rule, has_rates)
@@ -134,10 +126,14 @@ class Recorder:
             self.media_gate.publish(event, media)
             if not event.values:
                 return
-        if late_weight is not None or has_unread(event.values):
+        if late_weight is not None or event.is_unread:
             device_values.publish(self._state, event, late_weight)
             scope.look_for_device()
-        elif self._state.dispatcher.post(event, _EVENT_LOAD + len(event.values)):
+            return
+        dispatcher = self._state.dispatcher
+        dispatcher.post(event, _EVENT_LOAD + len(event.values))
+        if self._looked_at != dispatcher.ticks:
+            self._looked_at = dispatcher.ticks
             self._state.look_for_ranks()
 
     def _publish_span(self, span: events.Span) -> None:
@@ -176,7 +172,7 @@ def _look_up(
             if has_rates and (rate := prefix.rate(series)) is not None:
                 columns.append(rate.column(rate_rule))
             numbers += [value] * (len(columns) - first)
-    event.columns, event.values = columns, numbers
+    event.columns, event.values, event.is_unread = columns, numbers, has_unread(numbers)
     if media:
         return media
     is_known = any(known.columns == columns and known.keys == keys for known in prefix.recent)

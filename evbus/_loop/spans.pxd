@@ -6,7 +6,10 @@ from evbus._loop.state cimport RunState, Timeline
 from evbus._values.names cimport Prefix
 from evbus._values.points cimport Series
 
-cdef object _newest, _set_newest
+cdef extern from "Python.h":
+    object set_value "PyContextVar_Set" (object variable, object value)
+
+cdef object _newest
 
 @cython.final
 cdef class OpenSpan:
@@ -25,10 +28,13 @@ cdef class Span:
     cdef Prefix _train_prefix
     cdef Series _series
     cdef Series _series_in(self, Prefix prefix)
+    @cython.final
     @cython.locals(entry=OpenSpan)
-    cdef OpenSpan _open(self, Timeline timeline)
-    cdef OpenSpan _close(self)
-    cdef OpenSpan _find(self, OpenSpan entry)
+    cdef inline OpenSpan _open(self, Timeline timeline)
+    @cython.final
+    cdef inline OpenSpan _close(self)
+    @cython.final
+    cdef inline OpenSpan _find(self, OpenSpan entry)
 
 @cython.final
 cdef class Pause(Span):

@@ -20,12 +20,11 @@ try:
 except ModuleNotFoundError:
     from evbus._core import no_cython as cython
 
-if not cython.compiled:  # compiled code gets this from the .pxd, with no Python call
-    get_value = ContextVar.get
+if not cython.compiled:  # compiled code gets these from the .pxd, with no Python call
+    get_value, set_value = ContextVar.get, ContextVar.set
 
 # The span that began last in this context. One that ends is only marked, which saves a `set`.
 _newest: Final[ContextVar[OpenSpan | None]] = ContextVar("evbus_spans", default=None)
-_set_newest: Final = _newest.set
 
 
 @cython.no_gc
@@ -109,7 +108,7 @@ class Span:
         entry.is_pause = self._is_pause
         entry.is_repeat = self._find(entry.outer) is not None
         entry.breaks_s = timeline.breaks_s
-        _set_newest(entry)
+        set_value(_newest, entry)
         timeline.span = self._last = entry
         entry.began = timeline.progress_at = self._state.clock()
         return entry

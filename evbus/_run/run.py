@@ -94,6 +94,7 @@ class Run(Calls):
 
         parts = self._parts = Parts(path, **settings)
         self._bus, self._state, self._recorder = parts.bus, parts.state, parts.recorder
+        self._spans = {}
         self._number = compiling.NO_RUN
         self._watch: Watch | None = None
         self._ending = endings.Ending(self._end, self._disown, path)
@@ -128,8 +129,7 @@ class Run(Calls):
         """
         from evbus._watch.watch import Watch  # which loads torch
 
-        spans = self._recorder.spans
-        watch = Watch(self._state, spans, model, optimizer, every, activations, updates)
+        watch = Watch(self._state, self._spans, model, optimizer, every, activations, updates)
         if self._watch is not None:
             if self._watch._is_on and self._watch._model is not model:
                 warn(

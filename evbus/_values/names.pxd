@@ -10,7 +10,7 @@ cdef extern from "Python.h":
 cdef class KeySet:
     cdef readonly list keys, columns
     cdef readonly Rule rule
-    cdef readonly bint has_rates
+    cdef readonly bint has_rates, had_tensors
     cdef bint _had_only_numbers
     @cython.locals(index=Py_ssize_t, deferred_type=object, numbers=list, keys=list)
     cpdef list read(self, dict values)

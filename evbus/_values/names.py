@@ -114,6 +114,7 @@ class KeySet:
         self.columns = columns  # with rates, each key has two
         self.rule = rule
         self.has_rates = has_rates
+        self.had_tensors = False  # that were left unread
         self._had_only_numbers = True
 
     def read(self, values: dict[Any, Any]) -> list[Any] | None:
@@ -135,7 +136,7 @@ class KeySet:
                     self._had_only_numbers = False
                     return None
                 if type(number) is not float:
-                    deferred_type = type(number)
+                    deferred_type, self.had_tensors = type(number), True
             if self.has_rates:
                 numbers[2 * index] = numbers[2 * index + 1] = number
             else:

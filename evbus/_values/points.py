@@ -114,9 +114,11 @@ def merged(earlier: Point, later: Point) -> Point:
 
 
 def reduced(points: list[Point]) -> Point:
-    total = points[0]
-    for index in range(1, len(points)):
-        total = merged(total, points[index])
+    if len(points) == 1:
+        return points[0]
+    total = merged(points[0], points[1])
+    for index in range(2, len(points)):
+        merge_into(total, points[index])
     if len(points) > 2 and total.rule.is_mean and total.weight:
         # With one division, not one for each point, round numbers have a round mean.
         first, excess = points[0].value, 0.0
