@@ -12,11 +12,11 @@ cdef class _Call:
     cdef readonly object function, future
 
 cdef class Taker:
-    cdef take(self, event)
+    cdef int take(self, event) except -1
 
 cdef class _Handler(Taker):
     cdef object _function
-    cdef take(self, event)
+    cdef int take(self, event) except -1
 
 @cython.final
 cdef class Route:
@@ -42,8 +42,8 @@ cdef class Dispatcher:
     cdef double _late_at
     cdef bint _is_behind, _is_draining
     cdef set _sleepers
-    cpdef post(self, event, Py_ssize_t load=*)
-    cpdef emit(self, event)
+    cpdef int post(self, event, Py_ssize_t load=*) except -1
+    cpdef int emit(self, event) except -1
     cdef Route _route(self, kind)
     cdef _relieve(self, event)
     cdef _time_call(self, event)

@@ -19,9 +19,11 @@ cdef class Iteration:
     cdef Loop _open(self)
     cdef list _fetch(self)
 
+@cython.locals(is_same=bint)
 cpdef Loop loop_for_batch(RunState state, split, long long stride)
 cpdef end_batch(Loop loop, original=*)
 cpdef start_by_hand(RunState state, long long step, split, original)
 cpdef end_by_hand(RunState state, long long step, split, double size, original)
+@cython.locals(is_open=bint)
 cdef Loop _open_batch(Scope scope, split)
 cdef Loop _begin_at(RunState state, long long step, split, original)

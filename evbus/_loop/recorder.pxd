@@ -19,7 +19,7 @@ cdef class Recorder:
     cdef object _reject
     cdef Prefix _last_prefix
     cdef long long _looked_at
-    @cython.locals(weight=object)
+    @cython.locals(weight=object, prefix=Prefix)
     cpdef log(self, values, step, n, reduce, across, split, original=*)
     @cython.locals(event=Logged)
     cdef Logged _new_event(self, Scope scope)

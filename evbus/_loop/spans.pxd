@@ -34,6 +34,7 @@ cdef class Span:
     @cython.final
     cdef inline OpenSpan _close(self)
     @cython.final
+    @cython.locals(is_same_kind=bint)
     cdef inline OpenSpan _find(self, OpenSpan entry)
 
 @cython.final

@@ -8,7 +8,7 @@ cdef object _OPTION
 cdef class LineEncoder:
     cdef object _attempt
     cdef dict _line
-    cdef list _columns
+    cdef list _columns, _names
     cdef int _ranks
-    @cython.locals(lines=bytearray)
+    @cython.locals(lines=bytearray, is_number=bint)
     cpdef bytearray encode(self, list[StepRow] rows)

@@ -21,6 +21,7 @@ class LineEncoder:
         self._attempt = attempt
         self._line: dict[str, Any] = {}
         self._columns: list[Column] = []  # of the last row
+        self._names: list[str] = []  # of those
         self._ranks = 0
 
     def encode(self, rows: list[StepRow]) -> bytearray:
@@ -28,6 +29,7 @@ class LineEncoder:
         for row in rows:
             if row.columns is not self._columns or row.ranks != self._ranks:
                 self._columns, self._ranks = row.columns, row.ranks
+                self._names = [column.series.name for column in row.columns]
                 self._line = {"_step": 0, "_time": 0.0, "_attempt": self._attempt}
                 if row.ranks:
                     self._line["_ranks"] = row.ranks
@@ -36,7 +38,7 @@ class LineEncoder:
             line["_time"] = (row.time * 1e6 + 0.5) // 1.0 / 1e6  # to the microsecond
             for place in range(row.size):
                 value = row.block.values[row.start + place]
-                name = row.columns[place].series.name
-                line[name] = value if row.is_finite or is_finite(value) else strict(value)
+                is_number = row.is_finite or is_finite(value)
+                line[self._names[place]] = value if is_number else strict(value)
             lines += dumps(line, None, _OPTION)
         return lines

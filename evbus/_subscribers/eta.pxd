@@ -1,3 +1,4 @@
+cimport cython
 from evbus._bus.compact cimport LoopInfo
 from evbus._bus.dispatcher cimport Taker
 from evbus._subscribers.steps cimport StepReached
@@ -10,6 +11,7 @@ cdef class Eta(Taker):
     cdef double _breaks_s, _second
     cdef long long _window, _seen, _first, _step
     cpdef long long stride(self) noexcept
-    cdef take(self, event)
+    cdef int take(self, event) except -1
+    @cython.locals(is_due=bint, is_last=bint)
     cdef _reach(self, StepReached event)
     cdef _mark(self, long long step, double time)

@@ -12,11 +12,12 @@ cdef class Window:
     cdef Py_ssize_t _size, _at
     cdef double _weight, _total
     @cython.locals(counted=double, at=Py_ssize_t)
-    cdef add(self, Column column, long long step, double value, double weight)
+    cdef int add(self, Column column, long long step, double value, double weight) except -1
 
 @cython.final
 cdef class Meters:
     cdef readonly Py_ssize_t size
     cdef object _names
     cdef list[Window] _windows
+    @cython.locals(windows=list[Window])
     cdef _take_rows(self, list[StepRow] rows)

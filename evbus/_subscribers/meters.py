@@ -127,17 +127,18 @@ class Meters:
             self._take_rows(event.rows)
 
     def _take_rows(self, rows: list[StepRow]) -> None:
+        windows = self._windows
         for row in rows:
             for place in range(row.size):
                 column = row.columns[place]
                 value = row.block.values[row.start + place]
                 weight = row.block.weights[row.start + place]
-                while column.index >= len(self._windows):
-                    self._windows.append(None)  # type: ignore[arg-type]
-                window = self._windows[column.index]
+                while column.index >= len(windows):
+                    windows.append(None)  # type: ignore[arg-type]
+                window = windows[column.index]
                 if window is None:  # other threads must not see it before it has a point
                     window = Window(column, row.step, self.size)
                     window.add(column, row.step, value, weight)
-                    self._windows[column.index] = window
+                    windows[column.index] = window
                 else:
                     window.add(column, row.step, value, weight)

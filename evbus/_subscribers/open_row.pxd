@@ -15,10 +15,10 @@ cdef class OpenRow:
     cdef LoopInfo _loop
     cdef long long _batches, _batches_sent
     cdef double _data_s, _model_s, _samples
-    cpdef restart(self, long long step)
+    cpdef int restart(self, long long step) except -1
     cpdef void touch(self, double time) noexcept
-    cpdef add_batch(self, BatchEnded event)
-    @cython.locals(batches=double)
+    cpdef int add_batch(self, BatchEnded event) except -1
+    @cython.locals(batches=double, divisor=double, is_retimed=bint)
     cpdef StepRow news(self, RowWriter writer)
 
-cdef _divide(RowWriter writer, Column column, double total, double divisor)
+cdef int _divide(RowWriter writer, Column column, double total, double divisor) except -1

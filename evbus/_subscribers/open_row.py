@@ -53,12 +53,12 @@ class OpenRow:
         writer.begin(totals.size + 4)
         for index in range(totals.size):
             total = totals.order[index]
-            rule = total.column.rule
-            if rule.is_logged:
+            if total.column.rule.is_logged:
                 if not total.is_sent:
                     writer.add(total.column, total.value, total.weight)
             elif is_retimed or not total.is_sent:
-                _divide(writer, total.column, total.value, seconds if rule.is_rate else batches)
+                divisor = seconds if total.column.rule.is_rate else batches
+                _divide(writer, total.column, total.value, divisor)
         loop = self._loop
         if is_retimed and loop is not None:
             _divide(writer, loop.samples, self._samples, seconds)

@@ -10,6 +10,7 @@ cdef class TrainingLines:
     cdef list[StepRow] _unsaid
     cdef dict _rare
     cdef long long _steps, _window, _held, _step
+    @cython.locals(may_speak=bint, ends_window=bint)
     cdef _take_rows(self, list[StepRow] rows)
     @cython.locals(count=Py_ssize_t)
     cdef _forget(self)

@@ -3,6 +3,6 @@ from evbus._bus.dispatcher cimport Taker
 
 cdef class Results(Taker):
     cdef LoopInfo _unweighed
-    cdef take(self, event)
-    cdef _weigh(self, BatchEnded event)
+    cdef int take(self, event) except -1
+    cdef int _weigh(self, BatchEnded event) except -1
     cdef _add(self, Logged event)

@@ -20,7 +20,7 @@ class Results(Taker):
         return {Logged: self, BatchEnded: self, LoopEnded: self._end}
 
     def take(self, event: Any) -> None:
-        if isinstance(event, Logged):
+        if type(event) is Logged:
             self._add(event)
         else:
             self._weigh(event)

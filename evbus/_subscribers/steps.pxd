@@ -29,15 +29,15 @@ cdef class Steps(Taker):
     cdef Py_ssize_t _finished_points
     cdef StepReached _reached
     cdef bint _is_driven, _has_ended
-    cdef take(self, event)
+    cdef int take(self, event) except -1
     @cython.locals(row=OpenRow)
     cdef OpenRow _place(self, Compact event)
-    cdef _advance(self, Compact event)
+    cdef int _advance(self, Compact event) except -1
     cdef OpenRow _late_row(self, long long step)
-    cdef _begin_step(self, StepBegan event)
-    cdef _add_values(self, OpenRow row, Logged event)
+    cdef int _begin_step(self, StepBegan event) except -1
+    cdef int _add_values(self, OpenRow row, Logged event) except -1
     cdef _add_measured(self, OpenRow row, Measured event)
-    cdef _add_span(self, OpenRow row, SpanEnded event)
-    cdef _add_batch(self, OpenRow row, BatchEnded event)
+    cdef int _add_span(self, OpenRow row, SpanEnded event) except -1
+    cdef int _add_batch(self, OpenRow row, BatchEnded event) except -1
     @cython.locals(news=StepRow)
-    cdef _finish(self, OpenRow row, long long next_step)
+    cdef int _finish(self, OpenRow row, long long next_step) except -1

@@ -75,17 +75,17 @@ class Steps(Taker):
         if self._has_ended:
             self.lost += isinstance(event, Logged)
             self.lost += len(event.media) if isinstance(event, MediaLogged) else 0
-        elif isinstance(event, SpanEnded):
+        elif type(event) is SpanEnded:
             self._add_span(row, event)
-        elif isinstance(event, Logged):
+        elif type(event) is Logged:
             self._add_values(row, event)
-        elif isinstance(event, StepBegan):
+        elif type(event) is StepBegan:
             self._begin_step(event)
-        elif isinstance(event, BatchEnded):
+        elif type(event) is BatchEnded:
             self._add_batch(row, event)
-        elif isinstance(event, Measured):
+        elif type(event) is Measured:
             self._add_measured(row, event)
-        elif isinstance(event, MediaLogged):
+        elif type(event) is MediaLogged:
             self.lost += event.refused
 
     def last_done(self) -> int:

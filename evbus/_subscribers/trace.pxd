@@ -12,8 +12,8 @@ cdef class Trace(Taker):
     cdef long long _count, _saved
     cdef double _to_unix
     @cython.locals(span=SpanEnded, batch=BatchEnded, step=StepBegan)
-    cdef take(self, event)
-    cdef _keep(self, Compact event, int kind, name, double seconds)
+    cdef int take(self, event) except -1
+    cdef int _keep(self, Compact event, int kind, name, double seconds) except -1
 
 @cython.locals(numbers=cython.double[::1], origin=double, index=Py_ssize_t, at=Py_ssize_t)
 cpdef bytes _encode(cells, list names, Py_ssize_t first, double to_unix, double now)

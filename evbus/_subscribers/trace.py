@@ -46,10 +46,10 @@ class Trace(Taker):
         }
 
     def take(self, event: Any) -> None:
-        if isinstance(event, SpanEnded):
+        if type(event) is SpanEnded:
             span: SpanEnded = event
             self._keep(span, 2, span.name, span.seconds)
-        elif isinstance(event, BatchEnded):
+        elif type(event) is BatchEnded:
             batch: BatchEnded = event
             if batch.loop.drives or batch.loop.is_pass:
                 self._keep(batch, 1, batch.loop.split, batch.data_s)

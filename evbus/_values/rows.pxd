@@ -32,10 +32,10 @@ cdef class RowWriter:
     cdef Block _block
     cdef list _columns
     cdef bint _are_columns_new, _is_finite
-    cpdef begin(self, Py_ssize_t most)
+    cpdef int begin(self, Py_ssize_t most) except -1
     cpdef expect(self, list columns)
     @cython.locals(size=Py_ssize_t, block=Block)
-    cpdef add(self, Column column, double value, double weight)
+    cpdef int add(self, Column column, double value, double weight) except -1
     @cython.locals(column=Column, weight=double)
     cdef add_pairs(self, list columns, const double[::1] numbers, Py_ssize_t start)
     cpdef StepRow end(self, long long step, double time, str kind)

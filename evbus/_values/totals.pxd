@@ -15,12 +15,12 @@ cdef class Totals:
     cdef Py_ssize_t size
     cdef list _unweighed
     @cython.locals(total=Total)
-    cpdef add(self, Column column, double value, double weight)
-    cpdef add_all(self, list[Column] columns, list values, double weight)
+    cpdef int add(self, Column column, double value, double weight) except -1
+    cpdef int add_all(self, list[Column] columns, list values, double weight) except -1
     cpdef add_unweighed(self, list columns, list values)
     cpdef bint weigh(self, double weight) except? -1
     @cython.locals(copy=Totals)
     cpdef Totals weighed(self)
     cpdef mark_sent(self)
-    cpdef clear(self)
+    cpdef int clear(self) except -1
     cdef Total _new_total(self, Column column)

@@ -39,7 +39,7 @@ cdef class ScalarEncoder:
     cpdef forget_last(self)
     @cython.locals(blank=Blank)
     cdef Blank _blank_for(self, StepRow row)
-    @cython.locals(tag=Tag)
+    @cython.locals(tags=list[Tag])
     cdef bint _move_on(self, StepRow row) except? -1
 
 cdef uint64 _spread(uint64 bits) noexcept

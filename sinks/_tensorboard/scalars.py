@@ -128,11 +128,11 @@ class ScalarEncoder:
     def _move_on(self, row: StepRow) -> bool:
         """Make the row's step the last of its tags, unless it is late for one of them."""
         tags = self._blank_for(row).tags
-        for tag in tags:
-            if row.step <= tag.last:
+        for place in range(row.size):
+            if row.step <= tags[place].last:
                 return False
-        for tag in tags:
-            tag.last = row.step
+        for place in range(row.size):
+            tags[place].last = row.step
         return True
 
     def _without_late(self, row: StepRow, late: list[StepRow]) -> StepRow:

@@ -15,7 +15,8 @@ cdef class Curve:
 cdef class Spike:
     cdef object _alert
     cdef list[Curve] _curves
+    @cython.locals(curves=list[Curve])
     cdef _take_rows(self, list[StepRow] rows)
     @cython.locals(value=double, is_far=bint, is_ordinary=bint)
-    cdef _follow(self, Curve curve, StepRow row, Py_ssize_t place)
+    cdef int _follow(self, Curve curve, StepRow row, Py_ssize_t place) except -1
     cdef bint _climb(self, Curve curve, Point point) except? -1

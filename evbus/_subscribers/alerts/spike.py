@@ -80,16 +80,17 @@ class Spike:
         self._take_rows(event.rows)
 
     def _take_rows(self, rows: list[StepRow]) -> None:
+        curves = self._curves
         for row in rows:
             for place in range(row.size):
-                column = row.columns[place]
-                if not column.rule.is_logged:
+                if not row.columns[place].rule.is_logged:
                     continue
-                while column.index >= len(self._curves):
-                    self._curves.append(None)  # type: ignore[arg-type]
-                curve = self._curves[column.index]
+                index = row.columns[place].index
+                while index >= len(curves):
+                    curves.append(None)  # type: ignore[arg-type]
+                curve = curves[index]
                 if curve is None:
-                    curve = self._curves[column.index] = Curve(row.point(place))
+                    curve = curves[index] = Curve(row.point(place))
                 if curve.is_watched:
                     self._follow(curve, row, place)
 
