@@ -379,6 +379,16 @@ def test_timing_starts_only_once_the_program_uses_a_device(gpu, clock, timed, po
     assert points(timed)["device/train/step"] == {3: 1, 4: 1}
 
 
+def test_a_device_that_comes_into_use_is_found_though_no_tensor_is_logged(gpu, run):
+    for _ in run.steps(range(2000)):
+        gpu.kernel(0.01)
+        gpu.run()
+        time.sleep(0.01)  # until the bus's next tick, which no injected clock can bring on
+        if "device/train/step" in run.meters:
+            break
+    assert run.meters["device/train/step"].last == pytest.approx(0.01)
+
+
 def test_a_failing_driver_ends_the_timing_and_not_the_training(gpu, run, monkeypatch, capfd):
     def fail(**_):
         raise RuntimeError("CUDA error: out of luck")

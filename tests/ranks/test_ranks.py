@@ -454,6 +454,30 @@ def test_a_run_opens_and_closes_on_either_side_of_the_group(jobs, launcher, open
     check_life(jobs.start(f"{LIFE}order = {opens, closes}\n{line}", **arguments), closes)
 
 
+# The group comes and goes between two ticks, so the bus's thread never sees it.
+BRIEF_GROUP = """
+from evbus._bus import dispatcher
+
+def live(rank, *_):
+    run = start()
+    for ticks in (1, 2):  # the second is on its way before the period changes
+        while run._state.dispatcher.ticks < ticks:
+            time.sleep(0.01)
+        dispatcher._TICK_S = 3600
+    by_address(f"file://{os.getcwd()}/store", rank)()
+    run.log({"loss": rank}, 1)
+    dist.destroy_process_group()
+    run.close()
+
+spawn("file")
+"""
+
+
+def test_a_log_call_notices_a_group_that_is_soon_gone(jobs):
+    job = jobs.start(LIFE + BRIEF_GROUP, ranks=1, variables=nothing).succeeds()
+    assert curves(job) == {"loss": {1: 0.5}}
+
+
 def test_torchrun_on_one_node(jobs):
     check_life(jobs.torchrun(f"{LIFE}live(rank, init, 'after', 'before')", 2), "before")
 
