@@ -21,8 +21,6 @@ def printable(text: str) -> str:
 
 def one_line(text: str) -> str:
     """`printable`, for a name that must not start a line of its own."""
-    if text.isprintable():
-        return text
     return printable(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
