@@ -103,7 +103,7 @@ class Dispatcher:
         self.lost = 0  # events on which a subscriber of evbus's own failed
         self.discarded = 0  # events that were published after `stop`
         self.cpu_s = 0.0
-        self.ticks = 0  # by which the program's thread does its rare checks once for each
+        self.ticks = 0  # the program's thread makes its rare checks when this has changed
         self.laggards: list[Callable[[], bool]] = []  # each says if the loop should wait for it
         self.savers: list[Callable[[], bool]] = []  # each says if it is busy saving events
         self._clock = clock

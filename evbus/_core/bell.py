@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from contextlib import suppress
 
 
 class Bell:
@@ -17,10 +18,8 @@ class Bell:
         self._silence.acquire()
 
     def ring(self) -> None:
-        try:
+        with suppress(RuntimeError):  # it has rung already
             self._silence.release()
-        except RuntimeError:  # it has rung already
-            return
 
     def wait(self, timeout_s: float | None) -> bool:
         """Whether it has rung since the last wait."""

@@ -200,7 +200,7 @@ class Loop(Scope):
         self._began = self._mark = info.began - self.timeline.breaks_s  # in training time
         self._data_s = self._moved_s = 0.0
         self._batches = 0
-        self._looked_at = state.dispatcher.ticks  # for a device
+        self._looked_at = state.dispatcher.ticks  # the tick of the last look for a device
         self._held: list[Compact] = []
         self.timeline.progress_at = info.began
         state.dispatcher.post(LoopStarted(info))

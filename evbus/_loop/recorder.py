@@ -34,7 +34,7 @@ class Recorder:
         self._state = state
         self._reject = state.names.reject
         self._last_prefix: Prefix = state.names.prefix(None)
-        self._looked_at = 0  # for ranks, at that tick
+        self._looked_at = 0  # the tick of the last look for ranks
 
     def log(
         self,

@@ -90,7 +90,7 @@ class Ranks:
 
     def look_for_job(self) -> None:
         """From any thread. The program calls it too, in case its group is short-lived."""
-        if not (self._has_group or self._is_local) and (self._identity or job.has_group()):
+        if not (self._has_group or self._is_local):
             self._job = self._job or job.find()
             self._has_group = self._job is not None and job.has_group()
             if self._has_group and (link := self.role.link):

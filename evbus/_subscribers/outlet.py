@@ -59,13 +59,8 @@ class Outlet:
 
     def write(self, event: SinkRows) -> None:
         rows = event.rows
-        if self._takes_rows:
-            nbytes = _POINT_BYTES * count_points(rows) + _ROW_BYTES * len(rows) + _JOB_BYTES
-            job = Job("write", self._sink.write, Rows(rows), len(rows), nbytes, self.rows_patience)
-            job.joins = True
-            self.worker.offer(job)
-        else:
-            self._unheard += len(rows)
+        nbytes = _POINT_BYTES * count_points(rows) + _ROW_BYTES * len(rows) + _JOB_BYTES
+        self._write(Job("write", self._sink.write, Rows(rows), len(rows), nbytes, joins=True))
 
     def note(self, note: Note) -> None:
         if self._takes_notes and not self._is_closed:
@@ -101,12 +96,14 @@ class Outlet:
 
     def _write_media(self, event: MediaRows) -> None:
         rows = list(event.rows)
+        self._write(Job("write", self._sink.write, rows, len(rows), event.nbytes, is_media=True))
+
+    def _write(self, job: Job) -> None:
         if self._takes_rows:
-            job = Job("write", self._sink.write, rows, len(rows), event.nbytes, self.rows_patience)
-            job.is_media = True
+            job.patience = self.rows_patience
             self.worker.offer(job)
         else:
-            self._unheard += len(rows)
+            self._unheard += job.count
 
     def _tick(self, _: Tick) -> None:
         if "tick" in self._wanted and "tick" not in self._waiting:

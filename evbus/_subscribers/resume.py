@@ -152,11 +152,7 @@ def _training_names(row: StepRow) -> Iterator[str]:
 
 def _reach(rows: list[StepRow]) -> int:
     """The step of the newest training point, or -1."""
-    for row in reversed(rows):
-        for column in row.columns if row.kind == "current" else []:
-            if not column.is_evaluation:
-                return row.step
-    return -1
+    return next((row.step for row in reversed(rows) if any(_training_names(row))), -1)
 
 
 def _resuming(step: int) -> str:

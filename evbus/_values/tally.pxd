@@ -1,5 +1,5 @@
 cimport cython
-from evbus._values.points cimport Column
+from evbus._values.points cimport Column, is_finite
 from evbus._values.rows cimport StepRow
 
 @cython.final

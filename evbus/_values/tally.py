@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping
 
 from evbus._values.best import Summary
-from evbus._values.points import Column
+from evbus._values.points import Column, is_finite
 from evbus._values.rows import StepRow
 
 
@@ -31,7 +31,7 @@ class Extremes:
         return True
 
     def consider(self, step: int, value: float) -> None:
-        if value - value == 0.0:  # it is finite
+        if is_finite(value):
             if value < self.low or (value == self.low and step < self.low_step):
                 self.low, self.low_step = value, step
             if value > self.high or (value == self.high and step < self.high_step):
