@@ -142,6 +142,11 @@ def stated_size(item: Any) -> int:
     return -1
 
 
+def may_be_packed(batch: Any) -> bool:
+    """Padding-free batches mark where each sequence begins in `position_ids`, and need no mask."""
+    return isinstance(batch, Mapping) and "position_ids" in batch and "attention_mask" not in batch
+
+
 def _member(item: Any, name: str) -> Any:
     return item.get(name) if isinstance(item, Mapping) else getattr(item, name, None)
 

@@ -165,6 +165,38 @@ def test_an_opaque_batch_from_a_stream_may_be_short(run):
     warns_once(run, DataLoader(Stream(), batch_size=4, collate_fn=lambda _: object()))
 
 
+def flattened(clips):
+    """As transformers' `DataCollatorWithFlattening` makes it."""
+    positions = torch.cat([torch.arange(len(clip)) for clip in clips])
+    return {"input_ids": torch.cat(clips)[None], "position_ids": positions[None]}
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        DataLoader(Stream(), batch_size=4, collate_fn=flattened),
+        DataLoader(CLIPS, batch_sampler=[range(4), range(2)], collate_fn=flattened),
+        list(loader(flattened)),
+        DataLoader(Stream(), batch_size=4, collate_fn=torch.cat),
+    ],
+    ids=["stream", "sampler", "list", "concatenated"],
+)
+def test_samples_that_are_joined_into_one_tensor_warn(run, source):
+    warns_once(run, source)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        DataLoader(Stream(), batch_size=1, collate_fn=flattened),
+        [{**flattened([clip]), "attention_mask": torch.ones(1, len(clip))} for clip in CLIPS],
+    ],
+    ids=["by its loader", "by its mask"],
+)
+def test_a_single_sequence_is_not_taken_for_a_packed_row(run, source):
+    assert sizes(run, source) == [1] * len(CLIPS)
+
+
 def test_batches_of_several_layouts_in_one_loop(run):
     batches = [{"a": torch.zeros(2)}, {"b": torch.zeros(3)}, None, (torch.zeros(4), 1), {"a": 1}]
     assert sizes(run, batches) == [2, 3, None, 4, None]
