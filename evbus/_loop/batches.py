@@ -114,7 +114,7 @@ def loop_for_batch(state: RunState, split: str, stride: int) -> Loop:
             return loop
     elif scope.parent is None:
         if scope.training is None:
-            scope.training = Loop(scope, split, None, False)
+            scope.training = Loop(scope, split, None, False, stride)
         scope.training.info.stride = stride
         scope.end_pass()
         return scope.training

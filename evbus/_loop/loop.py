@@ -175,7 +175,7 @@ class Loop(Scope):
         parent.end_pass()
         drives = split == "train" and parent.parent is None
         if drives:
-            self._start_training()
+            self._start_training(stride)
         step = state.step if self.in_pass is None else self.in_pass.step
         info = self.info = LoopInfo(next(state.loop_numbers), split, step, total, state.clock())
         info.drives = drives
@@ -392,11 +392,11 @@ class Loop(Scope):
                 self.state.dispatcher.post(event)
             self._held = []
 
-    def _start_training(self) -> None:
+    def _start_training(self, stride: int) -> None:
         state, timeline, parent = self.state, self.timeline, self.parent
         if parent.training is not None:
             parent.training.close()
-        state.drive()
+        state.drive(stride)
         if timeline.last_loop is not None:
             steps, ended = timeline.last_loop
             gap_s = max(timeline.training_time() - ended, 0.0)

@@ -19,7 +19,7 @@ cdef class RunState:
     cdef set _reasons
     cdef long long _sets, _done
     cpdef double clock(self) except? -1
-    cpdef drive(self)
+    cpdef drive(self, long long stride)
     cpdef begin_next_at(self, long long step)
 
 @cython.final

@@ -61,11 +61,11 @@ class RunState:
             self._reasons.add(why)
             self.dispatcher.post_first(Alert(kind="dropped", text=why, step=self.step))
 
-    def drive(self) -> None:
-        """The program takes charge of the step."""
+    def drive(self, stride: int) -> None:
+        """The program takes charge. With a stride, its first step cannot show where it began."""
         if self.bare_steps is not None:
             self.bare_steps = None
-            self._jump(self._done, False)
+            self._jump(self._done, stride > 1)
 
     def drive_to(self, step: int) -> bool:
         """Take charge because `log` named `step`. False for a past step, or for a subscriber."""
@@ -79,7 +79,7 @@ class RunState:
 
     def begin_next_at(self, step: int) -> None:
         """Make `step` the next to begin. It may be the current one again."""
-        self.drive()
+        self.drive(1)
         if step < self.step:
             self._jump(step, False)
         self.step = step - 1
@@ -111,6 +111,7 @@ class RunState:
 
     def _jump(self, step: int, is_declared: bool) -> None:
         self.step = step
+        self.last_pass = {split: at for split, at in self.last_pass.copy().items() if at <= step}
         self.dispatcher.post(StepSet(step, is_declared))
 
 

@@ -164,6 +164,7 @@ class PassLines:
         return {
             MergedRows: self._take,
             LoopEnded: self._end_pass,
+            RowsGoOn: self._say_ended,  # as the passes after it may be at the same steps
             Drained: self._say_ended,
             Tick: self._say_long,
             Flush: self._say_long,
@@ -177,7 +178,7 @@ class PassLines:
         if event.loop.is_pass:
             self._ended.append((event.loop.split, event.loop.step))
 
-    def _say_ended(self, _: Drained) -> None:
+    def _say_ended(self, _: object) -> None:
         if not (self._ended or self._rows):
             return
         waiting = self._waiting()

@@ -69,7 +69,7 @@ class Resume:
 
     def _set_step(self, event: RowsGoOn) -> None:
         self._media_since = math.inf
-        self._done = event.step if event.is_declared and event.step else None
+        self._done = event.step if event.is_declared else None
         if self._reached is not None and event.step < self._reached:
             pending = self._watch.rollback_from if self._watch else None
             names = {*self._inherited, *self._dense()}
@@ -90,12 +90,14 @@ class Resume:
     def _look_for_proof(self, watch: _Watch, rows: list[StepRow]) -> None:
         if watch.since is None:
             watch.since = min(row.time for row in rows)
-        new = [row.step for row in rows if not watch.names.isdisjoint(_training_names(row))]
+        new = [row for row in rows if not watch.names.isdisjoint(_training_names(row))]
         if not new:
             if watch.rollback_from is not None and _reach(rows) > watch.rollback_from:
                 self._watch = None  # other names went over those steps, as a loop after bare logs
             return
-        first, done = min(new), self._done
+        first, done = min(row.step for row in new), self._done or None
+        if self._done == 0 and any(_STEP_TIME in _training_names(row) for row in new):
+            first = min(first, 1)  # a loop's first step covers all of its stride
         step = first if done is None or done > first else done + 1
         self._watch, self._reached, self._is_training, self._review_at = None, None, True, 0
         # Media may come before the first point, and belongs to the new history too.

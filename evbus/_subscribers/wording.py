@@ -87,9 +87,11 @@ def _is_exact(column: Column, points: list[Point]) -> bool:
     name = column.series.name
     if column.is_evaluation:
         return True
-    if not (column.rule.is_mean and column.rule.is_logged) or prominence.is_result(name):
+    if not (column.rule.is_mean and column.rule.is_logged):
         return False
-    return prominence.is_scheduled(name) or _goes_one_way(points)
+    return prominence.is_scheduled(name) or (
+        not prominence.is_result(name) and _goes_one_way(points)
+    )
 
 
 def _goes_one_way(points: list[Point]) -> bool:
@@ -184,15 +186,22 @@ def latest(meters: Meters) -> Values:
     stride = max(timed[-1].step - timed[-2].step, 1) if len(timed) > 1 else 1
     stretches = {}
     for column in first:
-        points = windows[column].points()
         reach = 1 if column.is_evaluation else meters.size * stride
-        stretches[column] = [p for p in points if abs(p.step - points[-1].step) < reach]
+        stretches[column] = _last_stretch(windows[column].points(), reach)
     values, steps = Values(), _count_steps(stretches)
     for column in first:
         values.add(column, stretches[column], steps)
     for column in rest:
         values.add_last(column, windows[column].last())
     return values
+
+
+def _last_stretch(points: list[Point], reach: int) -> list[Point]:
+    """Those less than `reach` steps before the newest, since the step last went back."""
+    start = len(points) - 1
+    while start and points[-1].step - reach < points[start - 1].step < points[start].step:
+        start -= 1
+    return points[start:]
 
 
 def pace(paces: Mapping[str, float], split: str) -> str:

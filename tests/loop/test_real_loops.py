@@ -234,6 +234,31 @@ def test_a_stride_goes_with_accumulation_passes_and_a_resume(run, points):
     assert (list(found["time/train/step"]), found["val/loss"]) == ([15, 25], {25: 5})
 
 
+def rollouts(run, loop, at, stride=100):
+    """An episode ends `at` steps into each rollout, and that is its return too."""
+    for _ in loop(run, 3, stride=stride):
+        run.log({"return": at}, step=run.step - stride + at)
+
+
+@loops
+@pytest.mark.parametrize("is_new_attempt", [False, True], ids=["rollback", "resume"])
+@pytest.mark.parametrize(
+    ("done", "stride", "expected"),
+    [(100, 100, [20, 140, 240, 340]), (0, 100, [40, 140, 240]), (0, 200, [40, 240, 440])],
+)
+def test_going_back_hides_all_of_the_first_stride(
+    make_run, points, loop, is_new_attempt, done, stride, expected
+):
+    rollouts(run := make_run(), loop, 20)
+    if is_new_attempt:
+        run.close()
+        run = make_run()
+    if done or not is_new_attempt:
+        run.load_state_dict({"step": done})
+    rollouts(run, loop, 40, stride)
+    assert list(points(run)["train/return"]) == expected
+
+
 def test_each_batch_may_have_its_own_stride(run):
     seen = [run.batch(stride=stride)(lambda: run.step)() for stride in (30, 1, 12)]
     run.publish(evbus.StepStart(step=50))

@@ -47,6 +47,7 @@ def test_what_is_logged_now_and_then_is_shown_as_it_last_was(shown, name):
         ("lr-SGD", [1, 2, 3, 4, 5, 6, 5, 4, 3, 2]),
         ("loss_scale", [8, 8, 4, 4, 4, 8, 8, 8, 16, 16]),
         ("anything", range(10, 0, -1)),
+        ("best_loss", [9, 7, 7, 4, 4, 4, 3, 3, 2, 2]),
     ],
 )
 def test_counters_and_schedules_are_shown_as_they_last_were(shown, name, values):
@@ -66,6 +67,20 @@ def test_with_no_loop_a_value_at_every_tenth_step_is_no_mean(make_run):
         for step, loss in zip(range(10, 51, 10), [9, 1, 7, 3, 4], strict=True):
             run.log({"loss": loss}, step)
     assert notes.texts() == ["[train] step 50  loss 4"]
+
+
+def test_each_fold_is_shown_by_itself_and_gets_no_warning(make_run):
+    notes = Notes()
+    with make_run(sinks=[notes]) as run:
+        for fold in (1, 2, 3):
+            run.step = 0
+            for _ in run.steps(range(30)):
+                run.log({"loss": fold})
+            for _ in run.steps(range(5), split="val"):
+                run.log({"loss": 10 * fold})
+    passes = [said for said in notes.texts() if said.startswith("[val]")]
+    assert [number(said, "loss") for said in passes] == ["10", "20", "30"]
+    assert number(notes.texts("summary")[0], "train/loss") == "3"
 
 
 def test_an_amount_does_not_look_like_a_total(shown):
