@@ -35,6 +35,7 @@ cdef class Steps(Taker):
     cdef int _advance(self, Compact event) except -1
     cdef OpenRow _late_row(self, long long step)
     cdef int _begin_step(self, StepBegan event) except -1
+    @cython.locals(is_going_back=bint)
     cdef int _add_values(self, OpenRow row, Logged event) except -1
     cdef _add_measured(self, OpenRow row, Measured event)
     cdef int _add_span(self, OpenRow row, SpanEnded event) except -1

@@ -137,6 +137,11 @@ class Steps(Taker):
         self._position.in_step |= event.in_pass is None
 
     def _add_values(self, row: OpenRow, event: Logged) -> None:
+        is_going_back = row is self._late and not self._position.in_step
+        if is_going_back and self._current.totals.has_any(event.columns):
+            # As the next fold does, whose last values must not be averaged with this one's.
+            self._finish(self._current, self._current.step)
+            self._finish(row, row.step)
         if event.awaits_weight and row is not self._late:
             row.totals.add_unweighed(event.columns, event.values)
         else:
@@ -178,8 +183,10 @@ class Steps(Taker):
             self._position.in_step = False
         elif (row := self._passes.pop(event.loop, None)) is not None:
             del self._position.passes[event.loop]
-            if row.step == self._current.step and row.totals.overlaps(self._current.totals):
-                self._send(self._current)  # so that the pass's points replace those
+            # A step that is over comes before its pass, and so do points that the pass replaces.
+            goes_first = not self._position.in_step or row.totals.overlaps(self._current.totals)
+            if row.step == self._current.step and goes_first:
+                self._send(self._current)
             self._finish(row, -1)
 
     def _set_step(self, event: StepSet) -> None:

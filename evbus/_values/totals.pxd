@@ -21,6 +21,8 @@ cdef class Totals:
     cpdef bint weigh(self, double weight) except? -1
     @cython.locals(copy=Totals)
     cpdef Totals weighed(self)
+    @cython.locals(total=Total)
+    cpdef bint has_any(self, list[Column] columns) except? -1
     cpdef mark_sent(self)
     cpdef int clear(self) except -1
     cdef Total _new_total(self, Column column)

@@ -93,6 +93,13 @@ class Totals:
         names = {point.series for point in self.points()}
         return not names.isdisjoint([point.series for point in other.points()])
 
+    def has_any(self, columns: list[Column]) -> bool:
+        for column in columns:
+            total = self._by_series[column.index] if column.index < len(self._by_series) else None
+            if total is not None and total.is_used:
+                return True
+        return False
+
     def mark_sent(self) -> None:
         for index in range(self.size):
             self.order[index].is_sent = True

@@ -51,6 +51,24 @@ def test_a_late_point_takes_its_place_and_erases_nothing(directory, reader):
     assert [step for step, _ in found["time/train/step"]] == list(LOSS)
 
 
+@pytest.mark.parametrize("epochs", [2, 4])
+def test_a_loop_that_names_the_same_steps_again_replaces_the_last_one_too(run, points, epochs):
+    for fold in (1, 2, 6):
+        for epoch in range(epochs):
+            run.log({"val/acc": fold}, step=epoch)
+        run.log({"test/acc": fold})
+    found = points(run)
+    assert found["val/acc"] == dict.fromkeys(range(epochs), 6)
+    assert found["test/acc"] == {epochs - 1: 6}
+
+
+def test_another_name_at_a_past_step_leaves_the_current_step_open(run, points):
+    for value in (1, 2):
+        run.log({"loss": value}, step=5)
+        run.log({"val/acc": value}, step=value)
+    assert points(run)["loss"] == {5: 1.5}
+
+
 def test_a_revised_point_is_shown_once_after_a_large_batch(make_run, tmp_path):
     run = make_run(sinks=[TensorBoard()])
     names = {f"layer/{index:0200}": 1 for index in range(100)}

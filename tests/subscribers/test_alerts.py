@@ -100,6 +100,16 @@ def test_a_nan_at_step_41_is_said_once_and_everywhere(make_run, tmp_path, clock,
     assert line in (tmp_path / "train.log").read_text()
 
 
+def test_a_nan_in_an_epochs_last_step_is_not_blamed_on_the_validation(make_run, monkeypatch):
+    monkeypatch.setattr(dispatcher, "_TICK_S", 0.2)
+    alerts = heard(run := make_run())
+    for split in ("train", "val"):
+        for _ in run.steps(range(1), split=split):
+            run.log({"loss": NAN})
+    until(lambda: alerts)  # with no flush
+    assert alerts[0].text.startswith("train/loss became NaN at step 1")
+
+
 def test_each_stretch_counts_up_to_the_last_value_but_no_empty_batch(run, tmp_path):
     alerts = heard(run)
     for value, n in [(1, 1), (NAN, 0), (NAN, 1), (NAN, 1), (1, 0), (NAN, 1), (1, 1)]:
