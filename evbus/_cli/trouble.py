@@ -35,9 +35,9 @@ def find(
     """`verdict` is the one that the run stored, and `last` gives a name's last value."""
     diverged = _divergence(verdict, names, last)
     texts = (alert.text for alert in alerts if alert.kind == "nonfinite")
-    origins = (re.search(r"it began in .*", said) for said in texts)
+    origins = (re.search(r"(at step \d+, )?it began in .*", said) for said in texts)
     if diverged and (origin := next(filter(None, origins), None)):  # which `watch` has found
-        diverged += f" I{origin[0][1:]}."
+        diverged += f" {origin[0][0].upper()}{origin[0][1:]}."
     if error:
         kind = "interrupted" if status == "interrupted" else "failed"
         where = f"at step {error['step']:,}" if error["step"] else "before its first step"

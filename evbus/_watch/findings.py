@@ -38,7 +38,7 @@ class Part(NamedTuple):
 
 class Output(NamedTuple):
     name: str
-    size: int  # its elements, if it has a norm and a maximum. With 0 it has only a sum.
+    size: int  # its elements, if a norm follows its least and greatest value. Otherwise 0.
 
 
 @dataclass
@@ -142,10 +142,11 @@ class Findings:
         values, first_bad = iter(look.values), None
         points: dict[Column, float] = {}
         for name, size in outputs:
-            norm, peak = next(values) if size else 0.0, next(values)
+            peak = max(abs(next(values)), abs(next(values)))  # a NaN is in both
             if first_bad is None and not math.isfinite(peak):
                 first_bad = name
             if size:
+                norm = next(values)
                 squares, count, most = self._outputs.get(name, (0.0, 0, 0.0))
                 squares, count = squares + norm * norm, count + size
                 most = most if math.isnan(most) or most > peak else peak

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, Final
 
@@ -63,12 +62,10 @@ class Outputs:
             return
         if (tensor := _readable(tensor)) is None:
             return
-        dtype = torch.float64 if tensor.dtype is torch.float64 else torch.float32
+        found = [*torch.aminmax(tensor)]  # unlike a sum, these are finite if all the numbers are
         if is_watched:
-            norm = functools.partial(torch.linalg.vector_norm, tensor, dtype=dtype)
-            found = [norm(2), norm(math.inf)]
-        else:
-            found = [tensor.sum(dtype=dtype)]  # which is finite if they all are
+            dtype = torch.float64 if tensor.dtype is torch.float64 else torch.float32
+            found.append(torch.linalg.vector_norm(tensor, dtype=dtype))
         if not is_repeat:
             if number != self._number or len(self._outputs) >= _MOST_HELD:
                 self.publish()

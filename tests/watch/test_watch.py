@@ -162,6 +162,27 @@ def test_the_alert_names_the_module_where_a_nan_began_at_any_step(run, tmp_path,
     assert all(f"at step {step}, it began in the output of blocks.1" in each for each in later)
 
 
+def test_large_finite_outputs_are_not_where_a_nan_began(run, tmp_path):
+    model = nn.Sequential(nn.Identity(), nn.Linear(8, 1))
+    nn.init.ones_(model[1].weight)
+    run.watch(model, every=5, activations=["0", "1"])
+    for _ in run.steps(range(1)):
+        run.log({"loss": model(torch.full((8,), 3e38)).sum()})
+    assert alerts_of(run, tmp_path)[0].endswith("it began in the output of 1")
+
+
+def test_show_gives_the_origins_step_if_the_loss_was_logged_later(run, tmp_path, capsys):
+    model = nn.Sequential(nn.Identity())
+    run.watch(model, activations=["0"])
+    for _ in run.steps(range(4)):
+        loss = model(torch.tensor(math.nan if run.step > 1 else 1.0))
+        if run.step == 4:
+            run.log({"loss": loss})
+    run.close()
+    assert main(["show", str(tmp_path)]) == 0
+    assert "At step 2, it began in the output of 0." in " ".join(capsys.readouterr().out.split())
+
+
 def test_show_leads_with_the_layer_where_the_run_diverged(run, tmp_path, capsys):
     model = Net()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
