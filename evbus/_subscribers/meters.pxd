@@ -10,7 +10,7 @@ cdef class Window:
     cdef long long _bad_since
     cdef double[::1] _ring
     cdef Py_ssize_t _size, _at
-    cdef double _weight, _total
+    cdef double _weight, _total, _bad_value
     @cython.locals(counted=double, at=Py_ssize_t)
     cdef int add(self, Column column, long long step, double value, double weight) except -1
 

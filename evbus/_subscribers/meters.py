@@ -29,6 +29,7 @@ class Window:
         # Over the finite points before the newest, which may yet be replaced.
         self._weight = self._total = 0.0
         self._bad_since = -1  # the step from which none of them is finite
+        self._bad_value = 0.0  # at that step
 
     def add(self, column: Column, step: int, value: float, weight: float) -> None:
         at = self._at
@@ -43,7 +44,7 @@ class Window:
                 self._total += before * counted
                 self._bad_since = -1
             elif self._bad_since < 0:
-                self._bad_since = int(self._ring[at + 2])
+                self._bad_since, self._bad_value = int(self._ring[at + 2]), before
             at = 0 if at + 3 == 3 * self._size else at + 3
             if at == len(self._ring):
                 self._grow()
@@ -58,11 +59,13 @@ class Window:
     def last(self) -> float:
         return self._ring[self._at]
 
-    def nonfinite_since(self) -> int | None:
-        """The step from which no point is finite, however long ago that was."""
+    def nonfinite_since(self) -> tuple[int, float] | None:
+        """The step from which no point is finite, however long ago that was, and its value."""
         if is_finite(self.last()):
             return None
-        return int(self._ring[self._at + 2]) if self._bad_since < 0 else self._bad_since
+        if self._bad_since < 0:
+            return int(self._ring[self._at + 2]), self.last()
+        return self._bad_since, self._bad_value
 
     def points(self) -> list[Point]:
         """Oldest first."""

@@ -43,6 +43,20 @@ def train(clock, make_run, tmp_path):
     return train
 
 
+@pytest.mark.parametrize(
+    ("names", "advice"),
+    [("", "around forward"), ("a", "Most of the step is in no span"), ("abcdefgh", "Profile")],
+)
+def test_the_advice_fits_the_spans_that_there_are(clock, make_run, tmp_path, names, advice):
+    with make_run() as run:
+        for _ in run.steps(range(40)):
+            clock.sleep(0.1 - 0.01 * len(names))
+            for name in names:
+                with run.span(name):
+                    clock.sleep(0.01)
+    assert advice in manifest(tmp_path)["diagnosis"]["verdict"]["text"]
+
+
 def test_a_slow_loader(train, tmp_path):
     diagnosis = train(load_s=0.3)
     assert diagnosis == manifest(tmp_path)["attempts"][0]["diagnosis"]

@@ -50,12 +50,13 @@ def _divergence(meters: Meters) -> str:
     points = [point for point in loss.points() if point.weight]  # an empty batch's NaN is no fault
     if not points:
         return ""
-    last, since = points[-1].value, loss.nonfinite_since()
-    if since is not None and not math.isfinite(last):
+    last, onset = points[-1].value, loss.nonfinite_since()
+    if onset is not None and not math.isfinite(last):
+        since, value = onset
         lasting = sum(point.step >= since for point in points)
         has_recovered = any(p.step < since and not math.isfinite(p.value) for p in points)
         if lasting >= _LASTING or not has_recovered:
-            return f"{name} became {text.number(last)} at step {since:,} and did not recover"
+            return f"{name} became {text.number(value)} at step {since:,} and did not recover"
     elif all(p.value > _EXPLODED * max(abs(loss.first_value), 1.0) for p in points[-_LASTING:]):
         first = text.number(loss.first_value)
         return f"{name} grew from {first} to {text.number(last)} by step {points[-1].step:,}"
