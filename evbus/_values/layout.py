@@ -142,9 +142,13 @@ def stated_size(item: Any) -> int:
     return -1
 
 
-def may_be_packed(batch: Any) -> bool:
-    """Padding-free batches mark where each sequence begins in `position_ids`, and need no mask."""
-    return isinstance(batch, Mapping) and "position_ids" in batch and "attention_mask" not in batch
+def is_packed(batch: Any) -> bool:
+    """A padding-free batch has no mask, and its positions start again with each sequence."""
+    try:
+        positions, mask = _member(batch, "position_ids"), _member(batch, "attention_mask")
+        return mask is None and positions.is_cpu and int((positions[0] == 0).sum()) > 1
+    except Exception:
+        return False
 
 
 def _member(item: Any, name: str) -> Any:

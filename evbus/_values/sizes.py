@@ -19,7 +19,7 @@ _PLAIN: Final = layout.PLAIN
 _CHANGED: Final = -2  # as a count: the batch is laid out otherwise than the last
 _NO_TENSOR: Final = "it has no tensor that surely counts its samples"
 _EITHER: Final = "a list in it may hold either fields or samples"
-_PACKED: Final = "its one row may pack several sequences"
+_PACKED: Final = "its one row packs several sequences"
 
 
 class Sizer:
@@ -92,7 +92,7 @@ class Sizer:
             size = counts[place]
             if has_loader and size < 0:
                 self._reason, self._have_differed = _NO_TENSOR, True  # any batch may be short
-            elif size == 1 and not found.is_stated and layout.may_be_packed(batch):
+            elif size == 1 and not found.is_stated and layout.is_packed(batch):
                 self._reason, self._have_differed = _PACKED, True
             elif has_loader and 1 < expected < size:
                 self._reason = _disagreement(size, expected)

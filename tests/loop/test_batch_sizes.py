@@ -177,9 +177,10 @@ def flattened(clips):
         DataLoader(Stream(), batch_size=4, collate_fn=flattened),
         DataLoader(CLIPS, batch_sampler=[range(4), range(2)], collate_fn=flattened),
         list(loader(flattened)),
+        [{**batch, "attention_mask": None} for batch in loader(flattened)],
         DataLoader(Stream(), batch_size=4, collate_fn=torch.cat),
     ],
-    ids=["stream", "sampler", "list", "concatenated"],
+    ids=["stream", "sampler", "list", "empty mask", "concatenated"],
 )
 def test_samples_that_are_joined_into_one_tensor_warn(run, source):
     warns_once(run, source)
@@ -190,8 +191,9 @@ def test_samples_that_are_joined_into_one_tensor_warn(run, source):
     [
         DataLoader(Stream(), batch_size=1, collate_fn=flattened),
         [{**flattened([clip]), "attention_mask": torch.ones(1, len(clip))} for clip in CLIPS],
+        [flattened([clip]) for clip in CLIPS],
     ],
-    ids=["by its loader", "by its mask"],
+    ids=["by its loader", "by its mask", "by its positions"],
 )
 def test_a_single_sequence_is_not_taken_for_a_packed_row(run, source):
     assert sizes(run, source) == [1] * len(CLIPS)
