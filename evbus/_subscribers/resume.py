@@ -7,7 +7,7 @@ point on one of the *curves*: the names that training logs at most of its steps.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Final
 
@@ -37,8 +37,8 @@ class _Watch:
 class Resume:
     """Publishes a `resume` or `rollback` note, ahead of the rows that supersede earlier ones."""
 
-    def __init__(self, emit: Emit, meters: Meters) -> None:
-        self._emit, self._meters = emit, meters
+    def __init__(self, emit: Emit, meters: Meters, stride: Callable[[], int]) -> None:
+        self._emit, self._meters, self._stride = emit, meters, stride
         self._done: int | None = None  # as the program declared
         self._media_since = math.inf  # the time of the first media after the step was set
         self._start(Opened({}))
@@ -69,7 +69,7 @@ class Resume:
 
     def _set_step(self, event: RowsGoOn) -> None:
         self._media_since = math.inf
-        self._done = event.step if event.is_declared else None
+        self._done = event.step if event.is_declared and event.step else None
         if self._reached is not None and event.step < self._reached:
             pending = self._watch.rollback_from if self._watch else None
             names = {*self._inherited, *self._dense()}
@@ -95,9 +95,10 @@ class Resume:
             if watch.rollback_from is not None and _reach(rows) > watch.rollback_from:
                 self._watch = None  # other names went over those steps, as a loop after bare logs
             return
-        first, done = min(row.step for row in new), self._done or None
-        if self._done == 0 and any(_STEP_TIME in _training_names(row) for row in new):
-            first = min(first, 1)  # a loop's first step covers all of its stride
+        first, done = min(row.step for row in new), self._done
+        is_timed = any(row.step == first and _STEP_TIME in _training_names(row) for row in new)
+        if done is None and is_timed and first == self._stride():
+            first = 1  # the loop began at 0, and its first step covers all of its stride
         step = first if done is None or done > first else done + 1
         self._watch, self._reached, self._is_training, self._review_at = None, None, True, 0
         # Media may come before the first point, and belongs to the new history too.

@@ -139,9 +139,10 @@ class Steps(Taker):
     def _add_values(self, row: OpenRow, event: Logged) -> None:
         is_going_back = row is self._late and not self._position.in_step
         if is_going_back and self._current.totals.has_any(event.columns):
-            # As the next fold does, whose last values must not be averaged with this one's.
+            # As the next fold does, whose values must not be averaged with this one's.
+            if row.totals.overlaps(self._current.totals):
+                self._finish(row, row.step)
             self._finish(self._current, self._current.step)
-            self._finish(row, row.step)
         if event.awaits_weight and row is not self._late:
             row.totals.add_unweighed(event.columns, event.values)
         else:
@@ -181,11 +182,13 @@ class Steps(Taker):
     def _end_loop(self, event: LoopEnded) -> None:
         if event.loop.drives:
             self._position.in_step = False
+            if event.left_a_batch and not self._current.totals.size:
+                self._current.forget_samples()  # as after a `break` at the top of the body
         elif (row := self._passes.pop(event.loop, None)) is not None:
             del self._position.passes[event.loop]
-            # A step that is over comes before its pass, and so do points that the pass replaces.
-            goes_first = not self._position.in_step or row.totals.overlaps(self._current.totals)
-            if row.step == self._current.step and goes_first:
+            # The step goes first if the pass replaces its points, or could be blamed for its NaN.
+            own = self._current.totals
+            if row.step == self._current.step and (row.totals.overlaps(own) or own.has_nan()):
                 self._send(self._current)
             self._finish(row, -1)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any, Final
 
@@ -184,10 +185,11 @@ def latest(meters: Meters) -> Values:
     first, rest = _in_order(list(windows))
     timed = times.points() if (times := meters.find(_STEP_TIME)) else []
     stride = max(timed[-1].step - timed[-2].step, 1) if len(timed) > 1 else 1
+    reached = timed[-1].step if timed else math.inf
     stretches = {}
     for column in first:
         reach = 1 if column.is_evaluation else meters.size * stride
-        stretches[column] = _last_stretch(windows[column].points(), reach)
+        stretches[column] = _near_newest(windows[column].points(), reach, reached)
     values, steps = Values(), _count_steps(stretches)
     for column in first:
         values.add(column, stretches[column], steps)
@@ -196,12 +198,11 @@ def latest(meters: Meters) -> Values:
     return values
 
 
-def _last_stretch(points: list[Point], reach: int) -> list[Point]:
-    """Those less than `reach` steps before the newest, since the step last went back."""
-    start = len(points) - 1
-    while start and points[-1].step - reach < points[start - 1].step < points[start].step:
-        start -= 1
-    return points[start:]
+def _near_newest(points: list[Point], reach: int, reached: float) -> list[Point]:
+    """After going back, an earlier training's points are replaced, or lie beyond `reached`."""
+    newest = points[-1]
+    near = [p for p in points if 0 < abs(p.step - newest.step) < reach]
+    return [*_one_per_step([p for p in near if p.step <= max(reached, newest.step)]), newest]
 
 
 def pace(paces: Mapping[str, float], split: str) -> str:

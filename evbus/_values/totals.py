@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Final
 
 from evbus._values.points import Column, Point, combined, new_point
@@ -99,6 +100,9 @@ class Totals:
             if total is not None and total.is_used:
                 return True
         return False
+
+    def has_nan(self) -> bool:
+        return any(math.isnan(point.value) for point in self.points())
 
     def mark_sent(self) -> None:
         for index in range(self.size):

@@ -62,6 +62,13 @@ def test_a_loop_that_names_the_same_steps_again_replaces_the_last_one_too(run, p
     assert found["test/acc"] == {epochs - 1: 6}
 
 
+def test_calls_in_a_row_for_a_past_step_are_reduced_whatever_else_they_name(run, points):
+    run.log({"a": 9}, step=5)
+    run.log({"b": 1}, step=2)
+    run.log({"a": 4, "b": 3}, step=2)
+    assert points(run) == {"a": {2: 4, 5: 9}, "b": {2: 2}}
+
+
 def test_another_name_at_a_past_step_leaves_the_current_step_open(run, points):
     for value in (1, 2):
         run.log({"loss": value}, step=5)

@@ -259,6 +259,40 @@ def test_going_back_hides_all_of_the_first_stride(
     assert list(points(run)["train/return"]) == expected
 
 
+@loops
+def test_a_step_that_is_set_to_zero_and_then_moved_on_hides_nothing(make_run, points, loop):
+    for done in (0, 3):
+        run = make_run()
+        run.step = 0
+        for step in range(done + 1, done + 4):
+            if loop is in_batches:
+                run.publish(evbus.StepStart(step=step))
+                run.log({"loss": step})
+                run.publish(evbus.BatchEnd(step=step))
+            else:
+                run.log({"lr": 1}, step=step - 1)
+                for _ in loop(run, 1):
+                    run.log({"loss": step})
+        found = points(run)
+        run.close()
+    assert list(found["train/loss"]) == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize("is_at_top", [True, False])
+def test_a_break_before_the_steps_work_gives_no_rate(clock, make_run, points, is_at_top):
+    run = make_run()
+    for _ in run.steps(range(9), size=8):
+        clock.sleep(0.001)
+        if is_at_top and run.step == 3:
+            break
+        clock.sleep(0.999)
+        run.log({"loss": 1})
+        if run.step == 3:
+            break
+    rates = points(run)["rate/train/samples"]
+    assert rates == pytest.approx(dict.fromkeys([1, 2] if is_at_top else [1, 2, 3], 8))
+
+
 def test_each_batch_may_have_its_own_stride(run):
     seen = [run.batch(stride=stride)(lambda: run.step)() for stride in (30, 1, 12)]
     run.publish(evbus.StepStart(step=50))

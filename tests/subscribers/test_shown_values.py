@@ -27,6 +27,10 @@ def number(said, name):
     return re.search(rf"[ /]{re.escape(name)} (\S+?),? ", said)[1]
 
 
+def recent_loss(notes):
+    return re.search(r"recent .*?train/loss ([^\s,]+)", notes.texts("summary")[0])[1]
+
+
 @pytest.mark.parametrize("name", ["val/loss", "val_loss", "reward", "anything"])
 def test_what_is_logged_now_and_then_is_shown_as_it_last_was(shown, name):
     def each_step(run):
@@ -80,7 +84,40 @@ def test_each_fold_is_shown_by_itself_and_gets_no_warning(make_run):
                 run.log({"loss": 10 * fold})
     passes = [said for said in notes.texts() if said.startswith("[val]")]
     assert [number(said, "loss") for said in passes] == ["10", "20", "30"]
-    assert number(notes.texts("summary")[0], "train/loss") == "3"
+    assert recent_loss(notes) == "3"
+
+
+def test_a_shorter_second_fold_is_summed_up_by_itself(make_run):
+    notes = Notes()
+    with make_run(sinks=[notes]) as run:
+        for loss, steps in [(100, 30), (1, 20)]:
+            run.step = 0
+            for _ in run.steps(range(steps)):
+                run.log({"loss": loss + run.step % 2})
+    assert recent_loss(notes) == "1.5"
+
+
+def test_a_late_point_is_one_of_the_recent_ones(make_run):
+    notes = Notes()
+    with make_run(sinks=[notes]) as run:
+        for _ in run.steps(range(10)):
+            run.log({"loss": 10 * (run.step % 2)})
+        run.flush()
+        run.log({"train/loss": 0}, step=2)
+    assert recent_loss(notes) == "5"
+
+
+def test_a_value_that_is_logged_after_the_validation_is_in_its_steps_line(make_run):
+    notes = Notes()
+    with make_run(sinks=[notes], window=10) as run:
+        for lr in (1, 2):
+            for _ in run.steps(range(10)):
+                run.log({"loss": 1})
+            for _ in run.steps(range(2), split="val"):
+                run.log({"loss": 1})
+            run.log({"lr": lr})
+    lines = [said for said in notes.texts() if said.startswith("[train]")]
+    assert [number(said, "lr") for said in lines] == ["1", "2"]
 
 
 def test_an_amount_does_not_look_like_a_total(shown):
