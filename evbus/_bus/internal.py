@@ -40,7 +40,6 @@ class LoopStarted:
 @dataclass(frozen=True, slots=True)
 class LoopEnded:
     loop: LoopInfo
-    left_a_batch: bool  # in the middle, by a `break` or an exception
 
 
 @dataclass(frozen=True, slots=True)

@@ -354,8 +354,7 @@ class Loop(Scope):
         """End the loop: with its last batch, or now, for one whose loader was still running."""
         if self.is_closed:
             return
-        was_in_batch = self.in_batch
-        if was_in_batch:
+        if self.in_batch:
             self.end(True)
         if self.open_pass is not None:
             self.open_pass.close()
@@ -368,7 +367,7 @@ class Loop(Scope):
         ended = timeline.training_time() if until_now else self._mark
         if info.drives:
             timeline.last_loop = max(state.step - info.step, 0), ended
-        state.dispatcher.post(LoopEnded(info, was_in_batch))
+        state.dispatcher.post(LoopEnded(info))
         if info.is_pass:
             if self.parent.open_pass is self:
                 self.parent.open_pass = None

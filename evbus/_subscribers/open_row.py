@@ -3,8 +3,6 @@
 
 from __future__ import annotations
 
-import math
-
 from evbus._bus.compact import BatchEnded, LoopInfo
 from evbus._values.points import Column, is_finite
 from evbus._values.rows import RowWriter, StepRow
@@ -42,9 +40,6 @@ class OpenRow:
         self._model_s += event.model_s
         self._samples += event.size
         self.touch(event.unix_time)
-
-    def forget_samples(self) -> None:
-        self._samples = math.nan
 
     def news(self, writer: RowWriter) -> StepRow | None:
         """The points that have not gone out as they are now. The step's time comes last.

@@ -34,10 +34,10 @@ def is_result(name: str) -> bool:
 
 @lru_cache(maxsize=MAX_NAMES)
 def is_scheduled(name: str) -> bool:
-    """Whether it is named as a counter, a schedule or a best so far is."""
+    """Whether it is named as a counter or a schedule is."""
     words = [word.lower() for word in _WORDS.findall(name)]
     is_measured = is_result(name) or not _MEASUREMENTS.isdisjoint(words)
-    return "best" in words or (not is_measured and any(map(_SCHEDULED.fullmatch, words)))
+    return not is_measured and any(map(_SCHEDULED.fullmatch, words))
 
 
 @lru_cache(maxsize=8)

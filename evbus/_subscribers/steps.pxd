@@ -29,13 +29,13 @@ cdef class Steps(Taker):
     cdef Py_ssize_t _finished_points
     cdef StepReached _reached
     cdef bint _is_driven, _has_ended
+    cdef long long _first_step
     cdef int take(self, event) except -1
     @cython.locals(row=OpenRow)
     cdef OpenRow _place(self, Compact event)
     cdef int _advance(self, Compact event) except -1
     cdef OpenRow _late_row(self, long long step)
     cdef int _begin_step(self, StepBegan event) except -1
-    @cython.locals(is_going_back=bint)
     cdef int _add_values(self, OpenRow row, Logged event) except -1
     cdef _add_measured(self, OpenRow row, Measured event)
     cdef int _add_span(self, OpenRow row, SpanEnded event) except -1

@@ -26,6 +26,7 @@ from evbus._subscribers.events import Ending, OwnRows, Rewound
 from evbus._subscribers.open_row import OpenRow
 from evbus._subscribers.position import PassProgress, Position
 from evbus._values import rules
+from evbus._values.points import Column
 from evbus._values.rows import RowWriter, StepRow
 
 _SPAN: Final = rules.rule("mean", "max", "duration")
@@ -57,6 +58,7 @@ class Steps(Taker):
         self._reached = StepReached()
         self._is_driven = False  # as opposed to counted, by bare logs
         self._has_ended = False
+        self._first_step = -1
 
     def handlers(self) -> Handlers:
         return {
@@ -120,6 +122,8 @@ class Steps(Taker):
 
     def _advance(self, event: Compact) -> None:
         step = self._position.current
+        if self._first_step < 0:
+            self._first_step = step
         self._finish(self._current, step)
         if self._late.step == step:
             self._finish(self._late, -1)
@@ -137,18 +141,22 @@ class Steps(Taker):
         self._position.in_step |= event.in_pass is None
 
     def _add_values(self, row: OpenRow, event: Logged) -> None:
-        is_going_back = row is self._late and not self._position.in_step
-        if is_going_back and self._current.totals.has_any(event.columns):
-            # As the next fold does, whose values must not be averaged with this one's.
-            if row.totals.overlaps(self._current.totals):
-                self._finish(row, row.step)
-            self._finish(self._current, self._current.step)
+        if row is self._late and row.step == self._first_step:
+            self._start_over(event.columns)
         if event.awaits_weight and row is not self._late:
             row.totals.add_unweighed(event.columns, event.values)
         else:
             row.totals.add_all(event.columns, event.values, event.weight)
         if event.values:
             row.touch(event.unix_time)
+
+    def _start_over(self, columns: list[Column]) -> None:
+        """The next fold names the same steps, and must not be averaged with this one."""
+        late, current = self._late, self._current
+        if not self._position.in_step and current.totals.has_any(columns):
+            if late.totals.overlaps(current.totals):
+                self._finish(late, late.step)
+            self._finish(current, current.step)
 
     def _add_measured(self, row: OpenRow, event: Measured) -> None:
         for column, value in event.values.items():
@@ -182,13 +190,12 @@ class Steps(Taker):
     def _end_loop(self, event: LoopEnded) -> None:
         if event.loop.drives:
             self._position.in_step = False
-            if event.left_a_batch and not self._current.totals.size:
-                self._current.forget_samples()  # as after a `break` at the top of the body
         elif (row := self._passes.pop(event.loop, None)) is not None:
             del self._position.passes[event.loop]
             # The step goes first if the pass replaces its points, or could be blamed for its NaN.
             own = self._current.totals
-            if row.step == self._current.step and (row.totals.overlaps(own) or own.has_nan()):
+            goes_first = row.totals.overlaps(own) or (own.has_nan() and row.totals.has_nan())
+            if row.step == self._current.step and goes_first:
                 self._send(self._current)
             self._finish(row, -1)
 

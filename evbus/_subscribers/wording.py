@@ -88,11 +88,10 @@ def _is_exact(column: Column, points: list[Point]) -> bool:
     name = column.series.name
     if column.is_evaluation:
         return True
-    if not (column.rule.is_mean and column.rule.is_logged):
+    is_measured = prominence.is_result(name) and "best" not in name.lower()
+    if not (column.rule.is_mean and column.rule.is_logged) or is_measured:
         return False
-    return prominence.is_scheduled(name) or (
-        not prominence.is_result(name) and _goes_one_way(points)
-    )
+    return prominence.is_scheduled(name) or _goes_one_way(points)
 
 
 def _goes_one_way(points: list[Point]) -> bool:

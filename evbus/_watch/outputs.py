@@ -62,7 +62,7 @@ class Outputs:
             return
         if (tensor := _readable(tensor)) is None:
             return
-        found = [*torch.aminmax(tensor)]  # unlike a sum, these are finite if all the numbers are
+        found = [tensor.amin(), tensor.amax()]  # a sum can overflow, and `aminmax` may copy
         if is_watched:
             dtype = torch.float64 if tensor.dtype is torch.float64 else torch.float32
             found.append(torch.linalg.vector_norm(tensor, dtype=dtype))

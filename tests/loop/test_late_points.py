@@ -63,10 +63,18 @@ def test_a_loop_that_names_the_same_steps_again_replaces_the_last_one_too(run, p
 
 
 def test_calls_in_a_row_for_a_past_step_are_reduced_whatever_else_they_name(run, points):
+    run.log({"c": 0}, step=2)
     run.log({"a": 9}, step=5)
     run.log({"b": 1}, step=2)
     run.log({"a": 4, "b": 3}, step=2)
-    assert points(run) == {"a": {2: 4, 5: 9}, "b": {2: 2}}
+    assert points(run) == {"a": {2: 4, 5: 9}, "b": {2: 2}, "c": {2: 0}}
+
+
+def test_episodes_that_are_reported_out_of_order_lose_no_amount(run, points):
+    for step, value in [(10, 0), (20, 1), (16, 5), (20, 3)]:
+        run.log({"return": value}, step=step)
+        run.log({"episodes": 1}, reduce="sum")
+    assert points(run) == {"return": {10: 0, 16: 5, 20: 2}, "episodes": {10: 1, 20: 3}}
 
 
 def test_another_name_at_a_past_step_leaves_the_current_step_open(run, points):

@@ -278,21 +278,6 @@ def test_a_step_that_is_set_to_zero_and_then_moved_on_hides_nothing(make_run, po
     assert list(found["train/loss"]) == [1, 2, 3, 4, 5, 6]
 
 
-@pytest.mark.parametrize("is_at_top", [True, False])
-def test_a_break_before_the_steps_work_gives_no_rate(clock, make_run, points, is_at_top):
-    run = make_run()
-    for _ in run.steps(range(9), size=8):
-        clock.sleep(0.001)
-        if is_at_top and run.step == 3:
-            break
-        clock.sleep(0.999)
-        run.log({"loss": 1})
-        if run.step == 3:
-            break
-    rates = points(run)["rate/train/samples"]
-    assert rates == pytest.approx(dict.fromkeys([1, 2] if is_at_top else [1, 2, 3], 8))
-
-
 def test_each_batch_may_have_its_own_stride(run):
     seen = [run.batch(stride=stride)(lambda: run.step)() for stride in (30, 1, 12)]
     run.publish(evbus.StepStart(step=50))

@@ -87,6 +87,11 @@ def test_each_fold_is_shown_by_itself_and_gets_no_warning(make_run):
     assert recent_loss(notes) == "3"
 
 
+def test_a_best_of_several_samples_is_averaged(shown):
+    for said in shown(lambda run: run.log({"reward_best_of_4": run.step % 2})):
+        assert number(said, "reward_best_of_4") == "0.5"
+
+
 def test_a_shorter_second_fold_is_summed_up_by_itself(make_run):
     notes = Notes()
     with make_run(sinks=[notes]) as run:
@@ -112,7 +117,7 @@ def test_a_value_that_is_logged_after_the_validation_is_in_its_steps_line(make_r
     with make_run(sinks=[notes], window=10) as run:
         for lr in (1, 2):
             for _ in run.steps(range(10)):
-                run.log({"loss": 1})
+                run.log({"loss": 1, "auxiliary": math.nan})
             for _ in run.steps(range(2), split="val"):
                 run.log({"loss": 1})
             run.log({"lr": lr})

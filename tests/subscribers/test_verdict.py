@@ -45,7 +45,7 @@ def train(clock, make_run, tmp_path):
 
 @pytest.mark.parametrize(
     ("names", "advice"),
-    [("", "around forward"), ("a", "Most of the step is in no span"), ("abcdefgh", "Profile")],
+    [("", "around forward"), ("a", "No span stands out"), ("aaaaa", "Profile a")],
 )
 def test_the_advice_fits_the_spans_that_there_are(clock, make_run, tmp_path, names, advice):
     with make_run() as run:

@@ -141,8 +141,8 @@ def _compute_bound(evidence: Evidence, spent: Spent, usual: PerStep, of_step: st
     longest = max(spans, key=spans.__getitem__, default=None)
     if longest is None:
         return f"{said} Put run.span(name) around forward, backward and the optimizer."
-    if sum(spans.values()) < usual[MODEL] / 2 and spans[longest] < _BOUND * step_s:
-        return f"{said} Most of the step is in no span, so put run.span(name) around the rest."
+    if spans[longest] < _BOUND * step_s:
+        return f"{said} No span stands out, so put run.span(name) around any work that has none."
     each = text.duration(spans[longest])
     return f"{said} Profile {text.one_line(longest)}, the longest span ({each} a step)."
 
