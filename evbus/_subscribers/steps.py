@@ -194,8 +194,9 @@ class Steps(Taker):
             del self._position.passes[event.loop]
             # The step goes first if the pass replaces its points, or could be blamed for its NaN.
             own = self._current.totals
-            goes_first = row.totals.overlaps(own) or (own.has_nan() and row.totals.has_nan())
-            if row.step == self._current.step and goes_first:
+            if row.step == self._current.step and (
+                row.totals.overlaps(own) or (own.has_nan() and row.totals.has_nan())
+            ):
                 self._send(self._current)
             self._finish(row, -1)
 

@@ -200,8 +200,9 @@ def latest(meters: Meters) -> Values:
 def _near_newest(points: list[Point], reach: int, reached: float) -> list[Point]:
     """After going back, an earlier training's points are replaced, or lie beyond `reached`."""
     newest = points[-1]
-    near = [p for p in points if 0 < abs(p.step - newest.step) < reach]
-    return [*_one_per_step([p for p in near if p.step <= max(reached, newest.step)]), newest]
+    highest = max(reached, newest.step)
+    near = [p for p in points if 0 < abs(p.step - newest.step) < reach and p.step <= highest]
+    return [*_one_per_step(near), newest]
 
 
 def pace(paces: Mapping[str, float], split: str) -> str:
