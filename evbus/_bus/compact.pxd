@@ -24,10 +24,10 @@ cdef class Compact:
 @cython.final
 cdef class Logged(Compact):
     cdef public list[Column] columns
-    cdef public list values
+    cdef public object values
     cdef public double weight
     cdef public LoopInfo result_of
-    cdef public bint awaits_weight, is_unread
+    cdef public bint awaits_weight
 
 @cython.final
 cdef class StepBegan(Compact):

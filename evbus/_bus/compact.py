@@ -13,6 +13,7 @@ from typing import Any, Final
 
 from evbus._core import events
 from evbus._core.media import Media
+from evbus._values.packed import unpack
 from evbus._values.points import Column, Series
 from evbus._values.totals import Totals
 
@@ -87,17 +88,16 @@ def stamp(event: Compact, time: float, in_pass: LoopInfo | None) -> None:
 class Logged(Compact):
     """`Metric`."""
 
-    __slots__ = ("awaits_weight", "columns", "is_unread", "result_of", "values", "weight")
+    __slots__ = ("awaits_weight", "columns", "result_of", "values", "weight")
 
     columns: list[Column]  # shared with other events
-    values: list[float]
-    is_unread: bool  # when it was logged, some values were still tensors
+    values: Any  # packed; or a list, until its tensors have been read
     weight: float
     result_of: LoopInfo | None  # the loop whose `result()` includes it
     awaits_weight: bool  # from the `BatchEnd` that the program has yet to publish
 
     def public(self) -> events.Event:
-        pairs = zip(self.columns, self.values, strict=True)
+        pairs = zip(self.columns, unpack(self.values), strict=True)
         values = {column.series.name: value for column, value in pairs if column.rule.is_logged}
         return self._as(events.Metric, values=values)
 

@@ -53,7 +53,7 @@ class Subscription:
     def _take_compact(self, event: Compact) -> None:
         kind = PUBLIC_TYPES[type(event)] if event.original is None else type(event.original)
         if issubclass(kind, self._types):
-            values = len(event.values) if isinstance(event, Logged) else 0
+            values = len(event.columns) if isinstance(event, Logged) else 0
             self._events.append(event)
             self._nbytes += _EVENT_BYTES + _VALUE_BYTES * values
 

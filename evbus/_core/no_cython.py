@@ -23,7 +23,3 @@ no_gc = cclass
 
 def freelist(size: int) -> Callable[[T], T]:
     return cclass
-
-
-def untrack(container: object) -> None:
-    """Compiled, this does for one list what `no_gc` does for a class."""

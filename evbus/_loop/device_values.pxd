@@ -3,6 +3,7 @@ from evbus._bus.compact cimport Logged
 from evbus._bus.dispatcher cimport Pending
 from evbus._device.reading cimport Reading
 from evbus._loop.state cimport RunState
+from evbus._values.packed cimport pack, unpack
 from evbus._values.scalars cimport Element, has_unread, is_dtensor
 
 cdef class DeviceLog(Pending):

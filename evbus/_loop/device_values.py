@@ -15,6 +15,7 @@ from evbus._device import backends, dtensors, snapshots
 from evbus._device.reading import Reading
 from evbus._loop.state import RunState, Timeline
 from evbus._values import rules
+from evbus._values.packed import pack, unpack
 from evbus._values.scalars import Element, has_unread, is_dtensor
 
 try:
@@ -32,7 +33,7 @@ def publish(state: RunState, event: Logged, weight: Any) -> None:
     call = DeviceLog(state, event)
     if not state.dispatcher.is_stopped:  # as in a forked child, where the device cannot be used
         call.start(weight)
-    state.dispatcher.post(call, _LOAD + len(event.values))
+    state.dispatcher.post(call, _LOAD + len(event.columns))
 
 
 @cython.no_gc
@@ -43,7 +44,8 @@ class DeviceLog(Pending):
     def __init__(self, state: RunState, event: Logged) -> None:
         self._state = state
         self._event = event
-        self._reading = Reading(event.values)
+        values = event.values  # they are packed if only the weight is on a device
+        self._reading = Reading(values if type(values) is list else unpack(values))
         self._scales: dict[int, float] | None = None  # by place, for the parts of DTensors
 
     def start(self, weight: Any) -> None:
@@ -88,7 +90,8 @@ class DeviceLog(Pending):
         if has_unread(values):
             kept = [place for place in range(len(values)) if values[place] is not None]
             event.columns = [event.columns[place] for place in kept]
-            event.values = [values[place] for place in kept]
+            values = [values[place] for place in kept]
+        event.values = pack(values)
         return event
 
     def _add_vector(self, vector: Any, first: int) -> int:

@@ -27,7 +27,7 @@ class MediaGate:
         event = MediaLogged(kept, len(named) - len(kept))
         stamp(event, call.time, call.in_pass)
         event.step, event.moves_step = call.step, call.moves_step
-        event.is_bare = call.is_bare and not call.values  # else the scalars end the step
+        event.is_bare = call.is_bare and not call.columns  # else the scalars end the step
         self._state.dispatcher.post(event)
         if event.refused and not self._has_refused:
             self._has_refused = True

@@ -5,6 +5,7 @@ from evbus._loop.loop cimport Scope, current
 from evbus._loop.spans cimport span_event
 from evbus._loop.state cimport RunState
 from evbus._values.names cimport KeySet, Prefix
+from evbus._values.packed cimport pack
 from evbus._values.rules cimport Rule, parse
 from evbus._values.scalars cimport flatten, has_unread
 

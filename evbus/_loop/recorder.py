@@ -19,6 +19,7 @@ from evbus._loop.spans import span_event
 from evbus._loop.state import RunState
 from evbus._values import rules, scalars
 from evbus._values.names import KeySet, Prefix
+from evbus._values.packed import pack
 from evbus._values.points import Column
 from evbus._values.rules import Rule, parse
 from evbus._values.scalars import flatten, has_unread
@@ -116,7 +117,6 @@ class Recorder:
                     if numbers is not None:
                         event.columns = known.columns
                         event.values = numbers
-                        event.is_unread = known.had_tensors and has_unread(numbers)
                         return None
         flat = flatten(values, self._reject, not is_count, True)
         return _look_up(event, flat, prefix, rule, has_rates)
@@ -124,14 +124,14 @@ class Recorder:
     def _publish(self, scope: Scope, event: Logged, media: Any, late_weight: Any) -> None:
         if media:
             self.media_gate.publish(event, media)
-            if not event.values:
+            if not event.columns:
                 return
-        if late_weight is not None or event.is_unread:
+        if late_weight is not None or type(event.values) is list:
             device_values.publish(self._state, event, late_weight)
             scope.look_for_device()
             return
         dispatcher = self._state.dispatcher
-        dispatcher.post(event, _EVENT_LOAD + len(event.values))
+        dispatcher.post(event, _EVENT_LOAD + len(event.columns))
         if self._looked_at != dispatcher.ticks:
             self._looked_at = dispatcher.ticks
             self._state.look_for_ranks()
@@ -172,7 +172,7 @@ def _look_up(
             if has_rates and (rate := prefix.rate(series)) is not None:
                 columns.append(rate.column(rate_rule))
             numbers += [value] * (len(columns) - first)
-    event.columns, event.values, event.is_unread = columns, numbers, has_unread(numbers)
+    event.columns, event.values = columns, numbers if has_unread(numbers) else pack(numbers)
     if media:
         return media
     is_known = any(known.columns == columns and known.keys == keys for known in prefix.recent)

@@ -147,7 +147,7 @@ class Steps(Taker):
             row.totals.add_unweighed(event.columns, event.values)
         else:
             row.totals.add_all(event.columns, event.values, event.weight)
-        if event.values:
+        if event.columns:
             row.touch(event.unix_time)
 
     def _start_over(self, columns: list[Column]) -> None:

@@ -1,19 +1,17 @@
 cimport cython
+from evbus._values.packed cimport doubles, room_for
 from evbus._values.points cimport Column, Series
 from evbus._values.rules cimport Rule
 from evbus._values.scalars cimport captured
-
-cdef extern from "Python.h":
-    void untrack "PyObject_GC_UnTrack" (object container)
 
 @cython.final
 cdef class KeySet:
     cdef readonly list keys, columns
     cdef readonly Rule rule
-    cdef readonly bint has_rates, had_tensors
+    cdef readonly bint has_rates
     cdef bint _had_only_numbers
-    @cython.locals(index=Py_ssize_t, deferred_type=object, numbers=list, keys=list)
-    cpdef list read(self, dict values)
+    @cython.locals(index=Py_ssize_t, place=Py_ssize_t, deferred_type=object, unread=list, keys=list)
+    cpdef read(self, dict values)
 
 cdef bint _is_same(key, known) except? -1
 

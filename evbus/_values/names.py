@@ -19,8 +19,8 @@ try:
 except ModuleNotFoundError:
     from evbus._core import no_cython as cython
 
-if not cython.compiled:  # compiled code gets this from the .pxd
-    from evbus._core.no_cython import untrack
+if not cython.compiled:  # compiled code gets these from the .pxd
+    from evbus._values.packed import doubles, room_for
 
 ETA: Final = "time/eta"
 
@@ -114,35 +114,40 @@ class KeySet:
         self.columns = columns  # with rates, each key has two
         self.rule = rule
         self.has_rates = has_rates
-        self.had_tensors = False  # that were left unread
         self._had_only_numbers = True
 
-    def read(self, values: dict[Any, Any]) -> list[Any] | None:
-        """A float or an unread tensor for each column, if these are the keys and all are such."""
+    def read(self, values: dict[Any, Any]) -> Any:
+        """A float for each column, packed. None unless these are the keys and all are numbers.
+
+        It gives a list instead if some are tensors that are not to be read yet.
+        """
         if len(values) != len(self.keys):
             return None
-        numbers: list[Any] = [None] * len(self.columns)
-        untrack(numbers)  # thousands of these wait in the queue, and floats form no cycle
-        keys, index = self.keys, 0
+        packed = room_for(len(self.columns))
+        numbers, keys, index = doubles(packed), self.keys, 0
+        unread: list[Any] | None = None
         # After one tensor is left unread, so are all 0-d ones of its type, on whichever device.
         deferred_type: object = None
         for key, value in values.items():
             if index == len(keys) or (key is not keys[index] and not _is_same(key, keys[index])):
                 return None
-            number = value
+            number, place = value, 2 * index if self.has_rates else index
             if type(value) is not float and (type(value) is not deferred_type or value.ndim):
                 number = captured(value, self._had_only_numbers)
                 if number is None:
                     self._had_only_numbers = False
                     return None
                 if type(number) is not float:
-                    deferred_type, self.had_tensors = type(number), True
-            if self.has_rates:
-                numbers[2 * index] = numbers[2 * index + 1] = number
+                    deferred_type = type(number)
+                    unread = unread or [numbers[earlier] for earlier in range(place)]
+            if unread is None:
+                numbers[place] = numbers[place + self.has_rates] = number
             else:
-                numbers[index] = number
+                unread.append(number)
+                if self.has_rates:
+                    unread.append(number)
             index += 1
-        return numbers if index == len(keys) else None
+        return (unread or packed) if index == len(keys) else None
 
 
 def _is_same(key: Any, known: Any) -> bool:

@@ -1,4 +1,5 @@
 cimport cython
+from evbus._values.packed cimport doubles
 from evbus._values.points cimport Column, Point, combined, new_point
 
 cdef Py_ssize_t _MAX_UNWEIGHED
@@ -16,8 +17,8 @@ cdef class Totals:
     cdef list _unweighed
     @cython.locals(total=Total)
     cpdef int add(self, Column column, double value, double weight) except -1
-    cpdef int add_all(self, list[Column] columns, list values, double weight) except -1
-    cpdef add_unweighed(self, list columns, list values)
+    cpdef int add_all(self, list[Column] columns, bytes packed, double weight) except -1
+    cpdef add_unweighed(self, list columns, bytes packed)
     cpdef bint weigh(self, double weight) except? -1
     @cython.locals(copy=Totals)
     cpdef Totals weighed(self)

@@ -8,6 +8,14 @@ from typing import Final
 
 from evbus._values.points import Column, Point, combined, new_point
 
+try:
+    import cython
+except ModuleNotFoundError:
+    from evbus._core import no_cython as cython
+
+if not cython.compiled:  # compiled code gets this from the .pxd
+    from evbus._values.packed import doubles
+
 _MAX_UNWEIGHED: Final = 10_000  # calls
 
 
@@ -26,7 +34,7 @@ class Totals:
         self.order: list[Total] = []  # the first `size` are in use, in the order they came
         self.size = 0
         self._by_series: list[Total] = []  # None for a series that has never been here
-        self._unweighed: list[tuple[list[Column], list[float]]] = []
+        self._unweighed: list[tuple[list[Column], bytes]] = []
 
     def add(self, column: Column, value: float, weight: float) -> None:
         """A logged value is reduced by its rule. Times and amounts are summed."""
@@ -51,13 +59,14 @@ class Totals:
             total.value += value
         total.is_sent = False
 
-    def add_all(self, columns: list[Column], values: list[float], weight: float) -> None:
-        for place in range(min(len(columns), len(values))):
+    def add_all(self, columns: list[Column], packed: bytes, weight: float) -> None:
+        values = doubles(packed)
+        for place in range(min(len(columns), len(packed) // 8)):
             self.add(columns[place], values[place], weight)
 
-    def add_unweighed(self, columns: list[Column], values: list[float]) -> None:
+    def add_unweighed(self, columns: list[Column], packed: bytes) -> None:
         """A published `BatchEnd` tells its size after the values that it is the weight of."""
-        self._unweighed.append((columns, values))
+        self._unweighed.append((columns, packed))
         if len(self._unweighed) > _MAX_UNWEIGHED:
             self.weigh(1.0)
 
@@ -65,8 +74,8 @@ class Totals:
         """Add the values that were waiting for this weight, and say whether there were any."""
         if not self._unweighed:
             return False
-        for columns, values in self._unweighed:
-            self.add_all(columns, values, weight)
+        for columns, packed in self._unweighed:
+            self.add_all(columns, packed, weight)
         del self._unweighed[:]
         return True
 
