@@ -192,10 +192,10 @@ class Steps(Taker):
             self._position.in_step = False
         elif (row := self._passes.pop(event.loop, None)) is not None:
             del self._position.passes[event.loop]
-            # The step goes first if the pass replaces its points, or could be blamed for its NaN.
+            # The step goes first if the pass replaces its points, or could be blamed for its fault.
             own = self._current.totals
             if row.step == self._current.step and (
-                row.totals.overlaps(own) or (own.has_nan() and row.totals.has_nan())
+                row.totals.overlaps(own) or not (own.are_finite() or row.totals.are_finite())
             ):
                 self._send(self._current)
             self._finish(row, -1)

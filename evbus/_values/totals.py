@@ -110,8 +110,8 @@ class Totals:
                 return True
         return False
 
-    def has_nan(self) -> bool:
-        return any(math.isnan(point.value) for point in self.points())
+    def are_finite(self) -> bool:
+        return all(math.isfinite(point.value) for point in self.points())
 
     def mark_sent(self) -> None:
         for index in range(self.size):

@@ -100,14 +100,18 @@ def test_a_nan_at_step_41_is_said_once_and_everywhere(make_run, tmp_path, clock,
     assert line in (tmp_path / "train.log").read_text()
 
 
-def test_a_nan_in_an_epochs_last_step_is_not_blamed_on_the_validation(make_run, monkeypatch):
+@pytest.mark.parametrize("later", [NAN, math.inf])
+@pytest.mark.parametrize(("first", "word"), [(NAN, "NaN"), (math.inf, "infinity")])
+def test_a_bad_value_in_an_epochs_last_step_is_not_blamed_on_the_validation(
+    make_run, monkeypatch, first, word, later
+):
     monkeypatch.setattr(dispatcher, "_TICK_S", 0.2)
     alerts = heard(run := make_run())
-    for split in ("train", "val"):
+    for split, loss in [("train", first), ("val", later)]:
         for _ in run.steps(range(1), split=split):
-            run.log({"loss": NAN})
+            run.log({"loss": loss})
     until(lambda: alerts)  # with no flush
-    assert alerts[0].text.startswith("train/loss became NaN at step 1")
+    assert alerts[0].text.startswith(f"train/loss became {word} at step 1")
 
 
 def test_each_stretch_counts_up_to_the_last_value_but_no_empty_batch(run, tmp_path):
