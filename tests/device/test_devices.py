@@ -231,6 +231,19 @@ def test_the_same_keys_may_be_floats_and_tensors_of_any_dtype_in_turn(gpu, run, 
     assert points(run) == {"a": {s: s for s in range(32)}, "b": {s: -s for s in range(32)}}
 
 
+def test_the_same_counters_may_be_floats_and_tensors_in_turn(gpu, run, points):
+    kinds = [float, gpu.tensor]
+    for step in run.steps(range(1, 9)):
+        run.count({name: kinds[step >> bit & 1](step + bit) for bit, name in enumerate("abc")})
+    gpu.run()
+    got = points(run)
+    for bit, name in enumerate("abc"):
+        counts = {step: step + bit for step in range(1, 9)}
+        rates, seconds = got[f"rate/train/{name}"], got["time/train/step"]
+        assert got[f"train/{name}"] == counts
+        assert {step: rates[step] * seconds[step] for step in rates} == pytest.approx(counts)
+
+
 def test_a_full_arena_drops_and_counts_then_recovers(gpu, run, points, monkeypatch):
     monkeypatch.setattr(arena, "_BLOCK_BYTES", (64,))
     monkeypatch.setattr(arena, "_SHARE_BYTES", 128)
