@@ -12,8 +12,8 @@ from typing import Any, Final, NamedTuple
 import numpy as np
 
 from evbus._core.checks import MAX_STEP
+from evbus._core.scan import Progress, Scan
 from evbus._rundir.arrays import Floats, Ints
-from evbus._rundir.scan import Progress, Scan
 from evbus._rundir.series import Series
 from evbus._rundir.view import View
 from evbus._values.points import RESERVED_KEYS

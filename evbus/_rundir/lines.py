@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 from pathlib import Path
 from typing import Final
 
 import orjson
 
+from evbus._core.scan import from_utf16, is_utf16
 from evbus.sinks._files import replace
 
 NAME: Final = "metrics.jsonl"
@@ -32,17 +32,6 @@ def is_ours(path: Path) -> bool:
     with path.open("rb") as file:
         start = file.read(256)
     return b'"_attempt"' in start.replace(b"\0", b"")  # in UTF-16 too
-
-
-def is_utf16(start: bytes) -> bool:
-    """As PowerShell saves files."""
-    return start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-
-
-def from_utf16(content: bytes) -> bytes:
-    """A whole file in UTF-8. Any lines that were appended in UTF-8 follow its last zero byte."""
-    end = max(content.rfind(b"\0") // 2 * 2 + 2, 2)
-    return content[:end].decode("utf-16", "replace").encode() + content[end:]
 
 
 def make_utf8(path: Path) -> None:

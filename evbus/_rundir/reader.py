@@ -11,10 +11,10 @@ import numpy as np
 
 from evbus._core import checks
 from evbus._core.events import Alert
+from evbus._core.scan import Progress, Scan
 from evbus._rundir import lines, lock, manifest
 from evbus._rundir.columns import Columns, Tables
 from evbus._rundir.history import History
-from evbus._rundir.scan import Progress, Scan
 from evbus._rundir.view import View
 
 # A killed attempt's unfinished rows count as the first lines, so any finished point replaces them.

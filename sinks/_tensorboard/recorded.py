@@ -7,10 +7,9 @@ import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, Final
+from typing import Any, Final
 
-import orjson
-
+from evbus._core.scan import Scan, parse
 from evbus.sinks._base import Row
 
 _FIRST_LOOK_BYTES: Final = 16 * 1024
@@ -42,27 +41,27 @@ class Recorded:
     def rows(self) -> Iterator[Row]:
         """Those that `evbus.read` shows. A later one replaces the points of an earlier one."""
         for path in *self._drafts, self._directory / "metrics.jsonl":
-            with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
-                file.seek(self._start(file))
-                for row in filter(None, map(self._row, file)):
-                    if row.time > self._since and self.shows(row.step, row.time):
-                        yield row
+            for _, entry in Scan(path, self._start(path), warns=False).entries(live=False):
+                row = self._row(entry)
+                if row and row.time > self._since and self.shows(row.step, row.time):
+                    yield row
 
-    def _start(self, file: IO[bytes]) -> int:
+    def _start(self, path: Path) -> int:
         """An offset before the new lines, found without reading the many old ones."""
-        size, distance = file.seek(0, 2), _FIRST_LOOK_BYTES
-        while distance < size:
-            file.seek(size - distance)
-            file.readline()
-            times = [row.time for row in map(self._row, file.readlines(distance // 8)) if row]
-            if max(times, default=math.inf) <= self._since:
-                return size - distance
-            distance *= 2
+        with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+            size, distance = file.seek(0, 2), _FIRST_LOOK_BYTES
+            while distance < size:
+                file.seek(size - distance)
+                file.readline()
+                lines = file.readlines(distance // 8)
+                rows = (self._row(parse(line.decode(errors="replace"))) for line in lines)
+                if max((row.time for row in rows if row), default=math.inf) <= self._since:
+                    return size - distance
+                distance *= 2
         return 0
 
-    def _row(self, line: bytes) -> Row | None:
+    def _row(self, entry: Any) -> Row | None:
         with contextlib.suppress(*_DAMAGE):
-            entry = orjson.loads(line)
             step, time = int(entry.pop("_step")), float(entry.pop("_time"))
             entry.pop("_ranks", None)
             if entry.pop("_attempt") < self._attempt:

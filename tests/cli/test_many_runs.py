@@ -16,7 +16,7 @@ import pytest
 from rich.cells import cell_len
 
 import evbus
-from evbus._rundir import scan
+from evbus._core import scan
 from tests.terminal import HOSTILE, command, write  # noqa: F401
 
 ROOT = Path(__file__).parents[2]
@@ -262,8 +262,8 @@ def test_any_text_stays_text_and_fits(command, tmp_path, encoding, columns):
 
 
 def test_read_all_reads_a_run_only_when_it_is_asked_for(runs, monkeypatch):
-    parsed, parse = [], scan._parse
-    monkeypatch.setattr(scan, "_parse", lambda line: parsed.append(line) or parse(line))
+    parsed, parse = [], scan.parse
+    monkeypatch.setattr(scan, "parse", lambda line: parsed.append(line) or parse(line))
     monkeypatch.chdir(runs.parent)
     found = evbus.read_all("runs")
     monkeypatch.chdir(runs)

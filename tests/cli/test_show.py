@@ -21,7 +21,7 @@ from rich.cells import cell_len
 import evbus
 from evbus._cli import families, loading
 from evbus._cli.show import follow
-from evbus._rundir import scan
+from evbus._core import scan
 from tests.terminal import HOSTILE, command, write  # noqa: F401
 
 FORMAT_1 = Path(__file__).parents[1] / "formats" / "1"
@@ -149,8 +149,8 @@ def test_follow_reads_each_line_once_and_ends_with_the_run(
 
     acts = iter([lambda: log(1), lambda: None, lambda: log(2), lambda: log(3), run.close])
     monkeypatch.setattr(follow, "_wait", lambda: next(acts)())
-    parsed, parse = [], scan._parse
-    monkeypatch.setattr(scan, "_parse", lambda line: parsed.append(line) or parse(line))
+    parsed, parse = [], scan.parse
+    monkeypatch.setattr(scan, "parse", lambda line: parsed.append(line) or parse(line))
     extra = ["--json"] if mode == "json" else []
     status, out, err = command("show", tmp_path, "-f", *extra, terminal=mode == "terminal")
     assert (status, err, next(acts, None)) == (0, "", None)

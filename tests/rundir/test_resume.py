@@ -1,6 +1,7 @@
 """Each story is told once, and then put to `read` and to TensorBoard's three readers."""
 
 import json
+import math
 import shutil
 import time
 
@@ -158,6 +159,20 @@ def event_files_that_were_deleted_are_made_again(directory):
     with attempt(directory):
         pass
     return shown
+
+
+@story
+def event_files_are_made_again_from_a_record_that_was_saved_again(directory):
+    with attempt(directory) as run:
+        for step in range(1, 4):
+            run.log({"loss": 1, "other": math.inf if step == 2 else 0}, step)
+    metrics = directory / "metrics.jsonl"
+    bare = metrics.read_text().replace('"Infinity"', "Infinity")
+    metrics.write_text(bare, "utf-8-sig", newline="\r\n")
+    shutil.rmtree(directory / "tensorboard")
+    with attempt(directory):
+        pass
+    return {"loss": line(1, 3, 1), "other": [(1, 0), (2, math.inf), (3, 0)]}
 
 
 @story

@@ -14,7 +14,6 @@ import orjson
 
 from evbus._core import text
 from evbus._core.warn import warn
-from evbus._rundir import lines
 
 _STRETCH_BYTES = 1 << 19
 
@@ -49,7 +48,7 @@ class Scan:
         """Each new line's number and object."""
         for stretch in self._stretches(live, progress):
             for number, line in enumerate(stretch, self._number):
-                if type(entry := _parse(line)) is dict:
+                if type(entry := parse(line)) is dict:
                     yield number, entry
                 elif line.strip():
                     self.skip(number)
@@ -64,14 +63,14 @@ class Scan:
             self._inode, start = found.st_ino, file.seek(self._offset)
             # Only up to the size that it has now, so that a live writer cannot keep the pass going.
             while self._offset < found.st_size and (data := file.read(_STRETCH_BYTES)):
-                if not self._offset and lines.is_utf16(data):
-                    data = lines.from_utf16(data + file.read())
+                if not self._offset and is_utf16(data):
+                    data = from_utf16(data + file.read())
                 self._offset = file.tell()
                 *whole, self._tail = (self._tail + self._decoder.decode(data)).split("\n")
                 yield whole
                 if progress:
                     progress(self._offset - start, found.st_size - start)
-        if self._tail and (not live or type(_parse(self._tail)) is dict):
+        if self._tail and (not live or type(parse(self._tail)) is dict):
             last, self._tail = self._tail, ""
             yield [last]
             self._number -= 1  # its newline may yet come
@@ -89,7 +88,8 @@ class Scan:
             )
 
 
-def _parse(line: str) -> Any:
+def parse(line: str) -> Any:
+    """None for a line that is no JSON."""
     try:
         return orjson.loads(line)
     except orjson.JSONDecodeError:
@@ -98,3 +98,14 @@ def _parse(line: str) -> Any:
         return json.loads(line.lstrip("\ufeff\0").encode())
     except (ValueError, RecursionError):
         return None
+
+
+def is_utf16(start: bytes) -> bool:
+    """As PowerShell saves files."""
+    return start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+
+
+def from_utf16(content: bytes) -> bytes:
+    """A whole file in UTF-8. Any lines that were appended in UTF-8 follow its last zero byte."""
+    end = max(content.rfind(b"\0") // 2 * 2 + 2, 2)
+    return content[:end].decode("utf-16", "replace").encode() + content[end:]
