@@ -143,8 +143,7 @@ def _capture(value: object) -> float | str:
 
 
 def _in_signal_handler() -> bool:
-    names = "SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"
-    handlers = (signal.getsignal(getattr(signal, name)) for name in names if hasattr(signal, name))
+    handlers = map(signal.getsignal, range(1, signal.NSIG))
     codes = [getattr(getattr(each, "func", each), "__code__", None) for each in handlers]
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_code not in codes:

@@ -168,9 +168,11 @@ os.waitpid(child, 0)
         ("log(); 1 / 0", 1, []),
         ("log(); signal.raise_signal(signal.SIGTERM)", -signal.SIGTERM, []),
         (HANDLER, 0, ["saved"]),
+        (HANDLER.replace("SIGTERM", "SIGXCPU"), 0, ["saved"]),
+        (HANDLER.replace("SIGTERM", "SIGALRM"), 0, ["saved"]),
         (FORK, 0, ["child"]),
     ],
-    ids=["exit", "exception", "sigterm", "handler", "fork"],
+    ids=["exit", "exception", "sigterm", "handler", "cpu limit", "alarm", "fork"],
 )
 def test_nothing_is_lost_however_the_program_ends(tmp_path, ending, status, more):
     with programs(tmp_path) as launch:
