@@ -25,8 +25,8 @@ class ProgressLine:
         if not self._next.passed:
             return
         if self._is_terminal:
-            self._next, self._width = Deadline(_TERMINAL_S), len(line)
-            print(f"\r{line}", end="", file=sys.stderr, flush=True)
+            self._next, self._width = Deadline(_TERMINAL_S), max(len(line), self._width)
+            print(f"\r{line:{self._width}}", end="", file=sys.stderr, flush=True)
         elif self._is_logged:
             self._next = Deadline(_PIPE_S)
             print(line, file=sys.stderr, flush=True)

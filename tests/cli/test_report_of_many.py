@@ -89,6 +89,7 @@ def test_each_of_fifty_runs_has_a_color_of_its_own(tmp_path):
         (["runs/a", "runs/typo"], "runs/typo is not an evbus run"),
         (["empty"], "empty is not an evbus run"),
         (["runs", "-o", "runs/b/metrics.jsonl"], "the run's own files"),
+        (["runs/a", "-o", "runs/b/run.json"], "a run's own files"),
     ],
 )
 def test_a_bad_argument_gets_one_line(arguments, expected, tmp_path, monkeypatch, capsys):

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import argparse
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from evbus._cli.errors import CommandError
+from evbus._cli.output import output_file
+from evbus._cli.progress import ProgressLine
 from evbus._core.text import one_line
 
 
@@ -53,22 +54,16 @@ def _execute(arguments: argparse.Namespace) -> None:
     if len(paths) > 1 and arguments.attempt is not None:
         raise CommandError(f"--attempt is for one run, and {len(paths):,} were found; give one")
     history = loading.load(paths[0], arguments.attempt) if len(paths) == 1 else None
-    with _progress() as say:
+    with output_file(output, "report.html") as file, ProgressLine() as line:
         if history is not None:
-            built = one_run.build(history, whole[0].name, say)
+            built = one_run.build(history, whole[0].name, line.show)
         else:
             names = (root.name if p == root else p.relative_to(root).as_posix() for p in whole)
-            built = several_runs.build(
-                list(zip(names, paths, strict=True)), root.name or "runs", say
-            )
-        say("Writing the page")
-        content = page.render(built).encode()
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        output.write_bytes(content)
-    except OSError as error:
-        raise CommandError(f"cannot write {output} ({error.strerror}); give another -o") from None
-    print(f"Wrote {one_line(str(output))} ({len(content) / 1e6:.1f} MB)")
+            runs = list(zip(names, paths, strict=True))
+            built = several_runs.build(runs, root.name or "runs", line.show)
+        line.show("Writing the page")
+        size = file.write(page.render(built).encode())
+    print(f"Wrote {one_line(str(output))} ({size / 1e6:.1f} MB)")
 
 
 def _find(given: Sequence[Path]) -> list[Path]:
@@ -85,21 +80,8 @@ def _find(given: Sequence[Path]) -> list[Path]:
 
 
 def _check(output: Path, directories: Iterable[Path]) -> None:
-    if os.path.isdir(output):
-        raise CommandError(f"{output} is a folder; give a file, such as {output / 'report.html'}")
+    """Whatever else a reported run holds, such as a checkpoint, is not replaced either."""
     real = Path(os.path.realpath(output))
     is_inside = any(real.is_relative_to(os.path.realpath(each)) for each in directories)
-    if is_inside and os.path.exists(output) and output.suffix.lower() not in (".html", ".htm"):
+    if is_inside and os.path.isfile(output) and output.suffix.lower() not in (".html", ".htm"):
         raise CommandError(f"{output} is one of the run's own files; give a name ending in .html")
-
-
-@contextmanager
-def _progress() -> Iterator[Callable[[str], None]]:
-    from rich.console import Console
-
-    console = Console(stderr=True)
-    if not console.is_terminal:
-        yield lambda _: None
-        return
-    with console.status("") as status:
-        yield status.update

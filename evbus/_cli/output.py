@@ -1,0 +1,49 @@
+"""Writing to the path after `-o`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, Final
+
+from evbus._cli.errors import CommandError
+
+_OWN_FILE: Final = re.compile(
+    r"(run|summary|comet|mlflow|wandb|trace-\d+)\.json"
+    r"|(metrics|alerts|unfinished-\d+)\.jsonl|train\.log|\.lock"
+)
+
+
+@contextlib.contextmanager
+def output_file(path: Path, example: str) -> Iterator[BinaryIO]:
+    """A command that fails or is interrupted leaves an earlier file as it was."""
+    with writing(path):
+        if path.is_dir():
+            raise CommandError(f"{path} is a folder; pass a file, such as {path / example}")
+        if path.exists() and not path.is_file():  # a pipe or a device
+            with path.open("wb") as file:
+                yield file
+            return
+        real = Path(os.path.realpath(path))
+        if _OWN_FILE.fullmatch(real.name) and real.with_name("run.json").exists():
+            raise CommandError(f"{path} is one of a run's own files; pass another to -o")
+        real.parent.mkdir(parents=True, exist_ok=True)
+        temporary = real.with_name(f".{real.name}.{os.getpid()}.tmp")
+        try:
+            with temporary.open("wb") as file:
+                yield file
+            temporary.replace(real)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        reason = error.strerror or error
+        raise CommandError(f"cannot write {path} ({reason}); pass another path to -o") from None
