@@ -21,9 +21,9 @@ class Difference(NamedTuple):
         return [None if v is MISSING else v if is_text else spelled(v) for v in self.values]
 
 
-def differences(configs: Iterable[object]) -> list[Difference]:
+def differences(configs: Iterable[dict[str, Any]]) -> list[Difference]:
     """The keys whose value is not the same in all configs, in the order that they first appear."""
-    flat = [dict(leaves(each)) if isinstance(each, dict) else {} for each in configs]
+    flat = [dict(leaves(each)) for each in configs]
     found = []
     for path in dict.fromkeys(path for config in flat for path in config):
         values = [config.get(path, MISSING) for config in flat]

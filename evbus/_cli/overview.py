@@ -35,7 +35,7 @@ class Overview:
         self.title = title
         self.history = history
         self.patterns = patterns
-        self.status = str(history.status)
+        self.status = history.status
         self.last = loading.last_points(history)
         self.step = max((point.step for point in self.last.values()), default=0)
         self.names = ordered(
@@ -99,9 +99,7 @@ class Overview:
         """Of the latest attempt that is shown, as the diagnosis is."""
         newest = max((p.time for p in self.last.values() if math.isfinite(p.time)), default=None)
         started, ended = self.attempts[-1].get("started"), self.attempts[-1].get("ended", newest)
-        if isinstance(started, float) and isinstance(ended, float) and started <= ended < math.inf:
-            return ended - started
-        return None
+        return float(ended - started) if started and ended and started <= ended else None
 
     @cached_property
     def json(self) -> str:

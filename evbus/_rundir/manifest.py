@@ -14,12 +14,16 @@ from evbus.sinks._files import replace
 FORMAT: Final = 1
 NAME: Final = "run.json"
 WAY_OUT: Final = "repair it or restore it from a backup, or train in another directory"
+_LATEST_TIME: Final = 1e10  # in the year 2286
 
 Manifest = dict[str, Any]
 
 
 def load(directory: Path, *, to_resume: bool = False) -> Manifest:
-    """The manifest, or an error that says why `directory` cannot be opened as a run."""
+    """The manifest, or an error that says why `directory` cannot be opened as a run.
+
+    Each key of `_IS_SOUND`, and each `started` and `ended`, is absent or of its type.
+    """
     path = directory / NAME
     try:
         manifest = json.loads(path.read_bytes())  # which knows byte order marks
@@ -43,6 +47,9 @@ def load(directory: Path, *, to_resume: bool = False) -> Manifest:
             if to_resume or key not in ("config", "environment"):
                 raise ValueError(f"{path} has a damaged {key}; {WAY_OUT}")
             part[key] = {}  # the points can be read without it
+        for key in part.keys() & {"started", "ended"}:  # they are only shown
+            if not (_is_number(part[key]) and 0 < part[key] < _LATEST_TIME):
+                del part[key]
     return dict(manifest)
 
 

@@ -107,9 +107,9 @@ def entry(path: Path) -> Entry:
         return Entry(path, "damaged", None, {}, [], {}, None, str(error))
     return Entry(
         path,
-        str(run.get("status", "killed")),
+        run.get("status", "killed"),
         cause.stored(run.get("error")),
-        config if isinstance(config := run.get("config"), dict) else {},
+        run.get("config", {}),
         run["attempts"],
         summaries,
         max((each.last_step for each in summaries.values()), default=0),

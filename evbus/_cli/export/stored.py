@@ -49,8 +49,8 @@ class Stored:
         else:  # a restart has hidden all that came before it
             restarts = [at for at, each in enumerate(attempts) if each.get("replaces_from") == 0]
             attempts = attempts[max(restarts, default=0) :]
-        noted = [each.get(key) for each in attempts for key in ("started", "ended")]
-        times = np.append(self._time, [time for time in noted if type(time) in (int, float)])
+        noted = [each[key] for each in attempts for key in ("started", "ended") if key in each]
+        times = np.append(self._time, noted)
         times = times[np.isfinite(times) & (times > 0)]
         return (float(times.min()), float(times.max())) if len(times) else (None, None)
 

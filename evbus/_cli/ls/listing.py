@@ -86,7 +86,7 @@ def names(runs: list[Listed], found: list[Listed], patterns: Sequence[str]) -> l
 
 def _age_s(entry: many.Entry, now: float) -> float | None:
     started = entry.attempts[0].get("started") if entry.attempts else None
-    return max(now - started, 0.0) if type(started) is float and math.isfinite(started) else None
+    return max(now - started, 0.0) if started else None
 
 
 def _step_s(entry: many.Entry) -> float | None:

@@ -220,7 +220,7 @@ def _mark(charts: list[Chart], alerts: list[Alert]) -> None:
     for index, alert in enumerate(alerts):
         marked = charts
         if alert.kind in ("nonfinite", "spike"):
-            marked = _named(charts, str(alert.text)) or charts
+            marked = _named(charts, alert.text) or charts
         for chart in marked:
             chart.alerts.append(index)
     for chart in charts:

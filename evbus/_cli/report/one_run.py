@@ -33,7 +33,7 @@ def build(history: History, name: str, say: Callable[[str], None]) -> page.Page:
         "Alerts": sections.alerts([("", alert) for alert in history.alerts]),
         SPEED: grids[SPEED],
         SYSTEM: grids[SYSTEM],
-        "Config": sections.config(flatten(history.config) if type(history.config) is dict else ()),
+        "Config": sections.config(flatten(history.config)),
     }
     findings = {}
     if sum(chart.section == METRICS for chart in curves) > _CHARTS_BEFORE_FINDINGS:
@@ -79,10 +79,8 @@ def _facts(history: History) -> Iterator[str]:
     """Without the host and the command line, which hold paths: the page is made to be sent."""
     attempts, shown = history._manifest["attempts"], history._shown
     is_whole = "attempts" in shown
-    environment = shown.get("environment")
-    known: Mapping[str, Any] = environment if isinstance(environment, dict) else {}
-    started = (attempts[0] if is_whole else shown).get("started")
-    if isinstance(started, int | float) and 0 <= started < 1e10:
+    known = shown.get("environment", {})
+    if started := (attempts[0] if is_whole else shown).get("started"):
         yield f"Started {datetime.fromtimestamp(started, timezone.utc):%d %b %Y, %H:%M} UTC"
     if len(attempts) > 1:
         which = "" if is_whole else f"attempt {shown.get('attempt')} of "

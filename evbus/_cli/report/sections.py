@@ -100,9 +100,9 @@ def alerts(raised: Sequence[tuple[str, Alert]]) -> Html:
     rows = (
         [
             *([tag("td.whose", run)] if run else []),
-            tag("td", tag("span.pill.bad" if a.kind in _GRAVE else "span.pill.warn", str(a.kind))),
+            tag("td", tag("span.pill.bad" if a.kind in _GRAVE else "span.pill.warn", a.kind)),
             tag("td.number.share", f"step {int(a.step):,}"),
-            tag("td", str(a.text)),
+            tag("td", a.text),
         ]
         for run, a in ([*raised[:half], *raised[-half:]] if left_out > 0 else raised)
     )

@@ -62,8 +62,7 @@ def facts(run: Overview) -> list[str]:
         found.append(f"{duration(run.step_s)} a step")
     if run.status == "running" and "time/eta" in run.last:
         found.append(f"ETA {duration(run.last['time/eta'].value)}")
-    environment = run.attempts[-1].get("environment")
-    world = environment.get("world_size") if isinstance(environment, dict) else None
+    world = run.attempts[-1].get("environment", {}).get("world_size")
     if type(world) is int and world > 1:
         found.append(f"{world:,} ranks")
     if (attempts := len(run.history._manifest["attempts"])) > 1:
