@@ -9,8 +9,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-
 from evbus._cli.errors import CommandError
 from evbus._cli.progress import ProgressLine
 from evbus._core.text import one_line
@@ -94,27 +92,6 @@ def commit(history: History) -> str:
     branch = f" on {git['branch']}" if git.get("branch") else ""
     changes = ", with uncommitted changes" if git.get("dirty") else ""
     return f"commit {git['commit'][:COMMIT_LENGTH]}{branch}{changes}"
-
-
-def downsample(steps: Ints, values: Floats, buckets: int) -> tuple[Ints, Floats]:
-    """The ends, and each bucket's minimum, maximum and first NaN, +inf and -inf, in step order."""
-    count = len(values)
-    if count <= 2 * buckets:
-        return steps, values
-    size = -(-count // buckets)
-    table = np.pad(values, (0, -count % size), "edge").reshape(-1, size)
-    starts, is_finite = np.arange(0, count, size), np.isfinite(table)
-    kept = [np.array([0, count - 1])]
-    if is_finite.all():
-        kept += [starts + table.argmin(1), starts + table.argmax(1)]
-    else:
-        kept.append(starts + np.where(is_finite, table, np.inf).argmin(1))
-        kept.append(starts + np.where(is_finite, table, -np.inf).argmax(1))
-        for found in np.isnan(table), table == np.inf, table == -np.inf:
-            kept.append((starts + found.argmax(1))[found.any(1)])
-    index = np.sort(np.concatenate(kept))
-    index = index[np.append(True, np.diff(index) > 0)]
-    return steps[index], values[index]
 
 
 def _share_read(done: int, total: int) -> str:

@@ -20,6 +20,7 @@ from rich.cells import cell_len
 
 import evbus
 from evbus._cli import families, loading
+from evbus._cli.report import thinning
 from evbus._cli.show import follow
 from evbus._core import scan
 from tests.terminal import HOSTILE, command, write  # noqa: F401
@@ -408,7 +409,7 @@ def test_downsampling_keeps_extremes_and_non_finite_points():
     values = np.random.default_rng(0).random(10_001)
     planted = [17, 18, 19, 20, 21, 9_999]
     values[planted] = 9, -9, math.nan, math.inf, -math.inf, 5
-    steps, kept = loading.downsample(np.arange(10_001), values, 100)
+    steps, kept = thinning.downsample(np.arange(10_001), values, 100)
     assert {0, *planted, 10_000} <= set(steps)
     assert len(steps) <= 205
     assert (np.diff(steps) > 0).all()

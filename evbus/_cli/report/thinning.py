@@ -7,7 +7,6 @@ from typing import Any, Final, TypeVar
 
 import numpy as np
 
-from evbus._cli import loading
 from evbus._core import text
 from evbus._rundir.arrays import Floats, Ints
 
@@ -21,7 +20,7 @@ _T = TypeVar("_T")
 
 def line(steps: Ints, values: Floats, buckets: int) -> dict[str, Any]:
     """The extremes of each bucket. A noisy curve also gets its means."""
-    x, y = loading.downsample(steps, values, buckets)
+    x, y = downsample(steps, values, buckets)
     bad = np.flatnonzero(~np.isfinite(y))
     points = {
         "x": np.ascontiguousarray(x),
@@ -31,6 +30,27 @@ def line(steps: Ints, values: Floats, buckets: int) -> dict[str, Any]:
     if len(values) >= _POINTS_PER_MEAN * _MEANS[0] and _is_noisy(y):
         points["mean"] = _means(steps, values)
     return points
+
+
+def downsample(steps: Ints, values: Floats, buckets: int) -> tuple[Ints, Floats]:
+    """The ends, and each bucket's minimum, maximum and first NaN, +inf and -inf, in step order."""
+    count = len(values)
+    if count <= 2 * buckets:
+        return steps, values
+    size = -(-count // buckets)
+    table = np.pad(values, (0, -count % size), "edge").reshape(-1, size)
+    starts, is_finite = np.arange(0, count, size), np.isfinite(table)
+    kept = [np.array([0, count - 1])]
+    if is_finite.all():
+        kept += [starts + table.argmin(1), starts + table.argmax(1)]
+    else:
+        kept.append(starts + np.where(is_finite, table, np.inf).argmin(1))
+        kept.append(starts + np.where(is_finite, table, -np.inf).argmax(1))
+        for found in np.isnan(table), table == np.inf, table == -np.inf:
+            kept.append((starts + found.argmax(1))[found.any(1)])
+    index = np.sort(np.concatenate(kept))
+    index = index[np.append(True, np.diff(index) > 0)]
+    return steps[index], values[index]
 
 
 def cells(curves: Sequence[Curve], columns: int) -> dict[str, Any]:
