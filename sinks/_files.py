@@ -43,7 +43,7 @@ class AppendFile:
         """Write all of `data` and give its offset, or raise with the file as it was."""
         fd, start = self._current()
         try:
-            _write(fd, data)
+            write_all(fd, data)
         except OSError:
             if not _truncate(fd, start):
                 self._torn = range(start, start + len(data) + 1)
@@ -89,12 +89,12 @@ class AppendFile:
         elif self._fd is not None and not size:
             try:
                 for chunk in self._content(self._fd):
-                    _write(fd, chunk)
+                    write_all(fd, chunk)
             except OSError:
                 _truncate(fd, 0)  # so that the next try starts the copy again
                 raise
         if self._of_lines and _last_byte(fd) not in (b"", b"\n"):
-            _write(fd, b"\n")  # so that a torn line spoils no other
+            write_all(fd, b"\n")  # so that a torn line spoils no other
 
     def _content(self, fd: int) -> Iterator[bytes]:
         try:
@@ -149,7 +149,7 @@ def thinned(offsets: list[int]) -> list[int]:
     return sorted(oldest.values())
 
 
-def _write(fd: int, data: bytes | bytearray) -> None:
+def write_all(fd: int, data: bytes | bytearray | memoryview) -> None:
     written = 0
     while written < len(data):
         written += os.write(fd, memoryview(data)[written:])

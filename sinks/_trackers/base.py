@@ -7,12 +7,12 @@ import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Final
 
 from evbus._bus.retry import Backoff
 from evbus._bus.worker import LeftOut
-from evbus._core import checks
 from evbus._core.clock import Deadline
 from evbus._exit.endings import impatient
 from evbus.sinks._base import Note, Row, RunInfo, Sink
@@ -60,9 +60,10 @@ class Tracker(Sink):
         self._client, self._is_given = client, is_given
         self._doubt_s = 0.0 if is_given else doubt_s
         self._place = None if place is None else list(place)
-        self._every_steps = checks.optional_whole("every_steps", every_steps, least=1)
-        self._every_samples = checks.optional_whole("every_samples", every_samples, least=1)
-        self._every_s = None if every_s is None else checks.seconds("every_s", every_s, zero=False)
+        self._thinning = partial(
+            Throttle, every_steps=every_steps, every_samples=every_samples, every_s=every_s
+        )
+        self._thinning()  # which checks them now
         self._link: Client | Child | None = None  # while it is connected
         self._is_replay = False
         self._started: float | None = None
@@ -157,10 +158,7 @@ class Tracker(Sink):
             self._id = None
 
     def _new_throttle(self) -> Throttle:
-        throttle = Throttle(
-            every_steps=self._every_steps,
-            every_samples=self._every_samples,
-            every_s=self._every_s,
+        throttle = self._thinning(
             per_minute=None if self._is_replay else int(self._PER_MINUTE * _THROTTLE_SHARE),
             per_name=self._PER_NAME,
             clock=(lambda: self._row_time) if self._is_replay else time.monotonic,

@@ -20,12 +20,14 @@ from typing import Any, Final, NoReturn
 
 from evbus._core import descriptors
 from evbus._core.media import Audio, Histogram, Image, Text
+from evbus._exit import signals
+from evbus.sinks._files import write_all
 from evbus.sinks._trackers.client import Client, TrackerError
 
 # Not `multiprocessing`, which runs the program's script again, and refuses in a daemonic process.
 _MAIN: Final = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 # A scheduler signals every process of a job, and the run still has its last rows to send.
-_IGNORED: Final = ("SIGHUP", "SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGXCPU")
+_IGNORED: Final = (signal.SIGINT, *signals.NUMBERS)
 _EXIT_S: Final = 5.0
 
 
@@ -100,8 +102,8 @@ class Child:
         if self._process.poll() is not None:  # first, as a program may let SIGPIPE end it
             self._mourn()
         try:
-            _write(self._calls, buffer.tell().to_bytes(8, "big"))
-            _write(self._calls, buffer.getbuffer())
+            write_all(self._calls, buffer.tell().to_bytes(8, "big"))
+            write_all(self._calls, buffer.getbuffer())
         except OSError:
             self._mourn()
 
@@ -122,20 +124,13 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-def _write(fd: int, data: bytes | memoryview) -> None:
-    left = memoryview(data)
-    while left:
-        left = left[os.write(fd, left) :]
-
-
 # In the child.
 
 
 def serve() -> None:
     del sys.argv[1:]
-    for name in _IGNORED:
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    for number in _IGNORED:
+        signal.signal(number, signal.SIG_IGN)
     while (nothing := os.open(os.devnull, os.O_RDWR)) <= 2:  # the program may have no stderr
         pass
     calls, answers = os.dup(0), os.dup(1)
@@ -146,7 +141,7 @@ def serve() -> None:
     try:
         client: Client = pickle.loads(inbox.get())
         while True:
-            _write(answers, pickle.dumps(_answer(client, inbox.get())))
+            write_all(answers, pickle.dumps(_answer(client, inbox.get())))
     finally:
         os._exit(1)  # an SDK's exit handlers may wait for hours
 

@@ -87,7 +87,7 @@ class WandB(Tracker):
 
     def _replay(self, started: float | None = None, ended: float | None = None) -> None:
         super()._replay(started, ended)
-        self._every_s = None
+        self._thinning.keywords["every_s"] = None
 
 
 def _mode(online: object) -> str:

@@ -40,7 +40,7 @@ def writer(tmp_path):
 @pytest.fixture
 def full_disk(monkeypatch):
     """Writes fail, half done, until the returned list is emptied."""
-    write, is_full = _files._write, [True]
+    write, is_full = _files.write_all, [True]
 
     def failing(fd, data):
         if not is_full:
@@ -48,7 +48,7 @@ def full_disk(monkeypatch):
         write(fd, data[: len(data) // 2])
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(_files, "_write", failing)
+    monkeypatch.setattr(_files, "write_all", failing)
     return is_full
 
 
