@@ -68,12 +68,15 @@ class Parameters:
         return self._all
 
     @torch.no_grad()
-    def begin(self, number: int, own: Named, optimizer: Any) -> Update | None:
+    def begin(
+        self, number: int, own: Named, optimizer: Any, *, has_totals: bool = True
+    ) -> Update | None:
         """Measure the gradients of `own`. The step's first look also has all other weights."""
         if backends.is_capturing(own[0][1].device):
             self._state.lose(0, "watch measures nothing in a CUDA graph; step outside the graph")
             return None
-        look, norms = Look(self._state, self._state.step), Norms(may_be_scaled=optimizer is None)
+        look = Look(self._state, self._state.step)
+        norms = Norms(may_be_scaled=optimizer is None, is_whole=has_totals)
         weights = self._local(own if self._weighed_at == number else self._all, norms)
         gradients = [(part, grad) for part, each in own if (grad := each.grad) is not None]
         self._weighed_at = number

@@ -97,6 +97,7 @@ class Watch:
         self._for_optimizers: WeakKeyDictionary[Optimizer, _Schedule] = WeakKeyDictionary()
         self._done = 0  # updates, which stand for steps in a program with no loop
         self._counted: int | None = None  # the id of the first optimizer that stepped the model
+        self._totals_at = -1  # the first watched step since the last multiple of `every`
         self._backward_pass = -1
         self._under_way: dict[int, Update | None] = {}  # by the optimizer's id
         self._hooks = modules.Hooks(), modules.Hooks()
@@ -242,7 +243,10 @@ class Watch:
                 "watch has seen no output of the modules in activations=; call watch before "
                 "a compiled model first runs, and name modules that are called and give floats"
             )
-        return self._parameters.begin(number, own, optimizer)
+        # An optimizer that missed that step is measured later, when the others are not.
+        if number // self._every != self._totals_at // self._every:
+            self._totals_at = number
+        return self._parameters.begin(number, own, optimizer, has_totals=number == self._totals_at)
 
     @compiling.not_traced
     def _after_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:

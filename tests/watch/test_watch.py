@@ -70,6 +70,21 @@ def test_frozen_tied_sparse_and_unused_parameters_with_two_optimizers(run, point
     )
 
 
+def test_a_total_never_leaves_out_an_optimizer_that_stepped(run, points):
+    """As in a WGAN, whose generator trains at every fifth step, from the first."""
+    model = nn.ModuleDict({name: nn.Linear(1, 1, bias=False) for name in ("critic", "generator")})
+    critic, generator = (torch.optim.SGD(each.parameters(), 0.0) for each in model.values())
+    run.watch(model, [critic, generator], every=4)
+    model.critic.weight.grad, model.generator.weight.grad = torch.tensor([[[3.0]], [[4.0]]])
+    for index in run.steps(range(17)):
+        critic.step()
+        if index % 5 == 0:
+            generator.step()
+    found = points(run)
+    assert found["layers/grad_norm/generator.weight"] == {6: 4, 11: 4, 16: 4}
+    assert found["train/grad_norm_total"] == {4: 3, 8: 3, 12: 3, 16: 5}
+
+
 @pytest.mark.parametrize("is_given", [True, False])
 @pytest.mark.parametrize("fused", [False, True])
 def test_gradients_are_unscaled_and_a_skipped_step_is_no_alarm(
