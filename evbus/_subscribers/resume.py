@@ -163,5 +163,5 @@ def _resuming(step: int) -> str:
         return f"Resuming at step {step:,}. Earlier attempts' points from there on are hidden."
     return (
         "Training starts again from the beginning, so this attempt is shown alone. "
-        "evbus.read(directory, attempt=1) reads the first one."
+        "evbus.read(directory, attempt=1) reads the first attempt, and so on."
     )

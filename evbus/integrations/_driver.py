@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from evbus._core import checks
+from evbus._core.warn import warn
 from evbus._exit import endings, outcome
 from evbus._loop.loop import Loop, own_scope
 from evbus._loop.spans import record_pause
@@ -255,7 +256,13 @@ class Driver:
             del _holders[run]
             for key in [key for key in _opened if _opened[key] is run]:
                 del _opened[key]
+            is_watch_wasted = run._watch and self._is_after_training and not run._state.has_trained
             run._ending.close(status, error)
+            if is_watch_wasted and status == "finished":
+                warn(
+                    "this evaluation has closed the run, so watch will see no training; "
+                    "call watch after the evaluation, or give the callback an evbus.Run"
+                )
 
     def _look_back(self) -> Earlier:
         """The first result after training takes the run to where its history ends."""

@@ -93,6 +93,19 @@ def statuses(folder):
     return [each["status"] for each in json.loads((folder / "run.json").read_text())["attempts"]]
 
 
+def test_a_baseline_evaluation_says_that_it_ends_a_watch(tmp_path):
+    trainer = make(tmp_path)
+    [callback] = [c for c in trainer.callback_handler.callbacks if isinstance(c, EvbusCallback)]
+    callback.run.watch(trainer.model, every=1)
+    with pytest.warns(RuntimeWarning, match="call watch after the evaluation"):
+        trainer.evaluate()
+    callback.run.watch(trainer.model, every=1)
+    trainer.train()
+    trainer.evaluate()
+    assert list(curve(tmp_path, "train/grad_norm_total")) == [1, 2, 3, 4, 5]
+    assert list(curve(tmp_path, "eval/loss")) == [0, 5]
+
+
 @pytest.mark.parametrize("strategy", ["steps", "epoch"])
 def test_numbers_and_times_with_accumulation(tmp_path, clock, strategy):
     trainer = make(
