@@ -44,9 +44,22 @@ def last_points(history: History) -> dict[str, Point]:
     return {name: history._series.last(name) for name in history}
 
 
-def diagnosis(history: History) -> dict[str, Any]:
-    """What the run stored, with every key present and of its type. Unknown totals are 0."""
-    stored = _mapping(history._shown.get("diagnosis"))
+def described(attempts: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
+    """The attempt whose times and verdict are shown.
+
+    It is the latest, or a finished training that only finished evaluations have followed.
+    """
+    for attempt in reversed(attempts):
+        if attempt.get("status") != "finished":
+            break
+        if "replaces_from" in attempt or stored_step_s([attempt]) is not None:
+            return attempt
+    return attempts[-1] if attempts else {}
+
+
+def diagnosis(attempt: Mapping[str, Any]) -> dict[str, Any]:
+    """What it stored, with every key present and of its type. Unknown totals are 0."""
+    stored = _mapping(attempt.get("diagnosis"))
     ranks = stored.get("ranks")
     return {
         "wall_s": _seconds(stored.get("wall_s")) or 0.0,
@@ -58,7 +71,7 @@ def diagnosis(history: History) -> dict[str, Any]:
             for each in map(_mapping, ranks if isinstance(ranks, list) else [])
             if type(each.get("rank")) is int
         ],
-        "verdict": verdict(history._shown),
+        "verdict": verdict(attempt),
     }
 
 

@@ -43,7 +43,8 @@ class Overview:
         )
         # Names that the user has chosen are listed one by one.
         self.singles, self.families = (self.names, []) if patterns else apart(self.names)
-        self.diagnosis = loading.diagnosis(history)
+        self.described = loading.described(self.attempts)
+        self.diagnosis = loading.diagnosis(self.described)
         self.trouble = trouble.find(
             self.status,
             history.error,
@@ -68,10 +69,12 @@ class Overview:
         return typical(self.history, name)
 
     def typical_rate(self, name: str) -> float | None:
-        """By the time per item, as a mean of rates would favour the quick steps."""
-        rates = self.curve(name)[1] if name in self.history else np.empty(0)
-        seconds = _typical(1 / rates[rates > 1e-300])
-        return 1 / seconds if seconds else None
+        """Each step counts by its time, so that a stretch's rate is its amount over its time."""
+        if name not in self.history:
+            return None
+        steps, rates = self.curve(name)
+        is_timed = STEP_TIME in self.history
+        return _typical(rates, np.interp(steps, *self.curve(STEP_TIME)) if is_timed else None)
 
     @cached_property
     def step_s(self) -> float | None:
@@ -96,9 +99,9 @@ class Overview:
 
     @cached_property
     def elapsed_s(self) -> float | None:
-        """Of the latest attempt that is shown, as the diagnosis is."""
+        """Of the attempt that the diagnosis is of."""
         newest = max((p.time for p in self.last.values() if math.isfinite(p.time)), default=None)
-        started, ended = self.attempts[-1].get("started"), self.attempts[-1].get("ended", newest)
+        started, ended = self.described.get("started"), self.described.get("ended", newest)
         return float(ended - started) if started and ended and started <= ended else None
 
     @cached_property
@@ -168,16 +171,18 @@ def typical(history: History, name: str) -> float | None:
     return _typical(loading.arrays(history, name)[2]) if name in history else None
 
 
-def _typical(values: Floats) -> float | None:
+def _typical(values: Floats, weights: Floats | None = None) -> float | None:
     """The median of the means of several stretches, after the warm-up.
 
     A plain median would miss a loader that stalls at every fourth batch, and a plain mean would
     count one long hiccup.
     """
-    values = values[np.isfinite(values)]
-    if not len(values):
+    weights = np.ones(len(values)) if weights is None else weights
+    kept = np.flatnonzero(np.isfinite(values) & np.isfinite(weights) & (weights > 0))
+    if not len(kept):
         return None
-    values = values[min(math.ceil(len(values) * _WARM_UP_SHARE), len(values) - 1) :]
-    count = min(max(len(values) // _STRETCH_STEPS, _STRETCHES[0]), _STRETCHES[1], len(values))
-    means = sorted(float(stretch.mean()) for stretch in np.array_split(values, count))
+    kept = kept[min(math.ceil(len(kept) * _WARM_UP_SHARE), len(kept) - 1) :]
+    count = min(max(len(kept) // _STRETCH_STEPS, _STRETCHES[0]), _STRETCHES[1], len(kept))
+    stretches = np.array_split(kept, count)
+    means = sorted(float(np.average(values[each], weights=weights[each])) for each in stretches)
     return (means[count // 2] + means[(count - 1) // 2]) / 2

@@ -70,6 +70,40 @@ def test_the_page_has_every_section(command, tmp_path):
         assert re.search(pattern, out), pattern
 
 
+@pytest.mark.parametrize(
+    "batches", [[(32, 1), (32, 1), (32, 1), (4, 1)], [(25, 0.5), (25, 1.5)], [(50, 1), (0, 1)]]
+)
+def test_a_typical_rate_is_the_amount_over_the_time(command, tmp_path, clock, batches):
+    with evbus.Run(tmp_path, sinks=[]) as run:
+        for _, seconds in run.steps(batches * (1000 // len(batches)), size=lambda batch: batch[0]):
+            clock.sleep(seconds)
+    assert re.search(r"samples a second +25 +25\n", command("compare", tmp_path, tmp_path)[1])
+
+
+def test_a_later_evaluation_does_not_hide_the_trainings_time_and_verdict(command, tmp_path, clock):
+    def attempt(split, steps, loss):
+        with evbus.Run(tmp_path, sinks=[]) as run:
+            for step in run.steps(range(steps), split=split):
+                clock.sleep(1)
+                run.log({"loss": loss(step)})
+
+    attempt("train", 60, lambda step: 10.0**step)
+    attempt("val", 2, lambda step: 1)
+    out = command("show", tmp_path)[1]
+    assert "attempt 1 of 2" in out
+    assert re.search(r"model +1m 00s", out)
+    assert "grew from 1 to" in out
+    assert "1 run: 1 diverged" in command("ls", tmp_path)[1]
+    assert "No training step was timed" in command("show", tmp_path, "--attempt", 2)[1]
+
+    with evbus.Run(tmp_path, sinks=[]) as run:  # this trains, though no loop times it
+        for step in range(1, 4):
+            run.log({"train/loss": 1}, step)
+    out = command("show", tmp_path)[1]
+    assert "attempt 3 of 3" in out
+    assert "grew" not in out
+
+
 def test_a_curve_keeps_one_spike_and_one_nan_among_many_points(command, tmp_path):
     rng = random.Random(0)
     rows = [{"loss": rng.random()} for _ in range(4000)]

@@ -97,8 +97,8 @@ def _figures(run: overview.Overview, curves: list[Chart]) -> Iterator[page.Figur
     if curves:
         yield page.Figure("last step", f"{run.step:,}")
     if wall_s := run.diagnosis["wall_s"]:
-        label = "wall time, last attempt" if len(run.attempts) > 1 else "wall time"
-        yield page.Figure(label, text.duration(wall_s))
+        which = f", attempt {run.described.get('attempt')}" if len(run.attempts) > 1 else ""
+        yield page.Figure(f"wall time{which}", text.duration(wall_s))
     if step_s := run.step_s:
         yield page.Figure("typical step", text.duration(step_s))
     if rate := run.typical_rate("rate/train/samples"):

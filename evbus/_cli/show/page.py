@@ -62,11 +62,11 @@ def facts(run: Overview) -> list[str]:
         found.append(f"{duration(run.step_s)} a step")
     if run.status == "running" and "time/eta" in run.last:
         found.append(f"ETA {duration(run.last['time/eta'].value)}")
-    world = run.attempts[-1].get("environment", {}).get("world_size")
+    world = run.described.get("environment", {}).get("world_size")
     if type(world) is int and world > 1:
         found.append(f"{world:,} ranks")
     if (attempts := len(run.history._manifest["attempts"])) > 1:
-        found.append(f"attempt {run.attempts[-1].get('attempt')} of {attempts}")
+        found.append(f"attempt {run.described.get('attempt')} of {attempts}")
     return found
 
 
