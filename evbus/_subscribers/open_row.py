@@ -39,6 +39,10 @@ class OpenRow:
         self._data_s += event.data_s
         self._model_s += event.model_s
         self._samples += event.size
+        if event.loop.drives:  # a step with no count takes time too, which a mean rate must have
+            for total in self.totals.rates:
+                if total.column.rule.is_rate:
+                    self.totals.add(total.column, 0.0, 0.0)
         self.touch(event.unix_time)
 
     def news(self, writer: RowWriter) -> StepRow | None:

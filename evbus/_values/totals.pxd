@@ -12,7 +12,7 @@ cdef class Total:
 
 @cython.final
 cdef class Totals:
-    cdef list[Total] order, _by_series
+    cdef list[Total] order, rates, _by_series
     cdef Py_ssize_t size
     cdef list _unweighed
     @cython.locals(total=Total)

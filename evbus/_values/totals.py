@@ -33,6 +33,7 @@ class Totals:
     def __init__(self) -> None:
         self.order: list[Total] = []  # the first `size` are in use, in the order they came
         self.size = 0
+        self.rates: list[Total] = []  # of every counter that has been here
         self._by_series: list[Total] = []  # None for a series that has never been here
         self._unweighed: list[tuple[list[Column], bytes]] = []
 
@@ -130,4 +131,6 @@ class Totals:
         while column.index >= len(self._by_series):
             self._by_series.append(None)  # type: ignore[arg-type]
         total = self._by_series[column.index] = Total(column)
+        if column.rule.is_rate:
+            self.rates.append(total)
         return total

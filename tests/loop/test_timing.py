@@ -162,6 +162,24 @@ def test_a_windows_rate_is_total_over_total(run, loader):
     assert run.meters["rate/train/tokens"].mean == pytest.approx(20)
 
 
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_step_with_no_count_has_a_rate_of_zero(run, clock, points, accumulate):
+    for index in run.steps(range(4 * accumulate), accumulate=accumulate):
+        clock.sleep(1 / accumulate)
+        run.flush()
+        if index in (0, 3 * accumulate - 1):
+            run.count({"episodes": 2})
+    for _ in run.steps(range(1), split="val"):
+        clock.sleep(1)
+    run.flush()
+    assert run.meters["rate/train/episodes"].mean == 1
+    found = points(run)
+    assert {name: found[name] for name in found if "episodes" in name} == {
+        "train/episodes": {1: 2, 3: 2},
+        "rate/train/episodes": {1: 2, 2: 0, 3: 2, 4: 0},
+    }
+
+
 def test_a_pass_gives_the_mean_per_batch(run, clock, points, loader):
     for wait in run.steps(loader([1, 3]), split="val", size=12):
         with run.span("forward"):
