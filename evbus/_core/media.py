@@ -169,6 +169,8 @@ class Histogram(Media):
     def __init__(self, data: Any, *, bins: int = 64) -> None:
         self._bins = _up_to("bins", bins, _MAX_BINS)
         array = arrays.snapshot(data, "Histogram", "a tensor, an array or a list of numbers")
+        if arrays.is_a(data, "numpy.ma", "MaskedArray"):
+            array = data.compressed().copy()
         self._values: NDArray[Any] = array.ravel("K")
 
     @property

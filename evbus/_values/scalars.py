@@ -230,6 +230,8 @@ def _choose_reader(kind: type) -> Callable[[Any], Any] | None:
     if issubclass(kind, tensor):
         _plain_tensor = tensor
         return _read_tensor
+    if issubclass(kind, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
+        return _read_masked
     if hasattr(kind, "dtype") and hasattr(kind, "item"):
         return _read_array
     if issubclass(kind, (numbers.Real, decimal.Decimal)):
@@ -265,6 +267,11 @@ def _read_array(array: Any) -> float:
     if getattr(array.dtype, "kind", "f") in "mMSU":
         return _refuse(array)
     return _only_element(array, math.prod(array.shape))
+
+
+def _read_masked(array: Any) -> float:
+    number = _read_array(array)
+    return math.nan if array.mask.any() else number
 
 
 def _only_element(array: Any, size: int) -> float:

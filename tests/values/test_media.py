@@ -340,3 +340,8 @@ def test_media_that_is_left_at_the_end_does_not_cost_the_close(make_run, monkeyp
     run.close()
     assert (slow.closed, slow.points("loss"), slow.media("t")) == (True, {0: 1, 1: 2}, {})
     assert run.stats()["dropped"] == 1
+
+
+def test_a_histogram_leaves_out_masked_values():
+    buckets = Histogram(np.ma.masked_equal([1, -100, 3], -100), bins=2).buckets()
+    assert (buckets.edges, buckets.counts) == ([1, 2, 3], [1, 1])

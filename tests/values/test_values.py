@@ -273,3 +273,10 @@ def test_a_bad_tensor_after_one_that_is_left_unread_costs_itself_alone(run, poin
     run.log({"a": 1.0, "b": 1.0, "c": 1.0}, 0)
     run.log({"a": torch.ones((), device="meta"), "b": bad(), "c": torch.tensor(2.0)}, 1)
     assert points(run) == {"a": {0: 1}, "b": {0: 1}, "c": {0: 1, 1: 2}}
+
+
+def test_a_masked_value_is_nan_and_not_the_number_beneath_it(run, points):
+    hidden, shown = (np.ma.array([5], mask=is_masked) for is_masked in (True, False))
+    run.log({"mean": hidden.mean(), "hidden": hidden, "shown": shown}, 1)
+    found = {name: series[1] for name, series in points(run).items()}
+    assert found == pytest.approx({"mean": math.nan, "hidden": math.nan, "shown": 5}, nan_ok=True)
