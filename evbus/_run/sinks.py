@@ -90,7 +90,7 @@ class Sinks:
 
     def configure(self, config: Mapping[str, Any]) -> None:
         earlier = self.info.config
-        changed = [key for key in config if key not in earlier or earlier[key] != config[key]]
+        changed = [key for key in config if repr(earlier.get(key, ...)) != repr(config[key])]
         more = f" and {len(changed) - _NAMED_KEYS:,} more" if len(changed) > _NAMED_KEYS else ""
         keys = text.one_line(", ".join(changed[:_NAMED_KEYS]))
         self.info = dataclasses.replace(self.info, config=config)

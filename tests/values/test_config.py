@@ -23,6 +23,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
+import evbus
 from evbus._values.config import snapshot
 from evbus._values.redaction import REDACTED, redact_argv
 
@@ -382,3 +383,9 @@ def test_ordinary_text_is_kept(text):
 def test_a_command_line_loses_only_its_credentials(template):
     argv = template.format("a,b&c", "d").split()
     assert redact_argv(argv) == template.format(REDACTED, REDACTED).split()
+
+
+def test_an_update_to_an_equal_value_of_another_type_is_kept(make_run, tmp_path):
+    with make_run(config={"amp": 0}) as run:
+        run.update_config({"amp": False})
+    assert evbus.read(tmp_path).config["amp"] is False
