@@ -15,6 +15,13 @@ _BY_SIGNAL: Final = {130, 143, -2, -15} | {128 + number for number in signals.NU
 _in_child: list[BaseException] = []
 
 
+def check_status(status: str | None) -> None:
+    if status not in (None, "finished", "failed", "interrupted"):
+        raise ValueError(
+            f"status={status!r} is not a status; use 'finished', 'failed' or 'interrupted'"
+        )
+
+
 def status_after(error: BaseException | None) -> str:
     if error is None or isinstance(error, GeneratorExit):
         return "finished"

@@ -31,7 +31,6 @@ if TYPE_CHECKING:
 F = TypeVar("F", bound=Callable[[Any], object])
 R = TypeVar("R", bound="Run")
 
-_STATUSES: Final = ("finished", "failed", "interrupted")
 _URL: Final = re.compile(r"://|^[a-zA-Z][\w+.-]+:[/\\]")  # a `Path` keeps one slash of the two
 _CELL_FLUSH_S: Final = 2.0
 _DEVICE_TIMES_S: Final = 3.0  # at the close. Values get longer, when the bus closes.
@@ -181,9 +180,7 @@ class Run(Calls):
 
     def close(self, status: str | None = None) -> None:
         """Deliver everything and end the run as `finished`, `failed` or `interrupted`."""
-        if status is not None and status not in _STATUSES:
-            choices = ", ".join(map(repr, _STATUSES))
-            raise ValueError(f"status={status!r} is not a status; use one of {choices}")
+        outcome.check_status(status)
         self._bus._refuse_own_workers("close")
         self._ending.close(status or "finished")
 

@@ -123,7 +123,8 @@ class Findings:
             for part, norm in found[family].items():
                 self._put_norm(points, family, part, norm)
                 squares[part] = norm * norm
-            if squares and norms.is_whole:
+            # A sum that is not finite stays so whatever it lacks, and it raises the alert.
+            if squares and (norms.is_whole or not math.isfinite(sum(squares.values()))):
                 # If some are shards, each rank adds its share of those that all ranks have.
                 ranks = norms.world if any(part.copies for part in squares) else 1
                 total = math.sqrt(sum(x / (part.copies or ranks) for part, x in squares.items()))

@@ -237,10 +237,7 @@ class Driver:
 
     def close(self, error: BaseException | None = None, *, status: str | None = None) -> None:
         """End the loops, and a run that a driver opened, once no other holds it."""
-        if status not in (None, "finished", "failed", "interrupted"):
-            raise ValueError(
-                f"status={status!r} is not a status; use 'finished', 'failed' or 'interrupted'"
-            )
+        outcome.check_status(status)
         for split in reversed(list(self._loops)):
             self.stop(split)
         if self._run is not None and self.is_guarded:
@@ -256,7 +253,8 @@ class Driver:
             del _holders[run]
             for key in [key for key in _opened if _opened[key] is run]:
                 del _opened[key]
-            is_watch_wasted = run._watch and self._is_after_training and not run._state.has_trained
+            has_watch = run._watch is not None and run._watch._is_on
+            is_watch_wasted = has_watch and self._is_after_training and not run._state.has_trained
             run._ending.close(status, error)
             if is_watch_wasted and status == "finished":
                 warn(

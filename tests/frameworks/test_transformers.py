@@ -99,6 +99,8 @@ def test_a_baseline_evaluation_says_that_it_ends_a_watch(tmp_path):
     callback.run.watch(trainer.model, every=1)
     with pytest.warns(RuntimeWarning, match="call watch after the evaluation"):
         trainer.evaluate()
+    callback.run.watch(trainer.model).remove()
+    trainer.predict(DATA[:4])
     callback.run.watch(trainer.model, every=1)
     trainer.train()
     trainer.evaluate()

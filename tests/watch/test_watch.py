@@ -85,6 +85,20 @@ def test_a_total_never_leaves_out_an_optimizer_that_stepped(run, points):
     assert found["train/grad_norm_total"] == {4: 3, 8: 3, 12: 3, 16: 5}
 
 
+def test_a_nan_in_an_optimizer_that_is_measured_late_is_reported(run, tmp_path):
+    model = nn.ModuleDict({name: nn.Linear(1, 1, bias=False) for name in "ab"})
+    first, second = (torch.optim.SGD(each.parameters(), 0.0) for each in model.values())
+    run.watch(model, [first, second], every=4)
+    for index in run.steps(range(6)):
+        model.a.weight.grad = torch.ones(1, 1)
+        model.b.weight.grad = torch.full((1, 1), math.nan if index else 1.0)
+        first.step()
+        if index % 5 == 0:
+            second.step()
+    [said] = alerts_of(run, tmp_path)
+    assert said.endswith("at step 6; it began in the gradients of b.weight")
+
+
 @pytest.mark.parametrize("is_given", [True, False])
 @pytest.mark.parametrize("fused", [False, True])
 def test_gradients_are_unscaled_and_a_skipped_step_is_no_alarm(
