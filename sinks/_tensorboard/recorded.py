@@ -13,7 +13,7 @@ from evbus._core.scan import Scan, parse
 from evbus.sinks._base import Row
 
 _FIRST_LOOK_BYTES: Final = 16 * 1024
-_DAMAGE: Final = (OSError, ValueError, LookupError, TypeError, AttributeError)
+_DAMAGE: Final = (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError)
 
 
 class Recorded:
@@ -65,5 +65,6 @@ class Recorded:
             step, time = int(entry.pop("_step")), float(entry.pop("_time"))
             entry.pop("_ranks", None)
             if entry.pop("_attempt") < self._attempt:
-                return Row(step, time, {name: float(value) for name, value in entry.items()})
+                values = {name: float(each) for name, each in entry.items() if each is not None}
+                return Row(step, time, values)
         return None

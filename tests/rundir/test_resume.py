@@ -556,3 +556,16 @@ def test_a_damaged_manifest_is_refused_by_name_and_nothing_is_written(tmp_path, 
     with evbus.Run(tmp_path, sinks=[]) as run:
         loop(run, 5, 3)
     assert read(tmp_path) == {"train/loss": line(1, 5, 3)}
+
+
+def test_damaged_values_cost_the_rebuilt_event_files_no_others(tmp_path):
+    with attempt(tmp_path) as run:
+        by_step(run, 1, 1, 1)
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        for step, other in (math.inf, 0), (2, None):
+            entry = {"_step": step, "_time": time.time(), "_attempt": 1, "loss": 1, "other": other}
+            print(json.dumps(entry), file=file)
+    shutil.rmtree(tmp_path / "tensorboard")
+    with attempt(tmp_path):
+        pass
+    assert accumulator(tmp_path / "tensorboard") == {"loss": [(1, 1), (2, 1)]}
