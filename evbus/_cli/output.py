@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, Final
@@ -34,6 +35,8 @@ def output_file(path: Path, example: str) -> Iterator[BinaryIO]:
         temporary = real.with_name(f".{real.name}.{os.getpid()}.tmp")
         try:
             with temporary.open("wb") as file:
+                with contextlib.suppress(OSError):  # it is new, or its file system has no modes
+                    shutil.copymode(real, temporary)
                 yield file
             temporary.replace(real)
         finally:

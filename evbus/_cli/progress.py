@@ -13,7 +13,10 @@ _PIPE_S: Final = 10.0
 
 
 class ProgressLine:
-    """On a terminal it is redrawn, and erased at the end. A pipe gets it only if `is_logged`."""
+    """On a terminal it is redrawn, and erased at the end. A pipe gets it only if `is_logged`.
+
+    The cursor waits at its start, so that a warning takes its place.
+    """
 
     def __init__(self, *, is_logged: bool = False) -> None:
         self._is_terminal = sys.stderr is not None and sys.stderr.isatty()
@@ -26,7 +29,7 @@ class ProgressLine:
             return
         if self._is_terminal:
             self._next, self._width = Deadline(_TERMINAL_S), max(len(line), self._width)
-            print(f"\r{line:{self._width}}", end="", file=sys.stderr, flush=True)
+            print(line.ljust(self._width), end="\r", file=sys.stderr, flush=True)
         elif self._is_logged:
             self._next = Deadline(_PIPE_S)
             print(line, file=sys.stderr, flush=True)
@@ -36,4 +39,4 @@ class ProgressLine:
 
     def __exit__(self, *exception: object) -> None:
         if self._width:
-            print(f"\r{' ' * self._width}\r", end="", file=sys.stderr, flush=True)
+            print(" " * self._width, end="\r", file=sys.stderr, flush=True)

@@ -245,3 +245,10 @@ def test_a_bad_path_gets_one_line(directory, output, expected, tmp_path, monkeyp
     [line] = capsys.readouterr().err.splitlines()
     assert expected in line
     assert not list(tmp_path.rglob("*.html"))
+
+
+def test_a_private_report_stays_private(tmp_path):
+    write_run(tmp_path / "run", [])
+    (page := tmp_path / "page.html").touch(0o600)
+    assert main(["report", str(tmp_path / "run"), "-o", str(page)]) == 0
+    assert (page.stat().st_mode & 0o777, page.stat().st_size > 0) == (0o600, True)
