@@ -52,7 +52,8 @@ def described(attempts: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
     for attempt in reversed(attempts):
         if attempt.get("status") != "finished":
             break
-        if "replaces_from" in attempt or stored_step_s([attempt]) is not None:
+        is_judged = verdict(attempt)["kind"] != "unknown"
+        if is_judged or "replaces_from" in attempt or stored_step_s([attempt]) is not None:
             return attempt
     return attempts[-1] if attempts else {}
 

@@ -18,8 +18,8 @@ from evbus._rundir import summary
 from evbus._rundir.arrays import Floats, Ints
 from evbus._rundir.history import History
 from evbus._values import best
+from evbus._values.names import STEP_TIME
 
-STEP_TIME: Final = "time/train/step"
 MOST_NAMES: Final = 30  # unless the user has chosen some
 
 _OURS: Final = ("rate", "time", "span", "device", "system", "layers")

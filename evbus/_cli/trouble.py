@@ -9,8 +9,7 @@ from typing import Any, Final, NamedTuple
 
 from evbus._core import cause, text
 from evbus._core.events import Alert
-from evbus._subscribers.prominence import is_loss
-from evbus._values.points import EVALUATION_PREFIXES
+from evbus._subscribers.prominence import main_loss
 
 _UNEXPLAINED: Final = {
     "failed": "Failed, and no cause was recorded.",
@@ -56,11 +55,7 @@ def _divergence(
     """A verdict may be old, so the main loss counts too. Other losses may be NaN by design."""
     if verdict["kind"] == "diverged":
         return f"Diverged: {verdict['text'].partition('. ')[0].removesuffix('.')}."
-
-    def place(name: str) -> tuple[bool, bool]:
-        return name.startswith(EVALUATION_PREFIXES), name.lower().rpartition("/")[2] != "loss"
-
-    loss = min(filter(is_loss, names), key=place, default=None)
+    loss = main_loss(names)
     if loss is None or math.isfinite(last(loss)):
         return ""
     return f"Diverged: {loss} is {text.number(last(loss))}."

@@ -12,6 +12,7 @@ from fnmatch import fnmatchcase
 
 # Control characters (bar newline and tab), bidirectional overrides and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
 
 def printable(text: str) -> str:
@@ -107,6 +108,11 @@ def located(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     where = f" ({os.path.basename(frames[-1].filename)}:{frames[-1].lineno})" if frames else ""
     return describe(error) + where
+
+
+def words(name: str) -> list[str]:
+    """In lower case: `train/gradNorm_2` has `train`, `grad` and `norm`."""
+    return [word.lower() for word in _WORD.findall(name)]
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:

@@ -21,7 +21,7 @@ class Window:
     def __init__(self, column: Column, first_step: int, size: int) -> None:
         self.column = column
         self.first_step = first_step
-        self.first_value = 0.0
+        self.first_value = 0.0  # the first that is finite, once there is one
         self.count = 0
         self._size = size
         self._ring = array("d", bytes(24 * min(size, _FIRST_SIZE)))  # value, weight and step
@@ -43,8 +43,11 @@ class Window:
                 self._weight += counted
                 self._total += before * counted
                 self._bad_since = -1
-            elif self._bad_since < 0:
-                self._bad_since, self._bad_value = int(self._ring[at + 2]), before
+            else:
+                if self._bad_since < 0:
+                    self._bad_since, self._bad_value = int(self._ring[at + 2]), before
+                if not is_finite(self.first_value):
+                    self.first_value = value
             at = 0 if at + 3 == 3 * self._size else at + 3
             if at == len(self._ring):
                 self._grow()

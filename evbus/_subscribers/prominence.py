@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Final
 
+from evbus._core import text
 from evbus._values import best
 from evbus._values.names import MAX_NAMES
 from evbus._values.points import EVALUATION_PREFIXES
@@ -14,7 +16,6 @@ from evbus._values.points import EVALUATION_PREFIXES
 HIDDEN_PREFIXES: Final = ("layers/", "system/gpu/")  # shown only to a sink that asks for them
 
 _LARGE_FAMILY: Final = 9  # names
-_WORDS: Final = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _SCHEDULED: Final = re.compile(
     r"(time)?steps?|epochs?|it|iters?|iterations?|updates?|idx|index|seen|consumed|total|elapsed"
     r"|lrs?|learning|momentum|betas?|decay|wd|scaler?|temperature|eps|epsilon|coeff?|schedule"
@@ -26,6 +27,17 @@ def is_loss(name: str) -> bool:
     return "loss" in name.lower() and is_result(name)
 
 
+def main_loss(names: Iterable[str]) -> str | None:
+    """The whole loss of training, or else the first. A part of it may be NaN by design."""
+
+    def place(name: str) -> tuple[bool, bool, bool]:
+        short = name.lower().removeprefix("train/")
+        is_whole = short in ("loss", "train_loss", "total_loss", "loss/total")
+        return name.startswith(EVALUATION_PREFIXES), not is_whole, not short.endswith("/loss")
+
+    return min(filter(is_loss, names), key=place, default=None)
+
+
 @lru_cache(maxsize=MAX_NAMES)
 def is_result(name: str) -> bool:
     """Whether it measures how good the model is."""
@@ -35,7 +47,7 @@ def is_result(name: str) -> bool:
 @lru_cache(maxsize=MAX_NAMES)
 def is_scheduled(name: str) -> bool:
     """Whether it is named as a counter or a schedule is."""
-    words = [word.lower() for word in _WORDS.findall(name)]
+    words = text.words(name)
     is_measured = is_result(name) or not _MEASUREMENTS.isdisjoint(words)
     return not is_measured and any(map(_SCHEDULED.fullmatch, words))
 

@@ -16,11 +16,10 @@ from evbus._bus.internal import Drained, Emit, Handlers
 from evbus._rundir.record import MOST_ROLLBACKS
 from evbus._subscribers.events import Curves, Ended, MergedRows, Opened, RowsGoOn
 from evbus._subscribers.meters import Meters
-from evbus._values.names import ETA
+from evbus._values.names import ETA, STEP_TIME
 from evbus._values.rows import StepRow
 from evbus.sinks._base import Note
 
-_STEP_TIME: Final = "time/train/step"
 _MAX_CURVES: Final = 64
 _SURE_POINTS: Final = 8
 
@@ -61,7 +60,7 @@ class Resume:
         self._curves: list[str] = list(event.curves.get("curves", []))
         self._first_step: int | None = event.curves.get("first_step")
         self._inherited = list(self._curves)
-        self._watch = _Watch({*self._curves, _STEP_TIME}) if self._curves else None
+        self._watch = _Watch({*self._curves, STEP_TIME}) if self._curves else None
         self._is_training = not self._curves  # as opposed to adding results to a finished run
         self._reached: int | None = None  # by this attempt's training
         self._rows = self._review_at = self._rollbacks = 0
@@ -96,7 +95,7 @@ class Resume:
                 self._watch = None  # other names went over those steps, as a loop after bare logs
             return
         first, done = min(row.step for row in new), self._done
-        is_timed = any(row.step == first and _STEP_TIME in _training_names(row) for row in new)
+        is_timed = any(row.step == first and STEP_TIME in _training_names(row) for row in new)
         if done is None and is_timed and first == self._stride():
             first = 1  # the loop began at 0, and its first step covers all of its stride
         step = first if done is None or done > first else done + 1
@@ -139,12 +138,12 @@ class Resume:
             if window.column.rule.is_logged and not window.column.is_evaluation
         }
         counts.pop(ETA, None)
-        steps = self._meters.count(_STEP_TIME)
+        steps = self._meters.count(STEP_TIME)
         if steps:  # what is logged around a loop is no curve
             counts = {name: count for name, count in counts.items() if name.startswith("train/")}
         least = max(steps, *counts.values(), 0) / 2
         least = max(least, _SURE_POINTS) if self._inherited else least
-        return [_STEP_TIME] * bool(steps) + [name for name, n in counts.items() if n > least]
+        return [STEP_TIME] * bool(steps) + [name for name, n in counts.items() if n > least]
 
 
 def _training_names(row: StepRow) -> Iterator[str]:

@@ -11,6 +11,7 @@ from evbus._subscribers import wording
 from evbus._subscribers.diagnosis.diagnoser import Diagnosis
 from evbus._subscribers.meters import Meters
 from evbus._values.best import Summary
+from evbus._values.names import STEP_TIME
 from evbus._values.points import EVALUATION_PREFIXES
 from evbus.sinks import _shown
 from evbus.sinks._base import Note
@@ -59,7 +60,7 @@ def _usual_paces(meters: Meters, step_s: float | None) -> dict[str, float]:
     """The verdict's step time, and each rate as a step's mean amount over that time."""
     if not step_s:
         return {}
-    paces = {"time/train/step": step_s}
+    paces = {STEP_TIME: step_s}
     for window in meters.windows():
         if window.column.rule.is_rate:  # whose weight is its step's time, so the total is an amount
             paces[window.column.series.name] = window.totals()[0] / window.count / step_s

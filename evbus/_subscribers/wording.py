@@ -9,7 +9,7 @@ from typing import Any, Final
 from evbus._core import text
 from evbus._subscribers import prominence
 from evbus._subscribers.meters import Meters
-from evbus._values.names import ETA
+from evbus._values.names import ETA, STEP_TIME
 from evbus._values.points import Column, Point, is_finite, reduced
 from evbus._values.rows import StepRow
 from evbus.sinks import _shown
@@ -17,7 +17,6 @@ from evbus.sinks._base import Note
 
 MOST_SHOWN: Final = 24
 _MOST_REDUCED: Final = 64  # further names have their last value, which costs next to nothing
-_STEP_TIME: Final = "time/train/step"
 
 
 class Values:
@@ -171,7 +170,7 @@ def _count_steps(stretches: dict[Column, list[Point]]) -> int:
     """Those that were timed, as a stride skips numbers. With no loop, all from first to last."""
     longest = 1
     for column, points in stretches.items():
-        if points and column.series.name == _STEP_TIME:
+        if points and column.series.name == STEP_TIME:
             return len(points)
         if points:
             longest = max(longest, points[-1].step - points[0].step + 1)
@@ -182,7 +181,7 @@ def latest(meters: Meters) -> Values:
     """For each name, of its points within a window of steps from its newest."""
     windows = {window.column: window for window in meters.windows()}
     first, rest = _in_order(list(windows))
-    timed = times.points() if (times := meters.find(_STEP_TIME)) else []
+    timed = times.points() if (times := meters.find(STEP_TIME)) else []
     stride = max(timed[-1].step - timed[-2].step, 1) if len(timed) > 1 else 1
     reached = timed[-1].step if timed else math.inf
     stretches = {}

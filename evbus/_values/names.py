@@ -23,6 +23,7 @@ if not cython.compiled:  # compiled code gets these from the .pxd
     from evbus._values.packed import doubles, room_for
 
 ETA: Final = "time/eta"
+STEP_TIME: Final = "time/train/step"
 
 MAX_NAMES = 20_000
 _MAX_NAME_LENGTH: Final = 1_000

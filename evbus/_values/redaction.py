@@ -9,11 +9,9 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from evbus._core.text import encodable
+from evbus._core.text import encodable, words
 
 REDACTED = "[redacted]"
-
-_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 
 # These patterns match a name's words in lower case, joined by single spaces.
 _CREDENTIAL = re.compile(
@@ -49,10 +47,10 @@ def is_credential(name: str, value: object) -> bool:
     """Whether `value`, held under `name`, has to be hidden."""
     if value is None or isinstance(value, bool) or (isinstance(value, str) and not value):
         return False  # `use_auth_token=True` gives nothing away, and is worth knowing
-    words = " ".join(_WORD.findall(name)).lower()
-    if _CREDENTIAL.search(words):
+    spaced = " ".join(words(name))
+    if _CREDENTIAL.search(spaced):
         return True
-    if not words.endswith("token") or _VOCABULARY_TOKEN.search(words):
+    if not spaced.endswith("token") or _VOCABULARY_TOKEN.search(spaced):
         return False
     if isinstance(value, str):
         return not _SPECIAL_TOKEN.fullmatch(value)

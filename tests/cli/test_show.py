@@ -104,6 +104,20 @@ def test_a_later_evaluation_does_not_hide_the_trainings_time_and_verdict(command
     assert "grew" not in out
 
 
+def test_a_training_with_no_loop_is_still_diverged_after_an_evaluation(command, make_run, tmp_path):
+    with make_run() as run:
+        for step in range(20):
+            run.log({"train/loss": 10.0**step}, step)
+    with make_run() as run:
+        run.log({"val/acc": 0.5}, 19)
+    assert "1 run: 1 diverged" in command("ls", tmp_path)[1]
+
+
+def test_a_nan_in_a_part_of_the_loss_is_no_divergence(command, tmp_path):
+    write(tmp_path, [{"train/aux_loss": "NaN", "train/total_loss": 1}])
+    assert "1 run: 1 finished" in command("ls", tmp_path)[1]
+
+
 def test_a_curve_keeps_one_spike_and_one_nan_among_many_points(command, tmp_path):
     rng = random.Random(0)
     rows = [{"loss": rng.random()} for _ in range(4000)]
@@ -170,7 +184,7 @@ def test_each_problem_is_one_line(command, tmp_path):
 
 def test_a_long_read_shows_progress_on_a_terminal_alone(command, monkeypatch):
     monkeypatch.setattr("evbus._cli.progress._QUIET_S", 0)
-    assert re.fullmatch(r"\rreading 0 MB: 100%\r +\r", command("show", FORMAT_1, terminal=True)[2])
+    assert re.fullmatch(r"reading 0 MB: 100%\r +\r", command("show", FORMAT_1, terminal=True)[2])
     assert command("show", FORMAT_1)[2] == ""
 
 

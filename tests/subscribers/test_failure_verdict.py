@@ -57,6 +57,7 @@ def test_an_end_before_the_first_step_gets_no_advice_on_loops(verdict, error, st
         ([1.0, NAN, 1.0] + [math.inf] * 3, "became inf at step 4"),
         ([1.0, math.inf] + [NAN] * 80, "became inf at step 2"),
         ([2.0, 30.0, 1e5, 1e9, 1e12], "grew from 2 to 1e+12 by step 5"),
+        ([NAN, math.inf, 2.0, 1e5, 1e9, 1e12], "grew from 2 to 1e+12 by step 6"),
     ],
 )
 def test_a_run_that_diverged(verdict, losses, what):

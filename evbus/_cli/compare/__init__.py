@@ -37,8 +37,9 @@ def _execute(arguments: argparse.Namespace) -> None:
     # These load NumPy, which `--help` must not wait for.
     from evbus._cli import loading
     from evbus._cli.compare import page
-    from evbus._cli.overview import STEP_TIME, Overview, require_match
+    from evbus._cli.overview import Overview, require_match
     from evbus._cli.screen import Screen
+    from evbus._values.names import STEP_TIME
 
     a, b = (Overview(d, loading.load(d), arguments.names) for d in (arguments.a, arguments.b))
     require_match(arguments.names, [*a.history, *b.history])

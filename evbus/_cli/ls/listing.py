@@ -15,6 +15,7 @@ from evbus._cli import configs, loading, overview, trouble
 from evbus._cli.errors import CommandError
 from evbus._core import text
 from evbus._rundir import many, reader
+from evbus._values.names import STEP_TIME
 
 _OWN_KEYS: Final = ("path", "status", "step", "age", "pace")
 
@@ -91,10 +92,10 @@ def _age_s(entry: many.Entry, now: float) -> float | None:
 
 def _step_s(entry: many.Entry) -> float | None:
     stored = loading.stored_step_s(entry.attempts)
-    if stored is None and overview.STEP_TIME in entry.summaries:
+    if stored is None and STEP_TIME in entry.summaries:
         # The run is a few seconds old, or from a release that stored no pace.
         with suppress(OSError, ValueError, RuntimeError):
-            return overview.typical(reader.load(entry.path, None), overview.STEP_TIME)
+            return overview.typical(reader.load(entry.path, None), STEP_TIME)
     return stored
 
 

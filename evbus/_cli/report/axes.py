@@ -12,6 +12,7 @@ from evbus._cli.report.thinning import Curve
 from evbus._core.text import one_line
 from evbus._rundir.history import History
 from evbus._values import best
+from evbus._values.names import STEP_TIME
 
 _OWN: Final[dict[str, dict[str, Any]]] = {
     "step": {"label": "step", "unit": "", "whole": True},
@@ -46,9 +47,9 @@ def _totals(history: History) -> Iterator[tuple[str, Curve]]:
     names = [name for name in history if not name.startswith("system/")]
     if names:
         yield "time", _wall_time(history, names)
-    if _SAMPLE_RATE in history and overview.STEP_TIME in history:
+    if _SAMPLE_RATE in history and STEP_TIME in history:
         rate_steps, _, rates = loading.arrays(history, _SAMPLE_RATE)
-        time_steps, _, seconds = loading.arrays(history, overview.STEP_TIME)
+        time_steps, _, seconds = loading.arrays(history, STEP_TIME)
         steps, i, j = np.intersect1d(rate_steps, time_steps, True, return_indices=True)
         yield "samples", _summed(steps, np.round(rates[i] * seconds[j]))
     logged = 0

@@ -29,7 +29,6 @@ _FLOOR: Final = 0.2  # of the largest ordinary rise ever: a converged loss is al
 _LEAST_SHARE: Final = 0.25  # of the value before
 _NOISY: Final = 0.125  # the share of values at which the curve turns; a schedule has fewer
 
-_WORDS: Final = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _TRAINING: Final = frozenset({"loss", "losses", "norm", "gradnorm", "ppl", "perplexity", "nll"})
 _NEVER: Final = re.compile(
     r"lrs?|learning|momentum|decay|wd|scaler?|temperature|eps|epsilon|coeff?|schedule"
@@ -47,7 +46,7 @@ class Curve:
     """What is remembered of one name."""
 
     def __init__(self, first: Point) -> None:
-        words = [word.lower() for word in _WORDS.findall(first.series.name)]
+        words = text.words(first.series.name)
         self.is_training = not _TRAINING.isdisjoint(words)
         is_amount = first.rule.reduce == "sum" or any(map(_UNLIKELY.fullmatch, words))
         is_other = first.is_evaluation() or any(map(_NEVER.fullmatch, words))

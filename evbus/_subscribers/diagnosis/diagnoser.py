@@ -24,6 +24,7 @@ from evbus._subscribers.diagnosis.verdict import (
 )
 from evbus._subscribers.events import Diagnosed, Ended, RankRows
 from evbus._subscribers.meters import Meters
+from evbus._values.names import STEP_TIME
 
 _FIRST_S: Final = 5.0
 _EVERY_S: Final = 30.0
@@ -113,7 +114,7 @@ class Diagnoser:
         on_device = self._typical.has_device
         host, ranks = self._typical.by_rank(False), self._typical.by_rank(on_device)
         evidence = Evidence(
-            steps=self._meters.count("time/train/step"),
+            steps=self._meters.count(STEP_TIME),
             samples=self._typical.steps(on_device),
             ranks=ranks,
             on_device=on_device,
@@ -138,7 +139,7 @@ class Diagnoser:
         """As the verdict has it. With too few steps to leave out a warm-up, their mean."""
         if evidence.samples >= LEAST_STEPS:
             return step_s_of(middle(evidence.ranks))
-        return self._meters.total("time/train/step") / evidence.steps if evidence.steps else None
+        return self._meters.total(STEP_TIME) / evidence.steps if evidence.steps else None
 
     def _parts(self, wall_s: float) -> dict[str, float]:
         breaks = {
@@ -148,7 +149,7 @@ class Diagnoser:
         parts = {name: self._meters.total(f"time/train/{name}") for name in (MODEL, DATA)}
         if self._has_company:
             # Each time is its slowest rank's, whose wait or pause is in the others' `model` too.
-            steps_s = min(self._meters.total("time/train/step"), wall_s - sum(breaks.values()))
+            steps_s = min(self._meters.total(STEP_TIME), wall_s - sum(breaks.values()))
             parts[MODEL] = max(steps_s - parts[DATA], 0.0)
         for name, seconds in breaks.items():
             parts[f"{name} (pass)" if name in (MODEL, DATA, "other") else name] = seconds

@@ -64,15 +64,9 @@ def _divergence(meters: Meters) -> str:
 
 
 def _main_loss(meters: Meters) -> Window | None:
-    """The one that is called `loss`, or else the first. A part of it may be NaN by design."""
-    losses = [
-        window
+    name = prominence.main_loss(
+        window.column.series.name
         for window in meters.windows()
         if window.column.rule.is_logged and not window.column.is_evaluation
-        if prominence.is_loss(window.column.series.name)
-    ]
-    return min(losses, key=lambda w: not _is_plain(w.column.series.name), default=None)
-
-
-def _is_plain(name: str) -> bool:
-    return name.lower().removeprefix("train/") in ("loss", "train_loss", "total_loss", "loss/total")
+    )
+    return None if name is None else meters.find(name)
