@@ -49,6 +49,7 @@ class Driver:
         self._run = run if isinstance(run, Run) else None
         self._loops: dict[str, Loop] = {}
         self._earlier_error: BaseException | None = None
+        self._done_step = 0  # before the training step that began last
         # From `evaluate_at` until `train_from`.
         self._is_after_training = False
         self._weights_step: int | None = None
@@ -183,8 +184,10 @@ class Driver:
         loop = self._loops[split]
         if loop.in_batch:  # the framework skipped the hook for its end
             self.end(split)
-        if step is not None and loop.info.drives and not loop.in_step:
-            loop.state.begin_next_at(step)
+        if loop.info.drives and not loop.in_step:
+            self._done_step = loop.state.step if step is None else min(loop.state.step, step - 1)
+            if step is not None:
+                loop.state.begin_next_at(step)
         size = leading_dimension(batch) if size is None else size
         loop.begin(math.nan if size is None else size)
         return size
@@ -280,6 +283,8 @@ class Driver:
             self._look_back()
             if self._weights_step is not None:
                 return self._weights_step
+        elif (training := self._loops.get("train")) and training.in_step and not training.in_batch:
+            return self._done_step  # gradients are accumulating, so the weights are still those
         return self.run.step
 
     def _new_loop(self, split: str, total: int | None, step: int | None) -> Loop:

@@ -407,6 +407,8 @@ class EvbusLogger(_Adapter, _Logger):
             driver.log(values, step if is_named else None, split=split, across="first")
             return
         is_in_step = trainer.lightning_module._current_fx_name not in _AFTER_THE_STEP
+        if split == "val" and not state.ends_step(trainer):  # the weights are the last step's
+            is_in_step = False
         now = (
             self._callbacks[0]._axis.at(done + is_in_step) if self._callbacks else done + is_in_step
         )

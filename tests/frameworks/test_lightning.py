@@ -187,6 +187,23 @@ def test_times_leave_out_validation_and_checkpoints(tmp_path, clock, weights_onl
 
 
 @KINDS
+@pytest.mark.parametrize("interval", [1, 3])
+def test_a_validation_within_a_step_is_at_the_step_of_its_weights(tmp_path, kind, interval):
+    scores = {}
+
+    class Scores(pl.Callback):
+        def on_validation_end(self, trainer, pl_module):
+            if not trainer.sanity_checking:
+                scores[trainer.global_step] = trainer.callback_metrics["error"].item()
+
+    arguments = {"accumulate_grad_batches": 4, "val_check_interval": interval}
+    trainer_for(tmp_path, kind, [Scores()], **arguments).fit(Model(), loader(40), loader(8))
+    assert min(scores) == 0
+    assert read(tmp_path)["val/error"] == pytest.approx(scores)
+    assert list(read(tmp_path)["train/mse_step"]) == [1, 2, 3, 4, 5, 6]
+
+
+@KINDS
 @pytest.mark.parametrize("when", [{"every_n_train_steps": 3}, {"every_n_epochs": 1}])
 def test_a_resume_replaces_what_followed_the_checkpoint(tmp_path, kind, when):
     saver = pl.callbacks.ModelCheckpoint(tmp_path / "saved", "{step}", save_top_k=-1, **when)
