@@ -15,7 +15,7 @@ from evbus._loop import device_values
 from evbus._loop.batches import end_by_hand, start_by_hand
 from evbus._loop.loop import Scope, current
 from evbus._loop.media_gate import MediaGate
-from evbus._loop.spans import span_event
+from evbus._loop.spans import count_as_data, span_event
 from evbus._loop.state import RunState
 from evbus._values import rules, scalars
 from evbus._values.names import KeySet, Prefix
@@ -149,7 +149,7 @@ class Recorder:
         if step != state.step and step != event.step:
             event.step, event.in_pass = step, None
         elif name == "data":
-            scope.count_as_data(seconds)
+            count_as_data(scope, seconds)
         state.dispatcher.post(event)
 
 

@@ -42,6 +42,8 @@ cdef class Pause(Span):
     cdef Loop _earlier_pass
 
 cpdef OpenSpan still_open(OpenSpan span)
+@cython.locals(entry=OpenSpan)
+cpdef count_as_data(Scope scope, double seconds)
 cpdef SpanEnded span_event(Scope scope, name, double now, double seconds)
 @cython.locals(event=SpanEnded)
 cdef SpanEnded _event(Scope scope, name, Series series, double now, double seconds)

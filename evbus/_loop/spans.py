@@ -81,7 +81,7 @@ class Span:
             scope.timer.leave(entry)
         if self._is_data:  # which is not the model's time
             breaks_s = scope.timeline.breaks_s - entry.breaks_s
-            scope.count_as_data(now - entry.began - breaks_s)
+            count_as_data(scope, now - entry.began - breaks_s)
         series = (
             self._series if scope.prefix is self._train_prefix else self._series_in(scope.prefix)
         )
@@ -154,6 +154,15 @@ class Pause(Span):
                 scope.end_pass()
             seconds = self._state.clock() - entry.began
             record_pause(scope, self._name, seconds, scope.timeline.breaks_s - entry.breaks_s)
+
+
+def count_as_data(scope: Scope, seconds: float) -> None:
+    """A `data` span has ended. Within a pause it is no part of the batch around that."""
+    entry: OpenSpan | None = still_open(get_value(_newest, None))
+    while entry is not None and not (entry.is_pause and entry.run == id(scope.state)):
+        entry = still_open(entry.outer)
+    if entry is None or (scope.in_pass is not None and scope.in_pass.began >= entry.began):
+        scope.count_as_data(seconds)
 
 
 def record_pause(scope: Scope, name: str, seconds: float, inner_breaks_s: float) -> None:

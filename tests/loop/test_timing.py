@@ -1,6 +1,7 @@
 """Times, spans and rates, on a clock that moves only when told."""
 
 import collections
+import contextlib
 import dataclasses
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +9,8 @@ import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset
+
+import evbus
 
 
 @pytest.fixture
@@ -249,6 +252,25 @@ def test_a_break_between_batches_is_not_data_time(run, clock, points, take_a_bre
         take_a_break(run, clock)
         clock.sleep(1)
     assert times(points(run)) == {1: (0, 2, 2), 2: (1, 2, 3)}
+
+
+@pytest.mark.parametrize("is_published", [False, True])
+def test_data_that_is_fetched_in_a_pause_is_not_the_steps(run, clock, points, is_published):
+    def fetch(seconds):
+        with contextlib.nullcontext() if is_published else run.span("data"):
+            clock.sleep(seconds)
+        if is_published:
+            run.publish(evbus.Span(name="data", duration_s=seconds, step=run.step))
+
+    with run.batch():
+        fetch(1)
+        clock.sleep(2)
+        with run.paused("estimate"):
+            fetch(100)
+            for _ in run.steps(range(1), split="val"):
+                fetch(10)
+    found = points(run)
+    assert (times(found), found["time/val/data"]) == ({1: (1, 2, 3)}, {1: 10})
 
 
 def test_a_break_in_another_thread_takes_nothing_off_the_step(run, clock, points):
