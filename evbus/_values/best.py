@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from typing import Final, Literal, NamedTuple
 
+from evbus._core import text
+
 _LOWEST: Final = re.compile(r".*loss(es)?|err(or)?|ppl|perplexity|nll|bp[bc]|r?mse|mae|[wc]er|fid")
 _HIGHEST: Final = re.compile(
     r"acc(uracy)?|top|f|precision|recall|au(ro|pr)?c|m?ap|m?iou|dice|psnr|ssim|bleu|rouge.?"
@@ -16,7 +18,7 @@ _MEASURED: Final = ("time/", "rate/", "span/", "device/", "system/", "layers/")
 
 def direction(name: str) -> Literal["min", "max"] | None:
     """By the words in the name. None where they don't tell, as for a learning rate."""
-    words = re.findall("[a-z]+", name.lower())
+    words = [*re.findall("[a-z]+", name.lower()), *text.words(name)]  # for `mIoU` and `TopAcc`
     if name.startswith(_MEASURED) or not _NO_RESULT.isdisjoint(words):
         return None
     if any(map(_LOWEST.fullmatch, words)):  # first, for `top1_error` and `reward_loss`

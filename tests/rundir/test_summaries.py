@@ -111,3 +111,12 @@ def test_the_closing_summarys_best_covers_earlier_attempts_and_no_hidden_point(t
                 run.log({"loss": loss})
     [summary] = [note.text for note in sink.notes if note.kind == "summary"]
     assert "best   train/loss 2 at step 2" in summary
+
+
+def test_names_in_camel_case_have_a_best_value():
+    names = ["MulticlassAccuracy", "BinaryF1Score", "mIoU", "MeanSquaredError", "RewardStd"]
+    with evbus.Run(None, sinks=[sink := CaptureSink()]) as run:
+        for step in 1, 2:
+            run.log(dict.fromkeys(names, step), step)
+    [best] = [note.data["best"] for note in sink.notes if note.kind == "summary"]
+    assert {name: said[-1] for name, said in best.items()} == dict(zip(names, "2221", strict=False))
