@@ -49,7 +49,7 @@ def described(attempts: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
 
     It is the latest, or a finished training that only finished evaluations have followed.
     """
-    for attempt in reversed(attempts):
+    for attempt in attempts[::-1]:
         if attempt.get("status") != "finished":
             break
         is_judged = verdict(attempt)["kind"] != "unknown"

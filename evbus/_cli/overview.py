@@ -26,8 +26,7 @@ _OURS: Final = ("rate", "time", "span", "device", "system", "layers")
 _STATUS_COLORS: Final = {"running": CYAN, "finished": GREEN, "interrupted": YELLOW}
 _BROKEN: Final = ("failed", "diverged")
 _WARM_UP_SHARE: Final = 0.1
-_STRETCHES: Final = (5, 25)
-_STRETCH_STEPS: Final = 8
+_STRETCHES: Final = 5  # few, so that most of them have a stall that comes once in each epoch
 
 
 class Overview:
@@ -182,7 +181,7 @@ def _typical(values: Floats, weights: Floats | None = None) -> float | None:
     if not len(kept):
         return None
     kept = kept[min(math.ceil(len(kept) * _WARM_UP_SHARE), len(kept) - 1) :]
-    count = min(max(len(kept) // _STRETCH_STEPS, _STRETCHES[0]), _STRETCHES[1], len(kept))
+    count = min(_STRETCHES, len(kept))
     stretches = np.array_split(kept, count)
     means = sorted(float(np.average(values[each], weights=weights[each])) for each in stretches)
     return (means[count // 2] + means[(count - 1) // 2]) / 2

@@ -260,6 +260,12 @@ def test_fail_slower(command, tmp_path, seconds, limit, status):
     assert command("compare", a, b)[0] == 0
 
 
+def test_fail_slower_counts_a_stall_at_each_epoch(command, tmp_path):
+    a = write(tmp_path / "a", [{"time/train/step": 0.1}] * 400)
+    b = write(tmp_path / "b", ([{"time/train/step": 5}] + [{"time/train/step": 0.1}] * 49) * 8)
+    assert command("compare", a, b, "--fail-slower", 50)[0] == 1
+
+
 def test_fail_slower_needs_step_times_and_a_percentage(command, tmp_path):
     write(tmp_path, [{"loss": 1}])
     status, _, err = command("compare", FORMAT_1, tmp_path, "--fail-slower", 5)

@@ -90,7 +90,8 @@ def _pace(a: Overview, b: Overview) -> list[_Row]:
     rows = [_row(t, name, a.typical(name), b.typical(name), better=-1) for t, name in _PACE.items()]
     for name in dict.fromkeys([*a.history, *b.history]):
         if name.startswith("rate/train/"):
-            title = f"{name.removeprefix('rate/train/')} a second"
+            counted = name.removeprefix("rate/train/")
+            title = "MFU" if counted == "mfu" else f"{counted} a second"
             rows.append(_row(title, name, a.typical_rate(name), b.typical_rate(name), better=1))
     return [row for row in rows if row[1:3] != [_MISSING, _MISSING]]
 
