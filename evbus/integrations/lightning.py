@@ -98,6 +98,7 @@ class EvbusCallback(_Adapter, _Callback):
         self._held: list[tuple[list[state.Value], int | None]] = []  # for it, with their weights
         self._size: int | None = None
         self._samples = 0  # in this epoch
+        self._is_accumulating = False
         self._save_checkpoint: Any = None
         _unused.add(self)
 
@@ -107,7 +108,11 @@ class EvbusCallback(_Adapter, _Callback):
 
     def state_dict(self) -> dict[str, Any]:
         axis = self._axis
-        return dataclasses.asdict(axis) if axis.gap else {"step": axis.step}
+        return dataclasses.asdict(axis) if axis.gap else {"step": self._weights_step}
+
+    @property
+    def _weights_step(self) -> int:
+        return self._axis.step - (self._is_accumulating and not self._axis.gap)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self._axis = Axis(**state_dict)
@@ -183,6 +188,7 @@ class EvbusCallback(_Adapter, _Callback):
             self._held.append((values, self._size))
         self._named = self._named if named is None and len(self._held) > 1 else named
         ends_step = state.ends_step(trainer)
+        self._is_accumulating = not ends_step
         self._driver.end("train", ends_step=ends_step)
         if ends_step and self._named is not None:
             for values, size in self._held:
@@ -294,7 +300,7 @@ class EvbusCallback(_Adapter, _Callback):
         save, run = trainer.save_checkpoint, self.run
 
         def save_checkpoint(filepath: Any, *args: Any, **kwargs: Any) -> Any:
-            self._saved_steps[os.path.abspath(filepath)] = self._axis.step
+            self._saved_steps[os.path.abspath(filepath)] = self._weights_step
             with run.paused("checkpoint"):
                 return save(filepath, *args, **kwargs)
 
@@ -307,9 +313,9 @@ class EvbusCallback(_Adapter, _Callback):
         if self._is_open:
             self._log_epoch(trainer)
         if _is_fit(trainer):
-            _weights.remember(trainer.lightning_module, self._axis.step)
+            _weights.remember(trainer.lightning_module, self._weights_step)
         self._logged, self._save_checkpoint = state.Logged(), None
-        self._held, self._named = [], None
+        self._held, self._named, self._is_accumulating = [], None, False
         self._close(error)
         if self._opened_with is None:
             self._driver.run.close()
@@ -407,15 +413,16 @@ class EvbusLogger(_Adapter, _Logger):
             driver.log(values, step if is_named else None, split=split, across="first")
             return
         is_in_step = trainer.lightning_module._current_fx_name not in _AFTER_THE_STEP
-        if split == "val" and not state.ends_step(trainer):  # the weights are the last step's
-            is_in_step = False
+        is_accumulating = split == "val" and not state.ends_step(trainer)
+        is_in_step &= not is_accumulating  # the weights are still the last step's
         now = (
             self._callbacks[0]._axis.at(done + is_in_step) if self._callbacks else done + is_in_step
         )
         at = step if is_named and step is not None else now
         self._names_steps |= is_named and is_self_log and is_in_step and split == "train"
         if not (self._has_begun or self._callbacks):
-            self._driver.train_from(max(at - 1, 0) if 0 < self.run.step >= at else None)
+            first = at + is_accumulating  # that is trained from here on
+            self._driver.train_from(max(first - 1, 0) if 0 < self.run.step >= first else None)
         self._has_begun = True
         if is_named and is_self_log and not (is_in_step and split == "train"):
             self._driver.log(values, at, split=split, across="first")  # and the step stays

@@ -204,6 +204,21 @@ def test_a_validation_within_a_step_is_at_the_step_of_its_weights(tmp_path, kind
 
 
 @KINDS
+@pytest.mark.parametrize("when", [{}, {"every_n_train_steps": 2}], ids=["validation", "step"])
+def test_a_checkpoint_keeps_its_step_with_validation_within_a_step(tmp_path, kind, when):
+    saver = pl.callbacks.ModelCheckpoint(tmp_path / "saved", "{step}", save_top_k=-1, **when)
+    arguments = {"accumulate_grad_batches": 4, "val_check_interval": 3, "max_epochs": 1}
+    saved = tmp_path / "saved/step=2.ckpt"
+    with evbus.Run(tmp_path, sinks=[]) as run:
+        trainer_for(run, kind, [saver], **arguments).fit(Model(), loader(64), loader(8))
+        trainer_for(run, kind, **arguments).fit(Model(), loader(64), loader(8), ckpt_path=saved)
+    trainer_for(tmp_path, kind).test(Model(), loader(8), ckpt_path=saved, verbose=False)
+    ours = read(tmp_path)
+    assert list(ours["train/mse_step"])[:3] == [1, 2, 3]
+    assert ours["test/score"] == pytest.approx({2: ours["val/error"][2]})
+
+
+@KINDS
 @pytest.mark.parametrize("when", [{"every_n_train_steps": 3}, {"every_n_epochs": 1}])
 def test_a_resume_replaces_what_followed_the_checkpoint(tmp_path, kind, when):
     saver = pl.callbacks.ModelCheckpoint(tmp_path / "saved", "{step}", save_top_k=-1, **when)
