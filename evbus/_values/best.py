@@ -18,9 +18,11 @@ _MEASURED: Final = ("time/", "rate/", "span/", "device/", "system/", "layers/")
 
 def direction(name: str) -> Literal["min", "max"] | None:
     """By the words in the name. None where they don't tell, as for a learning rate."""
-    words = [*re.findall("[a-z]+", name.lower()), *text.words(name)]  # for `mIoU` and `TopAcc`
+    words = re.findall("[a-z]+", name.lower())
     if name.startswith(_MEASURED) or not _NO_RESULT.isdisjoint(words):
         return None
+    for part in re.findall("[A-Za-z0-9]+", name):  # in `BinaryF1Score`, the last word tells
+        words += text.words(part.removesuffix("Score"))[-1:]
     if any(map(_LOWEST.fullmatch, words)):  # first, for `top1_error` and `reward_loss`
         return "min"
     return "max" if any(map(_HIGHEST.fullmatch, words)) else None

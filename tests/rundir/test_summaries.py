@@ -114,9 +114,11 @@ def test_the_closing_summarys_best_covers_earlier_attempts_and_no_hidden_point(t
 
 
 def test_names_in_camel_case_have_a_best_value():
-    names = ["MulticlassAccuracy", "BinaryF1Score", "mIoU", "MeanSquaredError", "RewardStd"]
+    names = ["MulticlassAccuracy", "BinaryF1Score", "mIoU", "MeanSquaredError", "DiceCoefLoss"]
+    names += ["RewardStd", "FPs", "topK"]  # which have none
     with evbus.Run(None, sinks=[sink := CaptureSink()]) as run:
         for step in 1, 2:
             run.log(dict.fromkeys(names, step), step)
     [best] = [note.data["best"] for note in sink.notes if note.kind == "summary"]
-    assert {name: said[-1] for name, said in best.items()} == dict(zip(names, "2221", strict=False))
+    steps = {name: said[-1] for name, said in best.items()}
+    assert steps == dict(zip(names[:5], "22211", strict=True))
