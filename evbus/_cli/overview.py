@@ -68,12 +68,14 @@ class Overview:
         return typical(self.history, name)
 
     def typical_rate(self, name: str) -> float | None:
-        """Each step counts by its time, so that a stretch's rate is its amount over its time."""
-        if name not in self.history:
-            return None
+        """A step's mean amount over its typical time, as in the closing summary."""
+        if name not in self.history or STEP_TIME not in self.history:
+            return self.typical(name)
         steps, rates = self.curve(name)
-        is_timed = STEP_TIME in self.history
-        return _typical(rates, np.interp(steps, *self.curve(STEP_TIME)) if is_timed else None)
+        seconds = np.interp(steps, *self.curve(STEP_TIME))
+        amounts = (rates * seconds)[np.isfinite(rates * seconds)]
+        step_s = _typical(seconds)
+        return float(amounts.mean()) / step_s if step_s and len(amounts) else None
 
     @cached_property
     def step_s(self) -> float | None:
@@ -170,18 +172,16 @@ def typical(history: History, name: str) -> float | None:
     return _typical(loading.arrays(history, name)[2]) if name in history else None
 
 
-def _typical(values: Floats, weights: Floats | None = None) -> float | None:
+def _typical(values: Floats) -> float | None:
     """The median of the means of several stretches, after the warm-up.
 
     A plain median would miss a loader that stalls at every fourth batch, and a plain mean would
     count one long hiccup.
     """
-    weights = np.ones(len(values)) if weights is None else weights
-    kept = np.flatnonzero(np.isfinite(values) & np.isfinite(weights) & (weights > 0))
-    if not len(kept):
+    values = values[np.isfinite(values)]
+    if not len(values):
         return None
-    kept = kept[min(math.ceil(len(kept) * _WARM_UP_SHARE), len(kept) - 1) :]
-    count = min(_STRETCHES, len(kept))
-    stretches = np.array_split(kept, count)
-    means = sorted(float(np.average(values[each], weights=weights[each])) for each in stretches)
+    values = values[min(math.ceil(len(values) * _WARM_UP_SHARE), len(values) - 1) :]
+    count = min(_STRETCHES, len(values))
+    means = sorted(float(stretch.mean()) for stretch in np.array_split(values, count))
     return (means[count // 2] + means[(count - 1) // 2]) / 2

@@ -80,6 +80,15 @@ def test_a_typical_rate_is_the_amount_over_the_time(command, tmp_path, clock, ba
     assert re.search(r"samples a second +25 +25\n", command("compare", tmp_path, tmp_path)[1])
 
 
+def test_a_rare_counter_has_a_typical_rate(command, tmp_path, clock):
+    with evbus.Run(tmp_path, sinks=[]) as run:
+        for step in run.steps(range(200)):
+            clock.sleep(1)
+            if step % 100 == 0:
+                run.count({"episodes": 300})
+    assert re.search(r"episodes a second +3 +3\n", command("compare", tmp_path, tmp_path)[1])
+
+
 def test_a_later_evaluation_does_not_hide_the_trainings_time_and_verdict(command, tmp_path, clock):
     def attempt(split, steps, loss):
         with evbus.Run(tmp_path, sinks=[]) as run:
