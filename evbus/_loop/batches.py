@@ -65,7 +65,7 @@ class Iteration:
         if self._left_in_step and self._length < self._position and self._ahead is None:
             began = self.loop.timeline.training_time()
             self._ahead = self._fetch()
-            self.loop.count_as_data(self.loop.timeline.training_time() - began)
+            self.loop.count_as_data(self.loop.timeline.training_time() - began, -math.inf)
             if not self._ahead:
                 self._left_in_step = 0
         return not self._left_in_step

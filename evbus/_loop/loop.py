@@ -152,7 +152,7 @@ class Scope:
     def weigh_in_doubt(self) -> None:
         """A mean has taken a doubtful size as its weight. Only loops have sizes."""
 
-    def count_as_data(self, seconds: float) -> None:
+    def count_as_data(self, seconds: float, paused_at: float) -> None:
         """Outside a batch, all time is waiting for data already."""
 
     def look_for_device(self) -> None:
@@ -255,10 +255,10 @@ class Loop(Scope):
         if self.in_pass is None and abs(behind) > _NEAR_STEPS * stride:
             self.state.axes.note_far_step(self.state.step, step)
 
-    def count_as_data(self, seconds: float) -> None:
+    def count_as_data(self, seconds: float, paused_at: float) -> None:
         if not self.is_timed:
-            self.parent.count_as_data(seconds)
-        elif self.in_batch:
+            self.parent.count_as_data(seconds, paused_at)
+        elif self.in_batch and self.info.began >= paused_at:
             self._moved_s += seconds
 
     def enter(self) -> None:

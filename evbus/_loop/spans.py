@@ -6,6 +6,7 @@ inside another of its name counts once.
 
 from __future__ import annotations
 
+import math
 from contextvars import ContextVar
 from typing import Final
 
@@ -157,12 +158,11 @@ class Pause(Span):
 
 
 def count_as_data(scope: Scope, seconds: float) -> None:
-    """A `data` span has ended. Within a pause it is no part of the batch around that."""
+    """A `data` span has ended. Within a pause it is no part of a loop around that."""
     entry: OpenSpan | None = still_open(get_value(_newest, None))
     while entry is not None and not (entry.is_pause and entry.run == id(scope.state)):
         entry = still_open(entry.outer)
-    if entry is None or (scope.in_pass is not None and scope.in_pass.began >= entry.began):
-        scope.count_as_data(seconds)
+    scope.count_as_data(seconds, -math.inf if entry is None else entry.began)
 
 
 def record_pause(scope: Scope, name: str, seconds: float, inner_breaks_s: float) -> None:

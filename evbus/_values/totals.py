@@ -17,6 +17,7 @@ if not cython.compiled:  # compiled code gets this from the .pxd
     from evbus._values.packed import doubles
 
 _MAX_UNWEIGHED: Final = 10_000  # calls
+_MAX_RATES: Final = 64  # each has a point at every step, which a counter per file or shard must not
 
 
 class Total:
@@ -33,7 +34,7 @@ class Totals:
     def __init__(self) -> None:
         self.order: list[Total] = []  # the first `size` are in use, in the order they came
         self.size = 0
-        self.rates: list[Total] = []  # of every counter that has been here
+        self.rates: list[Total] = []  # of the counters that have been here
         self._by_series: list[Total] = []  # None for a series that has never been here
         self._unweighed: list[tuple[list[Column], bytes]] = []
 
@@ -131,6 +132,6 @@ class Totals:
         while column.index >= len(self._by_series):
             self._by_series.append(None)  # type: ignore[arg-type]
         total = self._by_series[column.index] = Total(column)
-        if column.rule.is_rate:
+        if column.rule.is_rate and len(self.rates) < _MAX_RATES:
             self.rates.append(total)
         return total

@@ -183,6 +183,14 @@ def test_a_step_with_no_count_has_a_rate_of_zero(run, clock, points, accumulate)
     }
 
 
+def test_only_so_many_counters_get_zeros(run, clock, points):
+    for shard in run.steps(range(100)):
+        clock.sleep(1)
+        run.count({f"shard/{shard}": 1})
+    found = points(run)
+    assert [len(found[f"rate/train/shard/{shard}"]) for shard in (0, 63, 64)] == [100, 37, 1]
+
+
 def test_a_pass_gives_the_mean_per_batch(run, clock, points, loader):
     for wait in run.steps(loader([1, 3]), split="val", size=12):
         with run.span("forward"):
@@ -271,6 +279,15 @@ def test_data_that_is_fetched_in_a_pause_is_not_the_steps(run, clock, points, is
                 fetch(10)
     found = points(run)
     assert (times(found), found["time/val/data"]) == ({1: (1, 2, 3)}, {1: 10})
+
+
+def test_a_loop_within_a_pause_keeps_its_data_spans(run, clock, points):
+    with run.paused("warm-up"):
+        for _ in run.steps(range(1)):
+            with run.span("data"):
+                clock.sleep(1)
+            clock.sleep(2)
+    assert times(points(run)) == {1: (1, 2, 3)}
 
 
 def test_a_break_in_another_thread_takes_nothing_off_the_step(run, clock, points):
