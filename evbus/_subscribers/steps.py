@@ -124,6 +124,8 @@ class Steps(Taker):
         step = self._position.current
         if self._first_step < 0:
             self._first_step = step
+        if self._late.has_news and self._late.step < self._current.step:  # so that steps rise
+            self._send(self._late)
         self._finish(self._current, step)
         if self._late.step == step:
             self._finish(self._late, -1)

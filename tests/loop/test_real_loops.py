@@ -224,6 +224,21 @@ def test_a_stride_puts_times_values_and_the_eta_on_one_axis(clock, make_run, poi
     assert (found["time/eta"][40 * 2048], found["time/eta"][100 * 2048]) == (pytest.approx(60), 0)
 
 
+def test_values_within_a_stride_reach_a_sink_in_the_order_of_their_steps(make_run):
+    with make_run(sinks=[sink := CaptureSink()]) as run:
+        for _ in run.steps(range(3), stride=10):
+            for step in run.step - 4, run.step:
+                run.log({"return": 1.0}, step=step)
+    assert [row.step for row in sink.rows if "train/return" in row.values] == [
+        6,
+        10,
+        16,
+        20,
+        26,
+        30,
+    ]
+
+
 def test_a_stride_goes_with_accumulation_passes_and_a_resume(run, points):
     run.load_state_dict({"step": 5})
     for _ in run.steps(range(3), accumulate=2, stride=10):
