@@ -71,10 +71,8 @@ class Overview:
         """A step's mean amount over its typical time, as in the closing summary."""
         if name not in self.history or STEP_TIME not in self.history:
             return self.typical(name)
-        steps, rates = self.curve(name)
-        seconds = np.interp(steps, *self.curve(STEP_TIME))
-        amounts = (rates * seconds)[np.isfinite(rates * seconds)]
-        step_s = _typical(seconds)
+        _, seconds, amounts = amounts_of(self.history, name)
+        amounts, step_s = amounts[np.isfinite(amounts)], _typical(seconds)
         return float(amounts.mean()) / step_s if step_s and len(amounts) else None
 
     @cached_property
@@ -166,6 +164,14 @@ def key_results(names: list[str]) -> list[str]:
     judged = [name for name in singles if best.direction(name)]
     judged.sort(key=lambda name: not name.startswith(("val", "eval", "test")))
     return judged or [*singles, *(name for family in found for name in family.members)]
+
+
+def amounts_of(history: History, rate: str) -> tuple[Ints, Floats, Floats]:
+    """The timed steps that have this rate, with the time and the amount of each."""
+    rate_steps, _, rates = loading.arrays(history, rate)
+    time_steps, _, seconds = loading.arrays(history, STEP_TIME)
+    steps, i, j = np.intersect1d(rate_steps, time_steps, True, return_indices=True)
+    return steps, seconds[j], rates[i] * seconds[j]
 
 
 def typical(history: History, name: str) -> float | None:

@@ -229,14 +229,8 @@ def test_values_within_a_stride_reach_a_sink_in_the_order_of_their_steps(make_ru
         for _ in run.steps(range(3), stride=10):
             for step in run.step - 4, run.step:
                 run.log({"return": 1.0}, step=step)
-    assert [row.step for row in sink.rows if "train/return" in row.values] == [
-        6,
-        10,
-        16,
-        20,
-        26,
-        30,
-    ]
+    steps = [row.step for row in sink.rows if "train/return" in row.values]
+    assert steps == [6, 10, 16, 20, 26, 30]
 
 
 def test_a_stride_goes_with_accumulation_passes_and_a_resume(run, points):

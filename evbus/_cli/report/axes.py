@@ -48,10 +48,8 @@ def _totals(history: History) -> Iterator[tuple[str, Curve]]:
     if names:
         yield "time", _wall_time(history, names)
     if _SAMPLE_RATE in history and STEP_TIME in history:
-        rate_steps, _, rates = loading.arrays(history, _SAMPLE_RATE)
-        time_steps, _, seconds = loading.arrays(history, STEP_TIME)
-        steps, i, j = np.intersect1d(rate_steps, time_steps, True, return_indices=True)
-        yield "samples", _summed(steps, np.round(rates[i] * seconds[j]))
+        steps, _, samples = overview.amounts_of(history, _SAMPLE_RATE)
+        yield "samples", _summed(steps, np.round(samples))
     logged = 0
     for name in names:
         if overview.is_ours(name):
