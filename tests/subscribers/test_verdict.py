@@ -291,6 +291,50 @@ def test_three_ranks_under_ddp(jobs):  # noqa: F811
     assert "Run finished at step 7 " in job.log("uneven")
 
 
+RANK_0_ALONE = """
+init()
+
+def save(run):
+    with run.paused("checkpoint"):
+        time.sleep(0.5)
+
+def validate(run):
+    for _ in run.steps(range(2), split="val"):
+        time.sleep(0.25)
+
+def fit(name, work, *, has_barrier=False):
+    with start(name) as run:
+        for epoch in range(3):
+            for _ in run.steps(range(10)):
+                dist.all_reduce(torch.ones(1))
+            if rank == 0:
+                work(run)
+            if has_barrier:
+                with run.paused("barrier"):
+                    dist.barrier()
+
+fit("save", save)
+fit("validate", validate)
+fit("fixed", save, has_barrier=True)
+with start("independent") as run:
+    for step in run.steps(range(12)):
+        time.sleep(0.3 * rank)
+        if step == 6:
+            save(run)
+"""
+
+
+def test_a_wait_for_rank_0s_pause_or_pass_gets_one_alert_whose_advice_works(jobs):  # noqa: F811
+    job = jobs.start(RANK_0_ALONE, ranks=2).succeeds()
+    for name, work in ("save", "pause 'checkpoint'"), ("validate", "pass 'val'"):
+        (alert,) = job.read(name).alerts
+        assert (alert.kind, alert.step) == ("straggler", 11)
+        assert f"for rank 0's {work}, which counts as time of step 11; " in alert.text
+        assert job.read(name)["time/train/step"].values[10] > 0.25
+    assert job.read("fixed").alerts == job.read("independent").alerts == []
+    assert job.read("fixed")["time/train/step"].values[10] < 0.25
+
+
 @pytest.mark.parametrize(("later_s", "kind"), [(0.003, "compute_bound"), (1.5, "pause_bound")])
 def test_a_first_pass_that_compiles_is_no_cause(clock, make_run, tmp_path, later_s, kind):
     with make_run() as run:

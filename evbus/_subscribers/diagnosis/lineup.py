@@ -23,9 +23,9 @@ class Block(NamedTuple):
     """Steps that all of `ranks` have timed."""
 
     ranks: NDArray[np.int64]
+    steps: NDArray[np.int64]
     seconds: dict[str, Floats]  # by phase: a row per rank, a column per step
     on_device: bool
-    last_step: int
 
 
 class LineUp:
@@ -95,7 +95,7 @@ class LineUp:
         self._fill(table, [waiting[step] for step in steps], ranks, on_device)
         seconds = {names[at]: each for at, each in enumerate(table) if at < 2 or each.any()}
         seconds[MODEL] = np.maximum(seconds[STEP] - seconds[DATA], 0.0)
-        return [Block(np.array(ranks), seconds, on_device, steps[-1] & MAX_STEP)]
+        return [Block(np.array(ranks), np.array(steps) & MAX_STEP, seconds, on_device)]
 
     def _fill(self, table: Floats, steps: list[ByRank], ranks: list[int], on_device: bool) -> None:
         """The table's axes are phase, rank and step."""

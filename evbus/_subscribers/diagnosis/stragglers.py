@@ -12,13 +12,14 @@ from typing import Final, NamedTuple
 
 import numpy as np
 
-from evbus._bus.internal import Handlers, Tick
+from evbus._bus.internal import Break, Handlers, Tick
 from evbus._core import text
 from evbus._core.clock import Clock
 from evbus._core.events import Alert
 from evbus._subscribers.alerts.limit import Raise
 from evbus._subscribers.diagnosis.lineup import Block, Floats, LineUp
 from evbus._subscribers.diagnosis.phases import DATA, MODEL, STEP
+from evbus._subscribers.diagnosis.waits import Waits
 from evbus._subscribers.events import Ended, RankRows
 
 _COMPARE_S: Final = 2.0
@@ -72,10 +73,11 @@ class StragglerAlert:
         self._alert, self._clock = alert, clock
         self._line_up = LineUp()
         self._by_clock = Stragglers(), Stragglers()
+        self._waits = Waits()
         self._due = clock() + _COMPARE_S
 
     def handlers(self) -> Handlers:
-        return {RankRows: self._take, Tick: self._tick, Ended: self._end}
+        return {RankRows: self._take, Break: self._waits.add, Tick: self._tick, Ended: self._end}
 
     def culprit(self, on_device: bool) -> Lag | None:
         return self._by_clock[on_device].culprit()
@@ -95,9 +97,12 @@ class StragglerAlert:
 
     def _compare(self, *, is_last: bool) -> None:
         for block in self._line_up.blocks(is_last=is_last):
+            if alert := self._waits.take(block):
+                self._alert(alert)
             if block.on_device == self._line_up.has_device:  # else these are times of launches
+                step = int(block.steps[-1])
                 for lag in self._by_clock[block.on_device].take(block):
-                    self._alert(Alert(kind="straggler", step=block.last_step, text=lag.describe()))
+                    self._alert(Alert(kind="straggler", step=step, text=lag.describe()))
 
 
 class Stragglers:
@@ -245,7 +250,8 @@ def _trimmed_mean(seconds: Floats) -> Floats:
 
 
 def _part(block: Block, steps: slice) -> Block:
-    return block._replace(seconds={name: each[:, steps] for name, each in block.seconds.items()})
+    seconds = {name: each[:, steps] for name, each in block.seconds.items()}
+    return block._replace(steps=block.steps[steps], seconds=seconds)
 
 
 def _joined(*blocks: Block) -> Block:
@@ -254,4 +260,4 @@ def _joined(*blocks: Block) -> Block:
         name: np.hstack([b.seconds.get(name, np.zeros_like(b.seconds[STEP])) for b in blocks])
         for name in names
     }
-    return blocks[0]._replace(seconds=seconds)
+    return blocks[0]._replace(steps=np.hstack([b.steps for b in blocks]), seconds=seconds)
