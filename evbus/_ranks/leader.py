@@ -32,7 +32,7 @@ from evbus._values.points import Point, Series
 from evbus._values.rows import RowWriter, StepRow, count_points, last_step
 from evbus._values.scalars import NotScalar
 
-_ABOUT_OTHERS: Final = ("rank_lost", "rank_back", "straggler")
+_ABOUT_OTHERS: Final = ("rank_lost", "rank_back", "rank_apart", "straggler")
 _BLOCK_POINTS: Final = 4096
 _LETTERS_AT_ONCE: Final = 32  # so that their rows are still in the cache for each subscriber
 
@@ -219,6 +219,8 @@ class Leader(Member):
         released = self._merger.release(self._standing(), self._now(), force=force)
         for era, rows in itertools.groupby(released, _era_of):
             self._deliver(era, list(rows))
+        if news := self._merger.passes.news():
+            self._report("rank_apart", news)
 
     def _deliver(self, era: int, rows: list[StepRow]) -> None:
         while self._rewinds and self._rewinds[0][0] <= era:

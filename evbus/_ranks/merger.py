@@ -9,6 +9,7 @@ from collections.abc import Callable, Container
 from typing import Final, NamedTuple
 
 from evbus._ranks.across import combine_rows
+from evbus._ranks.passes import Passes
 from evbus._ranks.wire import NEVER
 from evbus._values.points import Column, Point, Series
 from evbus._values.rows import KINDS, ByRank, StepRow, row_of
@@ -78,6 +79,9 @@ class Moment:
                 names = [series for series in names if series in logged]
         return names
 
+    def ranks_with(self, series: Series) -> set[int]:
+        return {rank for rank in self.by_rank.ranks() if self.logged_by_all([series], [rank])}
+
     def merged(self, names: list[Series]) -> list[Point]:
         """In the order of the run's names, whichever rank's points came first."""
         found = combine_rows(self.by_rank.rows())
@@ -96,6 +100,7 @@ class Merger:
         self._kept_points = 0
         self._forgotten = -1  # a lagging rank's rows up to here have nothing left to join
         self._highest = -1  # of the training rows that went out
+        self.passes = Passes()
 
     @property
     def is_idle(self) -> bool:
@@ -137,6 +142,8 @@ class Merger:
                     names = [] if kind == "current" else _take_whole(moment, kind, standing.awaited)
                 if names:
                     rows.append(row_of(step, waiting.time, moment.merged(names), kind))
+                    if kind == "pass":
+                        self.passes.take(step, names, moment.ranks_with)
             if not moment.waiting:
                 self._keep(step)
         self._forget(standing)

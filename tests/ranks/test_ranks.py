@@ -157,6 +157,22 @@ def uneven(run):
         run.log({"loss": rank})
     return steps.result()
 
+def validate_after_uneven_epochs(run, *, agrees):
+    for epoch in (1, 2):
+        train(run, 3 + rank // 2)
+        if agrees:
+            run.step = 4 * epoch
+        for _ in run.steps(range(2), split="val"):
+            run.log({"acc": rank})
+
+@scene
+def passes_apart(run):
+    validate_after_uneven_epochs(run, agrees=False)
+
+@scene
+def passes_brought_together(run):
+    validate_after_uneven_epochs(run, agrees=True)
+
 @scene
 def empty_shards(run):
     results = []
@@ -312,6 +328,13 @@ def test_ranks_may_run_different_numbers_of_steps(scenes):
     assert agreed(scenes, "uneven") == pytest.approx({"loss": 50 / 27})
 
 
+def test_passes_at_different_steps_get_one_alert_whose_advice_works(scenes):
+    (alert,) = scenes.read("passes_apart").alerts
+    assert alert.kind == "rank_apart"
+    assert alert.text.startswith("rank 0 began the pass 'val' at step 3 and rank 2 at step 4, so ")
+    assert curves(scenes, "passes_brought_together")["val/acc"] == {4: 1.5, 8: 1.5}
+
+
 def test_an_empty_shard_changes_nothing(scenes):
     assert curves(scenes, "empty_shards")["val/acc"] == {3: 3, 6: 4}
     assert agreed(scenes, "empty_shards") == [{"acc": 3}, {"acc": 4}]
@@ -358,7 +381,9 @@ def test_runs_that_are_open_at_once_stay_apart(scenes):
 
 def test_only_rank_0_speaks(scenes):
     assert [process.err for process in scenes.ranks[1:]] == [""] * 3
-    assert all(line.startswith("evbus [nonfinite]") for line in scenes.err.splitlines())
+    planted = "evbus [nonfinite]", "evbus [rank_apart]"
+    assert all(line.startswith(planted) for line in scenes.err.splitlines())
+    assert scenes.err.count("[rank_apart]") == 1
     assert [process.out.count("Run finished") for process in scenes.ranks[1:]] == [1] * 3  # local
 
 
