@@ -52,7 +52,7 @@ class Leader(Member):
         super().__init__(emit, position, last_done)
         self.link: Collector = Collector(run)
         self._report, self._names, self._chosen = report, names, chosen
-        self._merger = Merger()
+        self._merger = Merger(chosen)
         self._writer = RowWriter(_BLOCK_POINTS)  # one for all, so that like rows share columns
         self._pace = Pace()
         self._limit, self._traces = Limit(self._now), Traces()  # for the other ranks' alerts
@@ -219,8 +219,8 @@ class Leader(Member):
         released = self._merger.release(self._standing(), self._now(), force=force)
         for era, rows in itertools.groupby(released, _era_of):
             self._deliver(era, list(rows))
-        if news := self._merger.passes.news():
-            self._report("rank_apart", news)
+        if alert := self._merger.passes.news():
+            self._emit(alert)
 
     def _deliver(self, era: int, rows: list[StepRow]) -> None:
         while self._rewinds and self._rewinds[0][0] <= era:

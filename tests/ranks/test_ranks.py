@@ -330,7 +330,7 @@ def test_ranks_may_run_different_numbers_of_steps(scenes):
 
 def test_passes_at_different_steps_get_one_alert_whose_advice_works(scenes):
     (alert,) = scenes.read("passes_apart").alerts
-    assert alert.kind == "rank_apart"
+    assert (alert.kind, alert.step) == ("rank_apart", 4)
     assert alert.text.startswith("rank 0 began the pass 'val' at step 3 and rank 2 at step 4, so ")
     assert curves(scenes, "passes_brought_together")["val/acc"] == {4: 1.5, 8: 1.5}
 

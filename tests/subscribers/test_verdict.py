@@ -302,20 +302,22 @@ def validate(run):
     for _ in run.steps(range(2), split="val"):
         time.sleep(0.25)
 
-def fit(name, work, *, has_barrier=False):
+def fit(name, work, *, has_barrier=False, hiccup_s=0):
     with start(name) as run:
         for epoch in range(3):
-            for _ in run.steps(range(10)):
+            for batch in run.steps(range(10)):
                 dist.all_reduce(torch.ones(1))
+                time.sleep(hiccup_s * (rank == batch == 1))
             if rank == 0:
                 work(run)
             if has_barrier:
-                with run.paused("barrier"):
+                with run.paused("wait"):
                     dist.barrier()
 
 fit("save", save)
 fit("validate", validate)
-fit("fixed", save, has_barrier=True)
+fit("unmarked", lambda run: time.sleep(0.5))
+fit("fixed", save, has_barrier=True, hiccup_s=0.5)
 with start("independent") as run:
     for step in run.steps(range(12)):
         time.sleep(0.3 * rank)
@@ -324,12 +326,12 @@ with start("independent") as run:
 """
 
 
-def test_a_wait_for_rank_0s_pause_or_pass_gets_one_alert_whose_advice_works(jobs):  # noqa: F811
+def test_a_wait_for_rank_0s_own_work_gets_one_alert_whose_advice_works(jobs):  # noqa: F811
     job = jobs.start(RANK_0_ALONE, ranks=2).succeeds()
-    for name, work in ("save", "pause 'checkpoint'"), ("validate", "pass 'val'"):
+    for name in "save", "validate", "unmarked":
         (alert,) = job.read(name).alerts
         assert (alert.kind, alert.step) == ("straggler", 11)
-        assert f"for rank 0's {work}, which counts as time of step 11; " in alert.text
+        assert "for what rank 0 did outside its steps" in alert.text
         assert job.read(name)["time/train/step"].values[10] > 0.25
     assert job.read("fixed").alerts == job.read("independent").alerts == []
     assert job.read("fixed")["time/train/step"].values[10] < 0.25

@@ -24,8 +24,25 @@ class Block(NamedTuple):
 
     ranks: NDArray[np.int64]
     steps: NDArray[np.int64]
-    seconds: dict[str, Floats]  # by phase: a row per rank, a column per step
+    ends: Floats  # in Unix seconds: a row per rank, a column per step
+    seconds: dict[str, Floats]  # by phase, in the same shape
     on_device: bool
+
+    def part(self, steps: slice) -> Block:
+        seconds = {name: each[:, steps] for name, each in self.seconds.items()}
+        return Block(self.ranks, self.steps[steps], self.ends[:, steps], seconds, self.on_device)
+
+    def after(self, earlier: Block | None) -> Block:
+        """With the steps of `earlier` in front, if that has the same ranks."""
+        if earlier is None or not np.array_equal(earlier.ranks, self.ranks):
+            return self
+        both = earlier, self
+        seconds = {
+            name: np.hstack([each.seconds.get(name, np.zeros_like(each.ends)) for each in both])
+            for name in {**earlier.seconds, **self.seconds}
+        }
+        steps, ends = np.hstack([earlier.steps, self.steps]), np.hstack([earlier.ends, self.ends])
+        return Block(self.ranks, steps, ends, seconds, self.on_device)
 
 
 class LineUp:
@@ -91,18 +108,20 @@ class LineUp:
         steps, names = steps[skipped:], self._phases.names
         if not steps:
             return []
-        table = np.zeros((len(names), len(ranks), len(steps)))
+        table = np.zeros((len(names) + 1, len(ranks), len(steps)))
         self._fill(table, [waiting[step] for step in steps], ranks, on_device)
-        seconds = {names[at]: each for at, each in enumerate(table) if at < 2 or each.any()}
+        *phases, ends = table
+        seconds = {names[at]: each for at, each in enumerate(phases) if at < 2 or each.any()}
         seconds[MODEL] = np.maximum(seconds[STEP] - seconds[DATA], 0.0)
-        return [Block(np.array(ranks), np.array(steps) & MAX_STEP, seconds, on_device)]
+        return [Block(np.array(ranks), np.array(steps) & MAX_STEP, ends, seconds, on_device)]
 
     def _fill(self, table: Floats, steps: list[ByRank], ranks: list[int], on_device: bool) -> None:
-        """The table's axes are phase, rank and step."""
+        """The table's axes are phase, rank and step. After the last phase come the rows' times."""
         for line in range(len(ranks)):
             for column in range(len(steps)):
                 row = steps[column].get(ranks[line])
                 assert row is not None
+                table[len(table) - 1, line, column] = row.time
                 places = self._phases.places(row)
                 for place in places.on_device if on_device else places.on_host:
                     table[place.number, line, column] = row.block.values[row.start + place.index]

@@ -12,7 +12,7 @@ from typing import Final, NamedTuple
 
 import numpy as np
 
-from evbus._bus.internal import Break, Handlers, Tick
+from evbus._bus.internal import Handlers, Tick
 from evbus._core import text
 from evbus._core.clock import Clock
 from evbus._core.events import Alert
@@ -77,7 +77,7 @@ class StragglerAlert:
         self._due = clock() + _COMPARE_S
 
     def handlers(self) -> Handlers:
-        return {RankRows: self._take, Break: self._waits.add, Tick: self._tick, Ended: self._end}
+        return {RankRows: self._take, Tick: self._tick, Ended: self._end}
 
     def culprit(self, on_device: bool) -> Lag | None:
         return self._by_clock[on_device].culprit()
@@ -122,8 +122,7 @@ class Stragglers:
         """Gives those that deserve an alert."""
         if len(block.ranks) < 2:
             return []
-        if self._open and np.array_equal(self._open.ranks, block.ranks):
-            block = _joined(self._open, block)
+        block = block.after(self._open)
         elapsed = block.seconds[STEP].max(axis=0).cumsum()
         start, news = 0, []
         while True:
@@ -131,10 +130,10 @@ class Stragglers:
             end = max(start + _WINDOW_STEPS, int(np.searchsorted(elapsed, before + _WINDOW_S)) + 1)
             if end > len(elapsed):
                 break
-            lags = _lags(_part(block, slice(start, end)))
+            lags = _lags(block.part(slice(start, end)))
             news += self._follow(lags, float(elapsed[end - 1]) - before)
             start = end
-        self._open = _part(block, slice(start, None))
+        self._open = block.part(slice(start, None))
         return news
 
     def culprit(self) -> Lag | None:
@@ -247,17 +246,3 @@ def _median(seconds: Floats) -> Floats:
 def _trimmed_mean(seconds: Floats) -> Floats:
     kept = seconds.shape[1] - seconds.shape[1] // 16
     return np.asarray(np.sort(seconds, axis=1)[:, :kept].mean(axis=1))
-
-
-def _part(block: Block, steps: slice) -> Block:
-    seconds = {name: each[:, steps] for name, each in block.seconds.items()}
-    return block._replace(steps=block.steps[steps], seconds=seconds)
-
-
-def _joined(*blocks: Block) -> Block:
-    names = dict.fromkeys(name for block in blocks for name in block.seconds)
-    seconds = {
-        name: np.hstack([b.seconds.get(name, np.zeros_like(b.seconds[STEP])) for b in blocks])
-        for name in names
-    }
-    return blocks[0]._replace(steps=np.hstack([b.steps for b in blocks]), seconds=seconds)
