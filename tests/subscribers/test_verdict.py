@@ -97,6 +97,19 @@ def test_slow_checkpoints(train, clock):
     assert "75% of the run's time, 12 s of it for save\\x1b\\udcff" in diagnosis["verdict"]["text"]
 
 
+@pytest.mark.parametrize(
+    ("every", "advice"),
+    [(10, "Run test less often, or on fewer batches."), (40, "Run test on fewer batches.")],
+)
+def test_only_what_recurs_can_be_run_less_often(train, clock, every, advice):
+    def evaluate(run):
+        if run.step % every == 0:
+            for _ in run.steps([0], split="test"):
+                clock.sleep(5)
+
+    assert train(after_step=evaluate)["verdict"]["text"].endswith(advice)
+
+
 @pytest.mark.parametrize(("val_s", "kind"), [(0.1, "compute_bound"), (2, "pause_bound")])
 def test_validation(train, clock, val_s, kind):
     def validate(run):

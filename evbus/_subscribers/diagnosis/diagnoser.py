@@ -120,6 +120,7 @@ class Diagnoser:
             on_device=on_device,
             host=next(iter(host.values()), {}),
             breaks_s=self._breaks_s,
+            repeats=self._repeats,
             warm_up_s=self._warm_up_s(),
             gaps_s=self._gaps_s,
             straggler=self._stragglers.culprit(on_device),

@@ -34,6 +34,7 @@ class Evidence:
     on_device: bool
     host: PerStep  # of this rank
     breaks_s: Mapping[tuple[str, bool], float]  # by name, is_pause
+    repeats: Mapping[tuple[str, bool], int]  # of each, after its first
     warm_up_s: float  # of those, what will not recur
     gaps_s: float  # between training loops, outside any pass or pause
     straggler: Lag | None
@@ -149,12 +150,13 @@ def _compute_bound(evidence: Evidence, spent: Spent, usual: PerStep, of_step: st
 
 def _pause_bound(evidence: Evidence, spent: Spent) -> Verdict:
     (name, is_pause), seconds = max(evidence.breaks_s.items(), key=lambda item: item[1])
+    advice = "less often, or " if evidence.repeats[name, is_pause] else ""
+    advice += "in the background" if is_pause else "on fewer batches"
     name, breaks_s = text.one_line(name), sum(evidence.breaks_s.values())
-    advice = "or in the background" if is_pause else "or on fewer batches"
     return Verdict(
         "pause_bound",
         f"Training stands still {spent.share(breaks_s)}, "
-        f"{text.duration(seconds)} of it for {name}. Run {name} less often, {advice}.",
+        f"{text.duration(seconds)} of it for {name}. Run {name} {advice}.",
     )
 
 
