@@ -219,7 +219,7 @@ class Leader(Member):
         released = self._merger.release(self._standing(), self._now(), force=force)
         for era, rows in itertools.groupby(released, _era_of):
             self._deliver(era, list(rows))
-        if alert := self._merger.passes.news():
+        if alert := self._merger.apart.news():
             self._emit(alert)
 
     def _deliver(self, era: int, rows: list[StepRow]) -> None:

@@ -24,7 +24,7 @@ cdef class Moment:
 cdef class Merger:
     cdef dict[object, Moment] _waiting
     cdef object _kept
-    cdef readonly object passes
+    cdef readonly object apart
     cdef long long _kept_points, _forgotten, _highest
     @cython.locals(moment=Moment)
     cpdef add(self, int rank, list[StepRow] rows, double now)

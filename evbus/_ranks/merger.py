@@ -9,7 +9,7 @@ from collections.abc import Callable, Container
 from typing import Final, NamedTuple
 
 from evbus._ranks.across import combine_rows
-from evbus._ranks.passes import Passes
+from evbus._ranks.apart import Apart
 from evbus._ranks.wire import NEVER
 from evbus._values.points import Column, Point, Series
 from evbus._values.rows import KINDS, ByRank, StepRow, row_of
@@ -100,7 +100,7 @@ class Merger:
         self._kept_points = 0
         self._forgotten = -1  # a lagging rank's rows up to here have nothing left to join
         self._highest = -1  # of the training rows that went out
-        self.passes = Passes(chosen)
+        self.apart = Apart(chosen)
 
     @property
     def is_idle(self) -> bool:
@@ -142,8 +142,10 @@ class Merger:
                     names = [] if kind == "current" else _take_whole(moment, kind, standing.awaited)
                 if names:
                     rows.append(row_of(step, waiting.time, moment.merged(names), kind))
-                    if kind == "pass":
-                        self.passes.take(step, names, moment.ranks_with)
+                    if kind == "current" and moment.by_rank.count == len(standing.done):
+                        self.apart.take_whole_step()
+                    elif kind != "late" and standing.has_company:
+                        self.apart.take(step, names, moment.ranks_with)
             if not moment.waiting:
                 self._keep(step)
         self._forget(standing)

@@ -174,6 +174,19 @@ def passes_brought_together(run):
     validate_after_uneven_epochs(run, agrees=True)
 
 @scene
+def resumed_on_rank_0_only(run):
+    if rank == 0:
+        run.load_state_dict({"step": 500})
+    train(run, 5)
+
+@scene
+def rolled_back_on_rank_2_only(run):
+    train(run, 5)
+    if rank == 2:
+        run.step = 3
+    train(run, 5)
+
+@scene
 def empty_shards(run):
     results = []
     for epoch in range(2):
@@ -335,6 +348,15 @@ def test_passes_at_different_steps_get_one_alert_whose_advice_works(scenes):
     assert curves(scenes, "passes_brought_together")["val/acc"] == {4: 1.5, 8: 1.5}
 
 
+@pytest.mark.parametrize(
+    ("scene", "other"), [("resumed_on_rank_0_only", 1), ("rolled_back_on_rank_2_only", 2)]
+)
+def test_a_step_that_is_set_on_some_ranks_only_gets_one_alert(scenes, scene, other):
+    (alert,) = scenes.read(scene).alerts
+    assert alert.kind == "rank_apart"
+    assert alert.text.startswith(f"ranks 0 and {other} do not count the same steps, so ")
+
+
 def test_an_empty_shard_changes_nothing(scenes):
     assert curves(scenes, "empty_shards")["val/acc"] == {3: 3, 6: 4}
     assert agreed(scenes, "empty_shards") == [{"acc": 3}, {"acc": 4}]
@@ -383,7 +405,7 @@ def test_only_rank_0_speaks(scenes):
     assert [process.err for process in scenes.ranks[1:]] == [""] * 3
     planted = "evbus [nonfinite]", "evbus [rank_apart]"
     assert all(line.startswith(planted) for line in scenes.err.splitlines())
-    assert scenes.err.count("[rank_apart]") == 1
+    assert scenes.err.count("[rank_apart]") == 3
     assert [process.out.count("Run finished") for process in scenes.ranks[1:]] == [1] * 3  # local
 
 
