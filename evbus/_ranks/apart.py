@@ -1,21 +1,28 @@
 """Finding that the ranks' points do not merge, because their steps have come apart.
 
-A step or a pass that only some ranks have is fine. But when two in a row have no rank in common,
-they are parts of one that the ranks have given different numbers.
+A step or a pass that only some ranks have is fine. But two in a row with no rank in common may be
+parts of one, which the ranks have given different numbers. A rank that is only late clears that
+doubt with its points. It is confirmed when both sides come again, or when all ranks have finished.
 """
 
 from __future__ import annotations
 
 import re
 from collections.abc import Callable, Container
-from typing import Final
+from typing import Final, NamedTuple
 
 from evbus._core.checks import MAX_STEP
 from evbus._core.events import Alert
 from evbus._values.points import Series
 
 _STEP_TIME: Final = re.compile("time/(.+)/step")  # which each rank's step or pass has
-_COVERS: Final = "so each point covers only some ranks' batches"
+_TURNS: Final = 4  # two for each side
+
+
+class _Part(NamedTuple):
+    era: int
+    step: int
+    ranks: set[int]
 
 
 class Apart:
@@ -24,42 +31,59 @@ class Apart:
     def __init__(self, chosen: Container[int] | None) -> None:
         """Only the values of `chosen` ranks are merged, so the others' steps do not matter."""
         self._chosen = chosen
-        self._last: dict[str, tuple[int, set[int]]] = {}  # by split, its moment and its ranks
-        self._alert: Alert | None = None
-        self._has_found = False
+        self._last: dict[str, _Part] = {}  # by split
+        self._doubts: dict[str, list[_Part]] = {}  # each has no rank of the one before it
+        self._confirmed: str | None = None  # a split
+        self._has_said = False
 
     def take(
         self, moment: int, names: list[Series], ranks_with: Callable[[Series], set[int]]
     ) -> None:
         """These names have been merged."""
-        for series in [] if self._has_found else names:
+        if self._confirmed or self._has_said:
+            return
+        for series in names:
             if match := _STEP_TIME.fullmatch(series.name):
                 ranks = {r for r in ranks_with(series) if self._chosen is None or r in self._chosen}
                 if ranks:
-                    self._compare(match[1], moment, ranks)
+                    self._compare(match[1], _Part(moment & ~MAX_STEP, moment & MAX_STEP, ranks))
 
-    def take_whole_step(self) -> None:
-        self._last.pop("train", None)
+    def take_step_of_all_ranks(self) -> None:
+        if self._last.pop("train", None) and not self._confirmed:
+            self._doubts.pop("train", None)
 
-    def news(self) -> Alert | None:
-        alert, self._alert = self._alert, None
-        return alert
+    def news(self, *, have_all_finished: bool = False) -> Alert | None:
+        split = self._confirmed or (next(iter(self._doubts), None) if have_all_finished else None)
+        if split is None or self._has_said:
+            return None
+        self._has_said = True
+        return _alert(split, *self._doubts[split][:2])
 
-    def _compare(self, split: str, moment: int, ranks: set[int]) -> None:
-        last, last_ranks = self._last.get(split, (moment, ranks))
-        self._last[split] = moment, ranks
-        if not ranks.isdisjoint(last_ranks):
-            return
-        one, other, step = min(last_ranks), min(ranks), moment & MAX_STEP
-        if split == "train" or (last ^ moment) > MAX_STEP:  # the latter after a rollback
-            said = (
-                f"ranks {min(one, other)} and {max(one, other)} do not count the same steps, "
-                f"{_COVERS}; load the run's state, or set run.step, on every rank alike"
-            )
-        else:
-            said = (
-                f"rank {one} began the pass {split!r} at step {last & MAX_STEP} and rank {other} "
-                f"at step {step}, {_COVERS}; before the pass, set run.step on every rank to the "
-                "largest of theirs"
-            )
-        self._alert, self._has_found = Alert(kind="rank_apart", step=step, text=said), True
+    def _compare(self, split: str, part: _Part) -> None:
+        last, doubt = self._last.get(split, part), self._doubts.get(split)
+        self._last[split] = part
+        if part.ranks.isdisjoint(last.ranks):
+            self._doubts[split] = [*(doubt or [last]), part]
+            if len(self._doubts[split]) >= _TURNS:
+                self._confirmed = split
+        elif doubt and (split != "train" or all(part.ranks & each.ranks for each in doubt)):
+            del self._doubts[split]  # training steps come by the batch, so one rank's prove nothing
+
+
+def _alert(split: str, first: _Part, second: _Part) -> Alert:
+    one, other = min(first.ranks), min(second.ranks)
+    if first.era != second.era:
+        went, stayed = (one, other) if first.era > second.era else (other, one)
+        cause = f"rank {went} went back to an earlier step and rank {stayed} did not"
+        fix = "set the step back on every rank, or on none"
+    elif split == "train":
+        cause = f"ranks {min(one, other)} and {max(one, other)} do not count the same steps"
+        fix = "load the run's state, or set run.step, on every rank alike"
+    else:
+        cause = (
+            f"rank {one} began the pass {split!r} at step {first.step} "
+            f"and rank {other} at step {second.step}"
+        )
+        fix = "before the pass, set run.step on every rank to the largest of theirs"
+    said = f"{cause}, so each point covers only some ranks' batches; {fix}"
+    return Alert(kind="rank_apart", step=second.step, text=said)

@@ -127,6 +127,9 @@ class Leader(Member):
         for kind, news in self._roster.news(is_last=True):
             self._report(kind, news)
         statuses = {status, *self._roster.statuses.values()}
+        is_whole = statuses == {"finished"} and len(self._roster.statuses) == len(self.link.peers)
+        if alert := self._merger.apart.news(have_all_finished=is_whole):
+            self._emit(alert)
         return next((worst for worst in ("failed", "interrupted") if worst in statuses), status)
 
     def exchange(self, sample: Mapping[str, float]) -> Sequence[Mapping[str, float]]:

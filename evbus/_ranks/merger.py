@@ -143,7 +143,7 @@ class Merger:
                 if names:
                     rows.append(row_of(step, waiting.time, moment.merged(names), kind))
                     if kind == "current" and moment.by_rank.count == len(standing.done):
-                        self.apart.take_whole_step()
+                        self.apart.take_step_of_all_ranks()
                     elif kind != "late" and standing.has_company:
                         self.apart.take(step, names, moment.ranks_with)
             if not moment.waiting:

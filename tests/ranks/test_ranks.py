@@ -174,6 +174,16 @@ def passes_brought_together(run):
     validate_after_uneven_epochs(run, agrees=True)
 
 @scene
+def late_after_a_pass_of_its_own(run):
+    if rank == 0:
+        for _ in run.steps(range(2), split="val"):
+            run.log({"acc": 9})
+    train(run, 3)
+    time.sleep(4.5 * (rank == 0))  # longer than a row waits
+    for _ in run.steps(range(2), split="val"):
+        run.log({"acc": rank})
+
+@scene
 def resumed_on_rank_0_only(run):
     if rank == 0:
         run.load_state_dict({"step": 500})
@@ -349,12 +359,20 @@ def test_passes_at_different_steps_get_one_alert_whose_advice_works(scenes):
 
 
 @pytest.mark.parametrize(
-    ("scene", "other"), [("resumed_on_rank_0_only", 1), ("rolled_back_on_rank_2_only", 2)]
+    ("scene", "cause"),
+    [
+        ("resumed_on_rank_0_only", "ranks 0 and 1 do not count the same steps"),
+        ("rolled_back_on_rank_2_only", "rank 2 went back to an earlier step and rank 0 did not"),
+    ],
 )
-def test_a_step_that_is_set_on_some_ranks_only_gets_one_alert(scenes, scene, other):
+def test_a_step_that_is_set_on_some_ranks_only_gets_one_alert(scenes, scene, cause):
     (alert,) = scenes.read(scene).alerts
     assert alert.kind == "rank_apart"
-    assert alert.text.startswith(f"ranks 0 and {other} do not count the same steps, so ")
+    assert alert.text.startswith(cause)
+
+
+def test_a_rank_that_is_only_late_is_not_apart(scenes):
+    assert curves(scenes, "late_after_a_pass_of_its_own")["val/acc"] == {0: 9, 3: 1.5}
 
 
 def test_an_empty_shard_changes_nothing(scenes):

@@ -1,7 +1,8 @@
-"""Finding that ranks wait, inside their steps, for what another does outside its own.
+"""Finding that other ranks wait, inside their steps, for what rank 0 does outside its own.
 
-That rank leaves the time out and they cannot, so it is in the merged step time. The sign is that
-one rank's steps are longer than another's by as much as its time between them is shorter.
+Rank 0 leaves that time out and they cannot, so it is in the merged step time. The sign is that a
+rank's steps are longer than rank 0's by as much as its time between them is shorter. The other way
+round, that sign more often means that the rank has waited in a pause for a long step of rank 0's.
 """
 
 from __future__ import annotations
@@ -30,41 +31,36 @@ class Waits:
         self._has_said = False
 
     def take(self, block: Block) -> Alert | None:
-        if block.on_device or self._has_said:
+        if block.on_device or block.ranks[0] != 0 or self._has_said:
             return None
         self._steps_s += block.seconds[STEP].max(axis=0).sum()
         both = block.after(self._before)
         self._before = both.part(slice(-_STEPS, None))
-        longest, shortest = both.seconds[STEP].max(axis=0), both.seconds[STEP].min(axis=0)
-        waits = longest - shortest
-        for at in np.flatnonzero(waits >= np.maximum(shortest, _LEAST_S)):
-            is_new = at >= len(both.steps) - len(block.steps)
-            rank = _awaited(both.part(slice(max(at - _STEPS, 0), at + 1))) if is_new else None
-            if rank is not None:
+        first_new = max(len(both.steps) - len(block.steps), 1)
+        own = both.seconds[STEP][0]
+        waits = both.seconds[STEP].max(axis=0) - own
+        for at in np.flatnonzero(waits >= np.maximum(own, _LEAST_S)):
+            if at >= first_new and _is_explained(both.part(slice(max(at - _STEPS, 0), at + 1))):
                 self._waits_s += waits[at]
                 if self._waits_s >= _LEAST_SHARE * self._steps_s:
                     self._has_said = True
-                    return _alert(rank, float(waits[at]), int(both.steps[at]))
+                    return _alert(float(waits[at]), int(both.steps[at]))
         return None
 
 
-def _awaited(block: Block) -> int | None:
-    """The rank whose work outside its steps explains why the last step is longer on another."""
+def _is_explained(block: Block) -> bool:
+    """Whether rank 0's time outside its steps is why the last step is longer on another rank."""
     steps = block.seconds[STEP][:, 1:]
-    if not steps.size:
-        return None
-    slow, fast = steps[:, -1].argmax(), steps[:, -1].argmin()
-    outside = np.diff(block.ends) - steps
-    waited_s, away_s = (steps[slow] - steps[fast]).sum(), (outside[fast] - outside[slow]).sum()
-    is_explained = away_s >= _LEAST_S and abs(away_s - waited_s) <= _TOLERANCE * waited_s
-    return int(block.ranks[fast]) if is_explained else None
+    waiter, outside = steps[:, -1].argmax(), np.diff(block.ends) - steps
+    waited_s, away_s = (steps[waiter] - steps[0]).sum(), (outside[0] - outside[waiter]).sum()
+    return bool(away_s >= _LEAST_S and abs(away_s - waited_s) <= _TOLERANCE * waited_s)
 
 
-def _alert(rank: int, wait_s: float, step: int) -> Alert:
+def _alert(wait_s: float, step: int) -> Alert:
     return Alert(
         kind="straggler",
         step=step,
-        text=f"the time of step {step} includes a wait of {text.duration(wait_s)} for what rank "
-        f"{rank} did outside its steps, such as a checkpoint or a validation; after such work, "
+        text=f"the time of step {step} includes a wait of {text.duration(wait_s)} for what rank 0 "
+        "did outside its steps, such as a checkpoint or a validation; after such work, "
         'call barrier() inside run.paused("wait") on every rank',
     )
