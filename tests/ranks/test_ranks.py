@@ -531,6 +531,7 @@ def live(rank, *_):
         dispatcher._TICK_S = 3600
     by_address(f"file://{os.getcwd()}/store", rank)()
     run.log({"loss": rank}, 1)
+    dist.barrier()  # or Gloo fails on a rank that is still connecting
     dist.destroy_process_group()
     run.close()
 
