@@ -8,7 +8,7 @@ doubt with its points. It is confirmed when both sides come again, or when all r
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from typing import Final, NamedTuple
 
 from evbus._core.checks import MAX_STEP
@@ -28,9 +28,9 @@ class _Part(NamedTuple):
 class Apart:
     """It gives one alert in a run."""
 
-    def __init__(self, chosen: Container[int] | None) -> None:
-        """Only the values of `chosen` ranks are merged, so the others' steps do not matter."""
-        self._chosen = chosen
+    def __init__(self, counts: Callable[[int], bool]) -> None:
+        """`counts` says whether a rank's values are merged. The others' steps do not matter."""
+        self._counts = counts
         self._last: dict[str, _Part] = {}  # by split
         self._doubts: dict[str, list[_Part]] = {}  # each has no rank of the one before it
         self._confirmed: str | None = None  # a split
@@ -44,7 +44,7 @@ class Apart:
             return
         for series in names:
             if match := _STEP_TIME.fullmatch(series.name):
-                ranks = {r for r in ranks_with(series) if self._chosen is None or r in self._chosen}
+                ranks = set(filter(self._counts, ranks_with(series)))
                 if ranks:
                     self._compare(match[1], _Part(moment & ~MAX_STEP, moment & MAX_STEP, ranks))
 

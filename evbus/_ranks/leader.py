@@ -52,7 +52,7 @@ class Leader(Member):
         super().__init__(emit, position, last_done)
         self.link: Collector = Collector(run)
         self._report, self._names, self._chosen = report, names, chosen
-        self._merger = Merger(chosen)
+        self._merger = Merger(self._counts)
         self._writer = RowWriter(_BLOCK_POINTS)  # one for all, so that like rows share columns
         self._pace = Pace()
         self._limit, self._traces = Limit(self._now), Traces()  # for the other ranks' alerts

@@ -94,13 +94,13 @@ class Merger:
     The steps of the rows that it takes and gives are moments.
     """
 
-    def __init__(self, chosen: Container[int] | None = None) -> None:
+    def __init__(self, counts: Callable[[int], bool] = lambda rank: True) -> None:
         self._waiting: dict[int, Moment] = {}
         self._kept: OrderedDict[int, tuple[Moment, int]] = OrderedDict()  # with its points
         self._kept_points = 0
         self._forgotten = -1  # a lagging rank's rows up to here have nothing left to join
         self._highest = -1  # of the training rows that went out
-        self.apart = Apart(chosen)
+        self.apart = Apart(counts)
 
     @property
     def is_idle(self) -> bool:

@@ -16,4 +16,4 @@ cdef class LineUp:
     @cython.locals(by_rank=ByRank, gaps=Py_ssize_t)
     cdef _add(self, dict waiting, Py_ssize_t rank, StepRow row)
     @cython.locals(column=Py_ssize_t, line=Py_ssize_t, row=StepRow, place=Place)
-    cdef _fill(self, double[:, :, ::1] table, list[ByRank] steps, list ranks, bint on_device)
+    cdef _fill(self, double[:, :, ::1] table, double[:, ::1] ends, list[ByRank] steps, list ranks, bint on_device)

@@ -108,20 +108,22 @@ class LineUp:
         steps, names = steps[skipped:], self._phases.names
         if not steps:
             return []
-        table = np.zeros((len(names) + 1, len(ranks), len(steps)))
-        self._fill(table, [waiting[step] for step in steps], ranks, on_device)
-        *phases, ends = table
-        seconds = {names[at]: each for at, each in enumerate(phases) if at < 2 or each.any()}
+        table = np.zeros((len(names), len(ranks), len(steps)))
+        ends = np.zeros((len(ranks), len(steps)))
+        self._fill(table, ends, [waiting[step] for step in steps], ranks, on_device)
+        seconds = {names[at]: each for at, each in enumerate(table) if at < 2 or each.any()}
         seconds[MODEL] = np.maximum(seconds[STEP] - seconds[DATA], 0.0)
         return [Block(np.array(ranks), np.array(steps) & MAX_STEP, ends, seconds, on_device)]
 
-    def _fill(self, table: Floats, steps: list[ByRank], ranks: list[int], on_device: bool) -> None:
-        """The table's axes are phase, rank and step. After the last phase come the rows' times."""
+    def _fill(
+        self, table: Floats, ends: Floats, steps: list[ByRank], ranks: list[int], on_device: bool
+    ) -> None:
+        """The table's axes are phase, rank and step."""
         for line in range(len(ranks)):
             for column in range(len(steps)):
                 row = steps[column].get(ranks[line])
                 assert row is not None
-                table[len(table) - 1, line, column] = row.time
+                ends[line, column] = row.time
                 places = self._phases.places(row)
                 for place in places.on_device if on_device else places.on_host:
                     table[place.number, line, column] = row.block.values[row.start + place.index]

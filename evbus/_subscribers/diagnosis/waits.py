@@ -33,12 +33,12 @@ class Waits:
     def take(self, block: Block) -> Alert | None:
         if block.on_device or block.ranks[0] != 0 or self._has_said:
             return None
-        self._steps_s += block.seconds[STEP].max(axis=0).sum()
         both = block.after(self._before)
         self._before = both.part(slice(-_STEPS, None))
         first_new = max(len(both.steps) - len(block.steps), 1)
-        own = both.seconds[STEP][0]
-        waits = both.seconds[STEP].max(axis=0) - own
+        own, longest = both.seconds[STEP][0], both.seconds[STEP].max(axis=0)
+        self._steps_s += longest[-len(block.steps) :].sum()
+        waits = longest - own
         for at in np.flatnonzero(waits >= np.maximum(own, _LEAST_S)):
             if at >= first_new and _is_explained(both.part(slice(max(at - _STEPS, 0), at + 1))):
                 self._waits_s += waits[at]
