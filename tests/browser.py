@@ -78,8 +78,10 @@ class Tab:
             self._touch("touchStart", start)
             for point in way:
                 self._touch("touchMove", point)
+                self.next_frame()  # a real finger's moves do not all come within one
             time.sleep(0.15)  # a finger lifted on the move flings, and the next tap only stops that
             self._touch("touchEnd")
+            self.next_frame()  # the page learns how far it was scrolled when a frame begins
             return
         moves = [("mouseMoved", point) for point in way if start != end]
         self.point_at(x, y)
@@ -92,6 +94,9 @@ class Tab:
         )
         assert "exceptionDetails" not in reply, reply
         return reply["result"].get("value")
+
+    def next_frame(self):
+        self.evaluate("new Promise((go) => requestAnimationFrame(() => requestAnimationFrame(go)))")
 
     def wait_for(self, condition):
         met = self.evaluate(f"""(async () => {{

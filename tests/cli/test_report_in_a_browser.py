@@ -25,7 +25,7 @@ class Reader:
         self.tab, self.ask = tab, tab.evaluate
 
     def settle(self):
-        self.ask("new Promise((go) => requestAnimationFrame(() => requestAnimationFrame(go)))")
+        self.tab.next_frame()
         self.tab.wait_for("document.body.ariaBusy === 'false'")
 
     def box(self, element):
@@ -223,8 +223,10 @@ class TestOneRun(Reading):
     def test_a_drag_down_scrolls_a_phone_and_zooms_y_at_a_desk(self, reader):
         start, end = reader.place("loss", 300, 800), reader.place("loss", 300, 200)
         scrolled, ranges = reader.ask("scrollY"), [reader.range("loss", axis) for axis in "xy"]
+        reader.ask("window.ended = []; onpointerup = onpointercancel = (e) => ended.push(e.type)")
         reader.tab.drag(start, end)
         if reader.tab.is_phone:
+            assert reader.ask("ended") == ["pointercancel"]  # the page left it to the browser
             reader.tab.wait_for(f"scrollY < {scrolled - 30}")
             assert [reader.range("loss", axis) for axis in "xy"] == ranges
         else:
