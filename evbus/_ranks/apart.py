@@ -7,15 +7,14 @@ doubt with its points. It is confirmed when both sides come again, or when all r
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from typing import Final, NamedTuple
 
 from evbus._core.checks import MAX_STEP
 from evbus._core.events import Alert
+from evbus._values.names import timed_split
 from evbus._values.points import Series
 
-_STEP_TIME: Final = re.compile("time/(.+)/step")  # which each rank's step or pass has
 _TURNS: Final = 4  # two for each side
 
 
@@ -43,10 +42,10 @@ class Apart:
         if self._confirmed or self._has_said:
             return
         for series in names:
-            if match := _STEP_TIME.fullmatch(series.name):
+            if split := timed_split(series.name):  # each rank's step or pass has a time
                 ranks = set(filter(self._counts, ranks_with(series)))
                 if ranks:
-                    self._compare(match[1], _Part(moment & ~MAX_STEP, moment & MAX_STEP, ranks))
+                    self._compare(split, _Part(moment & ~MAX_STEP, moment & MAX_STEP, ranks))
 
     def take_step_of_all_ranks(self) -> None:
         if self._last.pop("train", None) and not self._confirmed:

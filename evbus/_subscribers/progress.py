@@ -14,7 +14,7 @@ from evbus._subscribers.eta import Eta
 from evbus._subscribers.events import Ended, Line, MergedRows, RowsGoOn
 from evbus._subscribers.meters import Meters
 from evbus._subscribers.position import Position
-from evbus._values.names import ETA
+from evbus._values.names import ETA, timed_split
 from evbus._values.points import Point, Series
 from evbus._values.rows import StepRow, count_points
 from evbus.sinks import _shown
@@ -217,8 +217,8 @@ def _of_passes(rows: list[StepRow]) -> list[StepRow]:
 
 def _timed_pass(row: StepRow) -> tuple[str, int] | None:
     for column in row.columns:
-        if column.rule.role == "step_time":
-            return column.series.name.removeprefix("time/").removesuffix("/step"), row.step
+        if column.rule.role == "step_time" and (split := timed_split(column.series.name)):
+            return split, row.step
     return None
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import itertools
 import numbers
+import re
 from typing import Any, Final
 
 from evbus._core import text
@@ -30,6 +31,13 @@ _MAX_NAME_LENGTH: Final = 1_000
 _MAX_PREFIXES = 1_000
 _MAX_WARNINGS: Final = 100
 _RECENT_KEY_SETS: Final = 6
+_STEP_TIME_OF: Final = re.compile("time/(.+)/step", re.DOTALL)
+
+
+def timed_split(name: str) -> str | None:
+    """The split, if this is the name of a step time."""
+    match = _STEP_TIME_OF.fullmatch(name)
+    return None if match is None else match[1]
 
 
 class _BadName(scalars.NotScalar):

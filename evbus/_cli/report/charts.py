@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
@@ -17,6 +16,7 @@ from evbus._core.text import one_line
 from evbus._rundir import many, summary
 from evbus._rundir.history import History
 from evbus._values import best
+from evbus._values.names import timed_split
 
 METRICS: Final = "Metrics"
 SPEED: Final = "Speed"
@@ -174,8 +174,7 @@ def _grouped(
     names: list[str], known: Iterable[str]
 ) -> tuple[list[tuple[_Place, list[tuple[str, str]]]], list[str]]:
     """Each chart's place with its labels and names, and the splits among all `known` names."""
-    timed = (re.fullmatch("time/(.+)/step", name) for name in known)
-    splits = list(dict.fromkeys([*_SPLITS, *(match[1] for match in timed if match)]))
+    splits = list(dict.fromkeys([*_SPLITS, *filter(None, map(timed_split, known))]))
     first = {label: place for place, label in enumerate(["", *splits, "step", "model", "data"])}
     groups: dict[_Place, list[tuple[str, str]]] = defaultdict(list)
     for name in sorted(names, key=many.text_order):
