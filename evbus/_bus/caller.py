@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import inspect
 import threading
@@ -22,6 +23,13 @@ def serves(owner: object) -> bool:
 
 def serves_anyone() -> bool:
     return hasattr(_this_thread, "owner")
+
+
+def identity() -> int:
+    """Tells the calling asyncio task, or else the calling thread, from the others."""
+    loop = asyncio._get_running_loop()
+    task = None if loop is None else asyncio.current_task(loop)
+    return threading.get_ident() if task is None else id(task)
 
 
 class Caller:

@@ -28,6 +28,7 @@ cdef class Logged(Compact):
     cdef public double weight
     cdef public LoopInfo result_of
     cdef public bint awaits_weight
+    cdef public size_t caller
 
 @cython.final
 cdef class StepBegan(Compact):

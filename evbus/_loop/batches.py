@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, Final
 
 from evbus._core import checks
+from evbus._loop import gradients
 from evbus._loop.loop import Loop, Scope, current, own_scope
+from evbus._loop.spans import open_pause
 from evbus._loop.state import RunState
 from evbus._values.sizes import Sizer
 
@@ -87,7 +89,10 @@ class Iteration:
         total = self._total
         if total is not None and self._split == "train":
             total = -(-total // self._accumulate) * self._stride
-        loop = Loop(own_scope(self._state), self._split, total, True, self._stride)
+        scope = own_scope(self._state)
+        if self._split == "train":
+            _warn_if_in_a_break(scope)
+        loop = Loop(scope, self._split, total, True, self._stride)
         loop.sizer = self._sizer
         loop.pools_batches |= self._accumulate > 1
         return loop
@@ -102,6 +107,16 @@ class Iteration:
     def _fetch(self) -> list[Any]:
         item = next(self._items, _END)
         return [] if item is _END else [item]
+
+
+def _warn_if_in_a_break(scope: Scope) -> None:
+    """With gradients off it is an evaluation, which has a warning of its own."""
+    is_in_a_break = scope.in_pass is not None or open_pause(scope.state) is not None
+    if is_in_a_break and scope.state.has_trained and not gradients.are_off():
+        scope.state.warn_once(
+            "a 'train' loop inside a pass or a pause is recorded as the run's own training; "
+            "for another model, such as a probe, pass a split of its own, such as split='probe'"
+        )
 
 
 def loop_for_batch(state: RunState, split: str, stride: int) -> Loop:
@@ -134,7 +149,8 @@ def start_by_hand(state: RunState, step: int, split: str, original: object) -> N
     loop = _open_batch(current(state), split)
     if loop is not None:
         end_batch(loop)
-    _begin_at(state, step, split, original).awaits_weight = True
+    loop = _begin_at(state, step, split, original)
+    loop.awaits_weight, loop.announced = True, step
 
 
 def end_by_hand(state: RunState, step: int, split: str, size: float, original: object) -> None:
@@ -142,6 +158,11 @@ def end_by_hand(state: RunState, step: int, split: str, size: float, original: o
     if loop is None:
         loop = _begin_at(state, step, split, None)
         loop.forget_wait()
+        if loop.announced == step:
+            state.warn_once(
+                "a BatchEnd has followed another of its step, and the values between them belong "
+                "to no batch; publish StepStart before each batch, also within one step"
+            )
     loop.size = float(size)
     end_batch(loop, original)
 

@@ -33,9 +33,11 @@ cdef class Loop(Scope):
     cdef readonly bint is_timed, is_closed, in_batch, in_step, names_other_steps, has_weighed_in_doubt
     cdef public bint pools_batches
     cdef public double size
+    cdef public long long announced
     cdef public Sizer sizer
     cdef double _began, _mark, _data_s, _moved_s
-    cdef long long _batches, _looked_at
+    cdef long long _batches, _edges, _looked_at
+    cdef object _owner
     cdef list _held
     @cython.locals(behind=cython.longlong, stride=cython.longlong)
     cdef place(self, Logged event, long long step)

@@ -10,6 +10,7 @@ import threading
 from contextvars import ContextVar
 from typing import Any, Final
 
+from evbus._bus import caller
 from evbus._bus.compact import BatchEnded, Compact, Logged, LoopInfo, StepBegan, stamp
 from evbus._bus.internal import Break, LoopEnded, LoopStarted
 from evbus._core.warn import warn
@@ -129,11 +130,13 @@ class Scope:
             state.bare_logs = step + 1
             event.is_bare = True
         elif state.bare_steps is not None and not state.drive_to(step):
-            event.step = step
+            event.step, event.caller = step, caller.identity()
             return
         event.step = step
         event.moves_step = True
-        if step > state.step:
+        if step < state.step:
+            event.caller = caller.identity()
+        elif step > state.step:
             self.end_pass()
             state.step = step
             state.driver = self.timeline
@@ -143,6 +146,10 @@ class Scope:
         """End a pass that `batch()` began here. One that is entered belongs to another task."""
         if self.open_pass is not None and not self.open_pass.is_entered:
             self.open_pass.close()
+
+    def goes_on_elsewhere(self) -> bool:
+        """Whether another task or thread is in this loop, which only that one may then end."""
+        return False
 
     def prefix_by_gradients(self, prefix: Prefix) -> Prefix:
         """For a call in a loop that `may_evaluate`."""
@@ -193,6 +200,7 @@ class Loop(Scope):
             info.samples = self._column("rate", "samples", _RATE)
         self.size = _UNKNOWN
         self.sizer: Sizer | None = None
+        self.announced = -1  # the step of the last `StepStart` that was published by hand
         self.names_other_steps = self.has_weighed_in_doubt = False
         self.pools_batches = not drives  # several become one point, so their weights matter
         self.look_at_gradients()
@@ -200,6 +208,7 @@ class Loop(Scope):
         self._began = self._mark = info.began - self.timeline.breaks_s  # in training time
         self._data_s = self._moved_s = 0.0
         self._batches = 0
+        self._owner, self._edges = caller.identity(), self.timeline.edges
         self._looked_at = state.dispatcher.ticks  # the tick of the last look for a device
         self._held: list[Compact] = []
         self.timeline.progress_at = info.began
@@ -212,6 +221,9 @@ class Loop(Scope):
             self.timer = self.parent.timer
         elif self.timer is None and not self.is_closed:
             self.timer = timer_for(self.timeline, self.info, self.in_batch)
+
+    def goes_on_elsewhere(self) -> bool:
+        return self.is_entered and self._owner != caller.identity()
 
     def look_at_gradients(self) -> None:
         """Training that never has them, such as an evolution strategy, is no evaluation."""
@@ -248,6 +260,8 @@ class Loop(Scope):
         event.step = step
         event.in_pass = None
         behind, stride = self.state.step - step, self.info.stride
+        if behind:
+            event.caller = caller.identity()
         if self.in_pass is None and 0 <= behind < stride:  # a step covers all of its stride
             return
         event.result_of = None
@@ -274,7 +288,7 @@ class Loop(Scope):
         while scope is not None and scope is not self:
             scope = scope.parent
         while scope is self and last is not self:
-            last.is_entered = False
+            last.is_entered = last.goes_on_elsewhere()
             last = last.parent
         self.is_entered = False
 
@@ -292,6 +306,7 @@ class Loop(Scope):
         timeline = self.timeline
         now = state.clock()
         timeline.progress_at = now
+        timeline.edges += self.info.drives
         self._data_s = now - timeline.breaks_s - self._mark
         self._mark = now - timeline.breaks_s
         self._moved_s = 0.0
@@ -336,6 +351,7 @@ class Loop(Scope):
         event.size = self.size
         event.ends_step = ends_step
         timeline.progress_at = now
+        timeline.edges += self.info.drives
         self._mark = now - timeline.breaks_s
         self.in_step = not ends_step
         self.awaits_weight = False
@@ -356,7 +372,7 @@ class Loop(Scope):
             return
         if self.in_batch:
             self.end(True)
-        if self.open_pass is not None:
+        if self.open_pass is not None and not self.open_pass.goes_on_elsewhere():
             self.open_pass.close()
         self.is_closed = True
         self.leave()
@@ -371,7 +387,8 @@ class Loop(Scope):
         if info.is_pass:
             if self.parent.open_pass is self:
                 self.parent.open_pass = None
-            timeline.leave_out(info.split, max(ended - self._began, 0.0), info.step, False)
+            if timeline.edges == self._edges:  # else training went on beside it
+                timeline.leave_out(info.split, max(ended - self._began, 0.0), info.step, False)
             if self._batches:
                 self._warn_of_second_pass()
 
@@ -382,7 +399,8 @@ class Loop(Scope):
 
     def _move_on_from(self, inner: Loop) -> None:
         """A batch's edge ends a pass that began within it, except that zipped passes both go on."""
-        if not (self.info.is_pass and self.result_of is not None and inner.in_batch):
+        is_zipped = self.info.is_pass and self.result_of is not None and inner.in_batch
+        if not (is_zipped or inner.goes_on_elsewhere()):
             inner.close()
 
     def _release_spans(self) -> None:
@@ -426,6 +444,7 @@ class Loop(Scope):
         previous, last_pass[split] = last_pass.get(split), step
         if previous == step:
             warn(
-                f"a second {split!r} pass at step {step} replaces the first one's points; "
-                "chain the loaders into one pass, or give each its own split"
+                f"a second {split!r} pass at step {step} replaces the first one's times, and its "
+                "points of the same names; chain the loaders into one pass, or give each its own "
+                "split"
             )

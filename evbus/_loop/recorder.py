@@ -93,6 +93,7 @@ class Recorder:
         event.result_of = scope.result_of
         event.weight = 1.0
         event.awaits_weight = False
+        event.caller = 0
         return event
 
     def _prefix(self, split: Any) -> Prefix:
@@ -168,6 +169,7 @@ def _look_up(
         elif (series := prefix.value(key)) is not None:
             first = len(columns)
             keys.append(key)
+            prefix.names.note_rule(series, rule)
             columns.append(series.column(rule))
             if has_rates and (rate := prefix.rate(series)) is not None:
                 columns.append(rate.column(rate_rule))

@@ -18,6 +18,7 @@ cdef class OpenSpan:
     cdef readonly bint is_open, is_pause, is_repeat
     cdef size_t run
     cdef double began, breaks_s
+    cdef long long edges
 
 cdef class Span:
     cdef RunState _state
@@ -42,8 +43,9 @@ cdef class Pause(Span):
     cdef Loop _earlier_pass
 
 cpdef OpenSpan still_open(OpenSpan span)
-@cython.locals(entry=OpenSpan)
 cpdef count_as_data(Scope scope, double seconds)
+@cython.locals(entry=OpenSpan)
+cpdef OpenSpan open_pause(RunState state)
 cpdef SpanEnded span_event(Scope scope, name, double now, double seconds)
 @cython.locals(event=SpanEnded)
 cdef SpanEnded _event(Scope scope, name, Series series, double now, double seconds)

@@ -34,13 +34,17 @@ _newest: Final[ContextVar[OpenSpan | None]] = ContextVar("evbus_spans", default=
 class OpenSpan:
     """One entry into a span, and a link to the one around it."""
 
-    __slots__ = ("began", "breaks_s", "is_open", "is_pause", "is_repeat", "name", "outer", "run")
+    __slots__ = (
+        *("began", "breaks_s", "edges", "is_open", "is_pause", "is_repeat"),
+        *("name", "outer", "run"),
+    )
 
     name: str
     run: int  # tells runs apart
     outer: OpenSpan | None
     began: float
     breaks_s: float  # the timeline's, when it began
+    edges: int  # the same, for a pause
     is_open: bool
     is_pause: bool
     is_repeat: bool  # it is inside another of its name
@@ -144,7 +148,9 @@ class Pause(Span):
 
     def __enter__(self) -> None:
         scope = own_scope(self._state)
-        if not self._open(scope.timeline).is_repeat:
+        entry = self._open(scope.timeline)
+        entry.edges = scope.timeline.edges
+        if not entry.is_repeat:
             self._earlier_pass = scope.open_pass
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
@@ -154,21 +160,28 @@ class Pause(Span):
             if scope.open_pass is not self._earlier_pass:  # it began within the pause
                 scope.end_pass()
             seconds = self._state.clock() - entry.began
-            record_pause(scope, self._name, seconds, scope.timeline.breaks_s - entry.breaks_s)
+            if scope.timeline.edges == entry.edges:  # else training went on beside it
+                own_s = seconds - (scope.timeline.breaks_s - entry.breaks_s)
+                scope.timeline.leave_out(self._name, max(own_s, 0.0), self._state.step, True)
+            publish_pause(scope, self._name, seconds)
 
 
 def count_as_data(scope: Scope, seconds: float) -> None:
     """A `data` span has ended. Within a pause it is no part of a loop around that."""
+    pause = open_pause(scope.state)
+    scope.count_as_data(seconds, -math.inf if pause is None else pause.began)
+
+
+def open_pause(state: RunState) -> OpenSpan | None:
     entry: OpenSpan | None = still_open(get_value(_newest, None))
-    while entry is not None and not (entry.is_pause and entry.run == id(scope.state)):
+    while entry is not None and not (entry.is_pause and entry.run == id(state)):
         entry = still_open(entry.outer)
-    scope.count_as_data(seconds, -math.inf if entry is None else entry.began)
+    return entry
 
 
-def record_pause(scope: Scope, name: str, seconds: float, inner_breaks_s: float) -> None:
-    """A pause has just ended. Also inside a loader, it follows the step before it."""
+def publish_pause(scope: Scope, name: str, seconds: float) -> None:
+    """It has just ended. Also inside a loader, it follows the step before it."""
     state = scope.state
-    scope.timeline.leave_out(name, max(seconds - inner_breaks_s, 0.0), state.step, True)
     event = span_event(scope, name, state.clock(), seconds)
     if event is not None:
         state.dispatcher.post(event)

@@ -27,6 +27,6 @@ cdef class Timeline:
     cdef readonly RunState state
     cdef readonly double breaks_s
     cdef public double progress_at
-    cdef public long long inner_step, inner_batches
+    cdef public long long edges, inner_step, inner_batches
     cdef public object thread, last_loop, device_times, scope, span
     cpdef double training_time(self) except? -1

@@ -13,6 +13,7 @@ from evbus._bus.dispatcher import Dispatcher
 from evbus._bus.internal import Break, StepSet
 from evbus._core.clock import Clock
 from evbus._core.events import Alert
+from evbus._core.warn import warn
 from evbus._loop.axes import Axes
 from evbus._values.names import Names
 
@@ -60,6 +61,11 @@ class RunState:
         if why not in self._reasons:
             self._reasons.add(why)
             self.dispatcher.post_first(Alert(kind="dropped", text=why, step=self.step))
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._reasons:
+            self._reasons.add(message)
+            warn(message)
 
     def drive(self, stride: int) -> None:
         """The program takes charge. With a stride, its first step cannot show where it began."""
@@ -125,6 +131,7 @@ class Timeline:
         self.state = state
         self.thread = thread
         self.breaks_s = 0.0  # in passes and pauses that have ended
+        self.edges = 0  # how often a training batch has begun or ended, as none does in a break
         self.last_loop: tuple[int, float] | None = None  # its steps and its end, until the next
         self.inner_step = self.inner_batches = 0  # of `train` loops inside that one step
         self.device_times: Any = None  # a `DeviceTimes`, once a device is in use

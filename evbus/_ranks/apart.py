@@ -65,8 +65,8 @@ class Apart:
             self._doubts[split] = [*(doubt or [last]), part]
             if len(self._doubts[split]) >= _TURNS:
                 self._confirmed = split
-        elif doubt and (split != "train" or all(part.ranks & each.ranks for each in doubt)):
-            del self._doubts[split]  # training steps come by the batch, so one rank's prove nothing
+        elif doubt and all(part.ranks & each.ranks for each in doubt):
+            del self._doubts[split]
 
 
 def _alert(split: str, first: _Part, second: _Part) -> Alert:

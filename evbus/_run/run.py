@@ -226,10 +226,10 @@ class Run(Calls):
             self._end_loops()
             self._wait_for_devices(Deadline(min(self._close_timeout_s / 10, _DEVICE_TIMES_S)))
         finally:
-            current.leave(self)
             try:
-                self._parts.close(status, error, self._close_timeout_s)
+                self._parts.close(status, error, self._close_timeout_s, lambda: current.leave(self))
             finally:
+                current.leave(self)
                 self._stop_following()
 
     def _disown(self) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -139,9 +139,12 @@ class Parts:
             self._closing.abandon()
             raise
 
-    def close(self, status: str, error: BaseException | None, timeout_s: float) -> None:
+    def close(
+        self, status: str, error: BaseException | None, timeout_s: float, leave: Callable[[], None]
+    ) -> None:
+        """`leave` is called once the run takes no more values."""
         self.state.look_for_ranks = lambda: None  # the state outlives the run, in a context
-        self._closing.close(status, error, timeout_s)
+        self._closing.close(status, error, timeout_s, leave)
 
     def configure(self, config: Mapping[str, Any]) -> None:
         self._mfu.configure(config)

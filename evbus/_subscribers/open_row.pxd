@@ -11,7 +11,8 @@ cdef class OpenRow:
     cdef readonly long long step
     cdef readonly double time
     cdef public bint has_news, has_waited
-    cdef bint _is_pass
+    cdef readonly bint is_late
+    cdef bint _is_pass, _has_ended
     cdef LoopInfo _loop
     cdef long long _batches, _batches_sent
     cdef double _data_s, _model_s, _samples

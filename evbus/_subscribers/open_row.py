@@ -14,7 +14,7 @@ class OpenRow:
 
     def __init__(self, kind: str, step: int) -> None:
         self.kind = kind
-        self._is_pass = kind == "pass"
+        self.is_late, self._is_pass = kind == "late", kind == "pass"
         self.totals = Totals()
         self.restart(step)
 
@@ -24,13 +24,14 @@ class OpenRow:
         self.totals.clear()
         self.has_news = False
         self.has_waited = False  # its news was there at the last tick already
+        self._has_ended = False  # until the row goes out, its time is then that of its step's end
         self._loop: LoopInfo | None = None
         self._batches = self._batches_sent = 0
         self._data_s = self._model_s = self._samples = 0.0
 
     def touch(self, time: float) -> None:
         self.has_news = True
-        if time > self.time:
+        if time > self.time and not self._has_ended:
             self.time = time
 
     def add_batch(self, event: BatchEnded) -> None:
@@ -43,7 +44,9 @@ class OpenRow:
             for total in self.totals.rates:
                 if total.column.rule.is_rate:
                     self.totals.add(total.column, 0.0, 0.0)
+        self._has_ended = False
         self.touch(event.unix_time)
+        self._has_ended = event.ends_step and event.loop.drives
 
     def news(self, writer: RowWriter) -> StepRow | None:
         """The points that have not gone out as they are now. The step's time comes last.
@@ -74,7 +77,7 @@ class OpenRow:
     def mark_sent(self) -> None:
         self.totals.mark_sent()
         self._batches_sent = self._batches
-        self.has_news = self.has_waited = False
+        self.has_news = self.has_waited = self._has_ended = False
 
 
 def _divide(writer: RowWriter, column: Column | None, total: float, divisor: float) -> None:

@@ -22,7 +22,8 @@ cdef class Steps(Taker):
     cdef Position _position
     cdef object _clock
     cdef double _to_unix
-    cdef OpenRow _current, _late
+    cdef OpenRow _current
+    cdef dict[object, OpenRow] _late
     cdef dict[LoopInfo, OpenRow] _passes
     cdef RowWriter _writer
     cdef list _finished
@@ -33,8 +34,10 @@ cdef class Steps(Taker):
     cdef int take(self, event) except -1
     @cython.locals(row=OpenRow)
     cdef OpenRow _place(self, Compact event)
+    @cython.locals(row=OpenRow)
     cdef int _advance(self, Compact event) except -1
-    cdef OpenRow _late_row(self, long long step)
+    @cython.locals(row=OpenRow, other=OpenRow, step=cython.longlong)
+    cdef OpenRow _late_row(self, event)
     cdef int _begin_step(self, StepBegan event) except -1
     cdef int _add_values(self, OpenRow row, Logged event) except -1
     cdef _add_measured(self, OpenRow row, Measured event)

@@ -31,6 +31,7 @@ from evbus._values.rows import RowWriter, StepRow
 
 _SPAN: Final = rules.rule("mean", "max", "duration")
 _BATCH_POINTS: Final = 16_384  # go on together, and take a sink about a millisecond
+_MAX_CALLERS: Final = 16  # that each keep a row open at a step which they have named
 
 
 class StepReached:
@@ -47,10 +48,10 @@ class Steps(Taker):
         self._position = position
         self._clock = clock
         self._to_unix = time.time() - clock()
-        # Only these rows can still grow: the current step's, the last one named out of turn, and
-        # one for each pass under way.
+        # Only these rows can still grow: the current step's, the last one that each thread or task
+        # has named out of turn, and one for each pass under way.
         self._current = OpenRow("current", -1)
-        self._late = OpenRow("late", -1)
+        self._late: dict[int, OpenRow] = {}  # callers that name the same step share its row
         self._passes: dict[LoopInfo, OpenRow] = {}
         self._writer = RowWriter()
         self._finished: list[StepRow] = []
@@ -113,9 +114,9 @@ class Steps(Taker):
         if row.step != position.current:
             self._advance(event)
         if event.in_pass is not None:
-            row = self._passes.get(event.in_pass) or self._late_row(event.step)
+            row = self._passes.get(event.in_pass) or self._late_row(event)
         elif event.step != row.step:
-            row = self._late_row(event.step)
+            row = self._late_row(event)
         if event.is_bare:
             position.current = max(position.current, event.step + 1)
         return row
@@ -124,28 +125,44 @@ class Steps(Taker):
         step = self._position.current
         if self._first_step < 0:
             self._first_step = step
-        if self._late.has_news and self._late.step < self._current.step:  # so that steps rise
-            self._send(self._late)
+        for row in self._late.values():
+            if row.step < self._current.step:  # so that steps rise
+                self._send(row)
         self._finish(self._current, step)
-        if self._late.step == step:
-            self._finish(self._late, -1)
+        for row in self._late.values():
+            if row.step == step:
+                self._finish(row, -1)
         if event.step == step and event.in_pass is None:
             self._reached.step = step
             self._reached.time = event.time
             self._dispatcher.emit(self._reached)
 
-    def _late_row(self, step: int) -> OpenRow:
-        if self._late.step != step:
-            self._finish(self._late, step)
-        return self._late
+    def _late_row(self, event: Any) -> OpenRow:
+        """A row is over once every caller that named its step has named another."""
+        caller, step = event.caller if type(event) is Logged else 0, event.step
+        late = self._late
+        row = late.get(caller)
+        if row is not None and row.step == step:
+            return row
+        is_full = row is None and len(late) >= _MAX_CALLERS
+        row = late.pop(next(iter(late)) if is_full else caller, None)
+        if row is None or row in late.values():
+            row = OpenRow("late", step)
+        elif row.step != step:
+            self._finish(row, step)
+        for other in late.values():
+            if other.step == step:
+                row = other
+        late[caller] = row
+        return row
 
     def _begin_step(self, event: StepBegan) -> None:
         self._position.in_step |= event.in_pass is None
 
     def _add_values(self, row: OpenRow, event: Logged) -> None:
-        if row is self._late and row.step == self._first_step:
+        if row.is_late and row.step == self._first_step:
             self._start_over(event.columns)
-        if event.awaits_weight and row is not self._late:
+        if event.awaits_weight and not row.is_late:
             row.totals.add_unweighed(event.columns, event.values)
         else:
             row.totals.add_all(event.columns, event.values, event.weight)
@@ -154,10 +171,11 @@ class Steps(Taker):
 
     def _start_over(self, columns: list[Column]) -> None:
         """The next fold names the same steps, and must not be averaged with this one."""
-        late, current = self._late, self._current
+        current = self._current
         if not self._position.in_step and current.totals.has_any(columns):
-            if late.totals.overlaps(current.totals):
-                self._finish(late, late.step)
+            for row in self._late.values():
+                if row.totals.overlaps(current.totals):
+                    self._finish(row, row.step)
             self._finish(current, current.step)
 
     def _add_measured(self, row: OpenRow, event: Measured) -> None:
@@ -206,7 +224,7 @@ class Steps(Taker):
         if event.step < self._current.step:  # the open rows must not take what follows
             self._send_open_rows()
             self._current.restart(-1)
-            self._late.restart(-1)
+            self._late.clear()
         self._publish()
         if self._is_driven and event.step < self._position.step:
             self._dispatcher.emit(Rewound())
@@ -214,7 +232,7 @@ class Steps(Taker):
 
     def _tick(self, _: Tick) -> None:
         """A row that no loop holds open waits one tick for more, and so is out within a second."""
-        for row in [self._late] if self._position.in_step else [self._late, self._current]:
+        for row in [*self._late.values(), *[self._current] * (not self._position.in_step)]:
             if row.has_waited:
                 self._send(row)
             row.has_waited = row.has_news
@@ -230,7 +248,7 @@ class Steps(Taker):
         self._has_ended = True
 
     def _send_open_rows(self, _: object = None) -> None:
-        for row in [self._late, self._current, *self._passes.values()]:
+        for row in [*self._late.values(), self._current, *self._passes.values()]:
             self._send(row)
         self._publish()
 

@@ -20,7 +20,7 @@ cdef class Prefix:
     cdef readonly object split
     cdef readonly bint is_evaluation
     cdef readonly list[KeySet] recent
-    cdef object _names
+    cdef readonly object names
     cdef dict[object, Series] _values, _rates, _spans
     cpdef Series value(self, key)
     cpdef Series rate(self, Series counter)

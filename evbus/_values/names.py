@@ -62,6 +62,7 @@ class Names:
         # It gives the names that `train` does, but to what may be an evaluation over that split.
         self.without_gradients = Prefix(self, "train")
         self._trained_without: dict[Series, bool] = {}  # gradients, when it was first logged
+        self._is_summed: dict[Series, bool] = {}  # likewise
         self.add(ETA)
 
     def prefix(self, split: str | None) -> Prefix:
@@ -100,6 +101,16 @@ class Names:
                 f"{series.name!r} is logged by training and also by a 'train' loop with gradients "
                 "off, so their values are mixed; for an evaluation over training data, pass a "
                 "split of its own, such as split='train_eval'"
+            )
+
+    def note_rule(self, series: Series, rule: Rule) -> None:
+        """No window or step can combine an amount with a value of another kind."""
+        is_summed = rule.reduce == "sum"
+        if self._is_summed.setdefault(series, is_summed) != is_summed and Rule not in self._warned:
+            self._warned.add(Rule)
+            warn(
+                f"{series.name!r} is summed, by count() or reduce='sum', and is also logged by "
+                "another rule, so their values are mixed; give each a name of its own"
             )
 
     def reject(self, key: object, error: Exception) -> None:
@@ -173,7 +184,7 @@ class Prefix:
         self.split = split
         self.is_evaluation = split not in (None, "train")
         self.recent: list[KeySet] = []  # replaced, never changed
-        self._names = names
+        self.names = names
         self._values: dict[object, Series] = {}
         self._rates: dict[Series, Series] = {}
         self._spans: dict[str, Series] = {}
@@ -185,11 +196,11 @@ class Prefix:
         series = self._values.get(key)
         if series is None:
             try:
-                series = self._values[key] = self._names.admit(self._full_name(key))
+                series = self._values[key] = self.names.admit(self._full_name(key))
                 if self.split == "train":
-                    self._names.note_training(series, self)
+                    self.names.note_training(series, self)
             except scalars.NotScalar as error:
-                self._names.reject(key, error)
+                self.names.reject(key, error)
         return series
 
     def rate(self, counter: Series) -> Series | None:
@@ -214,16 +225,16 @@ class Prefix:
         """Such as `time/train/step`."""
         full = f"{family}/{self.split}/{name}" if self.split else f"{family}/{name}"
         try:
-            return self._names.admit(full)
+            return self.names.admit(full)
         except scalars.NotScalar as error:
-            self._names.reject(name if family == "span" else full, error)
+            self.names.reject(name if family == "span" else full, error)
             return None
 
     def media(self, key: object) -> str | None:
         try:
-            return self._names.admit_media(self._full_name(key))
+            return self.names.admit_media(self._full_name(key))
         except scalars.NotScalar as error:
-            self._names.reject(key, error)
+            self.names.reject(key, error)
             return None
 
     def _full_name(self, key: object) -> str:

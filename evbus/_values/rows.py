@@ -46,7 +46,7 @@ class StepRow:
     )
 
     step: int
-    time: float  # of its last value, in Unix seconds
+    time: float  # of its step's end, or else of its last value, in Unix seconds
     kind: str  # one of KINDS
     is_pass: bool
     columns: list[Column]

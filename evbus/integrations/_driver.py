@@ -15,7 +15,7 @@ from evbus._core import checks
 from evbus._core.warn import warn
 from evbus._exit import endings, outcome
 from evbus._loop.loop import Loop, own_scope
-from evbus._loop.spans import record_pause
+from evbus._loop.spans import publish_pause
 from evbus._run.earlier import Earlier, later_names
 from evbus._run.run import Run
 from evbus._values.config import snapshot
@@ -222,10 +222,9 @@ class Driver:
         if not math.isfinite(seconds):
             raise ValueError(f"seconds={seconds!r} is no time; pass a difference of two clock()s")
         scope, seconds = own_scope(self.run._state), max(float(seconds), 0.0)
+        scope.timeline.leave_out(name, seconds, scope.state.step, is_pause)
         if is_pause:
-            record_pause(scope, name, seconds, 0.0)
-        else:
-            scope.timeline.leave_out(name, seconds, scope.state.step, False)
+            publish_pause(scope, name, seconds)
 
     def guard(self) -> None:
         """For a framework with no hook for an exception, when its training begins.

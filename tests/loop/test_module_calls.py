@@ -177,3 +177,12 @@ def test_batch_decorates_a_coroutine(run, clock, points):
     asyncio.run(train_step())
     found = points(run)
     assert (found["train/x"], found["time/train/model"]) == ({1: 1}, {1: 2})
+
+
+def test_a_subscriber_that_is_at_work_during_the_close_still_finds_the_run(run, points):
+    @run.on(evbus.Message)
+    def evaluate(_):  # the bus sleeps until the close wakes it
+        evbus.log({"val/fid": 7}, step=4)
+
+    run.print("saved")
+    assert points(run) == {"val/fid": {4: 7}}

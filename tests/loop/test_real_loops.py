@@ -378,3 +378,44 @@ def test_a_result_that_is_empty_for_that_reason_says_so(run):
         run.log({"loss": 1}, step=7)
     with warns_once("another step.*without step="):
         assert val.result() == {}
+
+
+@pytest.mark.parametrize("place", ["pass", "pause"])
+def test_a_probe_that_trains_in_a_break_gets_one_warning_whose_advice_works(run, place):
+    def probe(split):
+        for _ in run.steps(range(1)):
+            pass
+        with run.paused("probe") if place == "pause" else run.batch(split="val"):
+            for _ in run.steps(range(2), split=split):
+                run.log({"loss": 100})
+
+    probe("probe")
+    with pytest.warns(RuntimeWarning, match="inside a pass or a pause.*split='probe'"):
+        probe("train")
+    probe("train")
+
+
+def test_accumulation_by_hand_needs_a_start_for_each_batch(run, points):
+    def step(number, starts):
+        for loss, size in [(1, 10), (4, 2)][:starts]:
+            run.publish(evbus.StepStart(step=number))
+            run.publish(evbus.Metric(values={"loss": loss}))
+            run.publish(evbus.BatchEnd(step=number, size=size))
+
+    step(1, starts=2)
+    for _ in range(2):  # a program that never tells of a start
+        run.publish(evbus.BatchEnd(step=2))
+    step(3, starts=1)
+    with pytest.warns(RuntimeWarning, match="publish StepStart before each batch"):
+        run.publish(evbus.BatchEnd(step=3))
+    assert points(run)["train/loss"] == {1: 1.5, 3: 1}
+
+
+def test_a_name_that_is_counted_and_logged_gets_one_warning(run):
+    run.log({"lr": 1}, reduce="last")
+    run.log({"lr": 1})
+    run.count({"tokens": 30, "frames": 1})
+    run.log({"tokens": 30}, reduce="sum")
+    with pytest.warns(RuntimeWarning, match="'tokens' is summed.*a name of its own"):
+        run.log({"tokens": 1_000})
+    run.log({"frames": 1})

@@ -331,6 +331,16 @@ fit("save", save)
 fit("validate", validate)
 fit("unmarked", lambda run: time.sleep(0.5))
 fit("fixed", save, has_barrier=True, hiccup_s=0.5)
+with start("logs_after_its_wait") as run:
+    for batch in run.steps(range(8)):
+        time.sleep(0.3 * (rank == 1 and batch == 7))
+    dist.barrier()
+    run.log({"epoch": 0})
+with start("waits_in_a_pause") as run:
+    for batch in run.steps(range(8)):
+        time.sleep(0.3 * (rank == 1 and batch == 7))
+        with run.paused("wait"):
+            dist.barrier()
 with start("independent") as run:
     for step in run.steps(range(12)):
         time.sleep(0.3 * rank)
@@ -346,7 +356,8 @@ def test_a_wait_for_rank_0s_own_work_gets_one_alert_whose_advice_works(jobs):  #
         assert (alert.kind, alert.step) == ("straggler", 11)
         assert "for what rank 0 did outside its steps" in alert.text
         assert job.read(name)["time/train/step"].values[10] > 0.25
-    assert job.read("fixed").alerts == job.read("independent").alerts == []
+    for name in "fixed", "independent", "logs_after_its_wait", "waits_in_a_pause":
+        assert job.read(name).alerts == [], name
     assert job.read("fixed")["time/train/step"].values[10] < 0.25
 
 
