@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import inspect
 import threading
@@ -23,13 +22,6 @@ def serves(owner: object) -> bool:
 
 def serves_anyone() -> bool:
     return hasattr(_this_thread, "owner")
-
-
-def identity() -> int:
-    """Tells the calling asyncio task, or else the calling thread, from the others."""
-    loop = asyncio._get_running_loop()
-    task = None if loop is None else asyncio.current_task(loop)
-    return threading.get_ident() if task is None else id(task)
 
 
 class Caller:

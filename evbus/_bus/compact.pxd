@@ -28,7 +28,7 @@ cdef class Logged(Compact):
     cdef public double weight
     cdef public LoopInfo result_of
     cdef public bint awaits_weight
-    cdef public size_t caller
+    cdef public long long named_by
 
 @cython.final
 cdef class StepBegan(Compact):

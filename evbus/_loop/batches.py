@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Final
 
 from evbus._core import checks
-from evbus._loop import gradients
+from evbus._loop import mistakes
 from evbus._loop.loop import Loop, Scope, current, own_scope
 from evbus._loop.spans import open_pause
 from evbus._loop.state import RunState
@@ -56,6 +56,9 @@ class Iteration:
                 yield item
                 if loop.is_closed:  # the loop around this pass moved on, and it is taken up again
                     loop = self._open()
+                elif loop.parent.is_closed and not loop.is_timed:  # it has outlasted that loop
+                    loop.close()
+                    loop = self._open()
                 else:
                     loop.end(not self._left_in_step)
                 loop.fetch()
@@ -89,10 +92,10 @@ class Iteration:
         total = self._total
         if total is not None and self._split == "train":
             total = -(-total // self._accumulate) * self._stride
-        scope = own_scope(self._state)
-        if self._split == "train":
-            _warn_if_in_a_break(scope)
-        loop = Loop(scope, self._split, total, True, self._stride)
+        is_paused = self._state.has_trained and open_pause(self._state) is not None
+        loop = Loop(own_scope(self._state), self._split, total, True, self._stride)
+        if is_paused and not loop.info.is_pass:
+            loop.may_evaluate = loop.in_break = True
         loop.sizer = self._sizer
         loop.pools_batches |= self._accumulate > 1
         return loop
@@ -107,16 +110,6 @@ class Iteration:
     def _fetch(self) -> list[Any]:
         item = next(self._items, _END)
         return [] if item is _END else [item]
-
-
-def _warn_if_in_a_break(scope: Scope) -> None:
-    """With gradients off it is an evaluation, which has a warning of its own."""
-    is_in_a_break = scope.in_pass is not None or open_pause(scope.state) is not None
-    if is_in_a_break and scope.state.has_trained and not gradients.are_off():
-        scope.state.warn_once(
-            "a 'train' loop inside a pass or a pause is recorded as the run's own training; "
-            "for another model, such as a probe, pass a split of its own, such as split='probe'"
-        )
 
 
 def loop_for_batch(state: RunState, split: str, stride: int) -> Loop:
@@ -159,10 +152,7 @@ def end_by_hand(state: RunState, step: int, split: str, size: float, original: o
         loop = _begin_at(state, step, split, None)
         loop.forget_wait()
         if loop.announced == step:
-            state.warn_once(
-                "a BatchEnd has followed another of its step, and the values between them belong "
-                "to no batch; publish StepStart before each batch, also within one step"
-            )
+            mistakes.miss_start(state)
     loop.size = float(size)
     end_batch(loop, original)
 

@@ -18,11 +18,11 @@ cdef class Scope:
     cdef readonly Prefix prefix
     cdef readonly LoopInfo in_pass, result_of
     cdef readonly double weight
-    cdef readonly bint is_entered, may_evaluate
-    cdef public bint awaits_weight
+    cdef readonly bint is_entered, is_closed
+    cdef public bint awaits_weight, may_evaluate, in_break
     cdef readonly object timer, size_doubt
     cdef public dict other_runs
-    cdef readonly list held_spans
+    cdef readonly list held_spans, logged
     cdef public Loop open_pass, training
     cdef place(self, Logged event, long long step)
     cpdef end_pass(self)
@@ -30,7 +30,7 @@ cdef class Scope:
 
 cdef class Loop(Scope):
     cdef readonly LoopInfo info
-    cdef readonly bint is_timed, is_closed, in_batch, in_step, names_other_steps, has_weighed_in_doubt
+    cdef readonly bint is_timed, in_batch, in_step, names_other_steps, has_weighed_in_doubt
     cdef public bint pools_batches
     cdef public double size
     cdef public long long announced

@@ -10,11 +10,9 @@ import threading
 from contextvars import ContextVar
 from typing import Any, Final
 
-from evbus._bus import caller
 from evbus._bus.compact import BatchEnded, Compact, Logged, LoopInfo, StepBegan, stamp
 from evbus._bus.internal import Break, LoopEnded, LoopStarted
-from evbus._core.warn import warn
-from evbus._loop import backward, compiling, gradients
+from evbus._loop import backward, compiling, gradients, mistakes, owner
 from evbus._loop.device_times import timer_for
 from evbus._loop.state import RunState, Timeline
 from evbus._values import rules
@@ -30,8 +28,6 @@ except ModuleNotFoundError:
 if not cython.compiled:  # compiled code gets this from the .pxd, with no Python call
     get_value = ContextVar.get
 
-_MANY_BATCHES: Final = 500
-_MAX_SPLITS: Final = 1_000
 _NEAR_STEPS: Final = 8
 _UNKNOWN: Final = math.nan  # as a batch's size
 
@@ -104,7 +100,7 @@ class Scope:
         self.state = timeline.state
         self.timeline = timeline
         self.parent: Scope = parent  # type: ignore[assignment]  # None only outside any loop
-        self.is_entered = parent is None
+        self.is_entered, self.is_closed = parent is None, False
         self.other_runs: dict[RunState, Scope] = {}
         # What a call here takes on.
         self.prefix: Prefix = self.state.names.prefix(split)
@@ -114,6 +110,8 @@ class Scope:
         self.awaits_weight = False
         self.size_doubt: str | None = None  # why `weight` may be wrong
         self.may_evaluate = False  # a `train` loop, that is an evaluation if gradients are off
+        self.in_break = self.in_pass is not None  # then it is no training even with gradients
+        self.logged: list[list[Column]] | None = None  # in a pass, the first calls of its batch
         self.timer: Any = None  # a `LoopTimer`, once a device is in use
         self.held_spans: list[Compact] | None = None  # a list while the loader runs
         # Loops that began here, and that outlast a single batch.
@@ -130,13 +128,11 @@ class Scope:
             state.bare_logs = step + 1
             event.is_bare = True
         elif state.bare_steps is not None and not state.drive_to(step):
-            event.step, event.caller = step, caller.identity()
+            event.step = step
             return
         event.step = step
         event.moves_step = True
-        if step < state.step:
-            event.caller = caller.identity()
-        elif step > state.step:
+        if step > state.step:
             self.end_pass()
             state.step = step
             state.driver = self.timeline
@@ -153,7 +149,7 @@ class Scope:
 
     def prefix_by_gradients(self, prefix: Prefix) -> Prefix:
         """For a call in a loop that `may_evaluate`."""
-        is_evaluating = prefix.split == "train" and gradients.are_off()
+        is_evaluating = prefix.split == "train" and (self.in_break or gradients.are_off())
         return self.state.names.without_gradients if is_evaluating else prefix
 
     def weigh_in_doubt(self) -> None:
@@ -189,6 +185,7 @@ class Loop(Scope):
         info.stride = parent.info.stride if isinstance(parent, Loop) else stride
         if info.is_pass:
             self.in_pass = info
+            self.logged = []
             parent.open_pass = self
         # A `batch()` within a loop adds to that loop's result.
         self.result_of = info if has_result else None if info.is_pass else parent.result_of
@@ -204,11 +201,11 @@ class Loop(Scope):
         self.names_other_steps = self.has_weighed_in_doubt = False
         self.pools_batches = not drives  # several become one point, so their weights matter
         self.look_at_gradients()
-        self.is_closed = self.in_batch = self.in_step = False
+        self.in_batch = self.in_step = False
         self._began = self._mark = info.began - self.timeline.breaks_s  # in training time
         self._data_s = self._moved_s = 0.0
         self._batches = 0
-        self._owner, self._edges = caller.identity(), self.timeline.edges
+        self._owner, self._edges = owner.of_this_call(), self.timeline.edges
         self._looked_at = state.dispatcher.ticks  # the tick of the last look for a device
         self._held: list[Compact] = []
         self.timeline.progress_at = info.began
@@ -223,7 +220,7 @@ class Loop(Scope):
             self.timer = timer_for(self.timeline, self.info, self.in_batch)
 
     def goes_on_elsewhere(self) -> bool:
-        return self.is_entered and self._owner != caller.identity()
+        return self.is_entered and owner.is_at_work_elsewhere(self._owner)
 
     def look_at_gradients(self) -> None:
         """Training that never has them, such as an evolution strategy, is no evaluation."""
@@ -243,16 +240,7 @@ class Loop(Scope):
     def weigh_in_doubt(self) -> None:
         self.has_weighed_in_doubt = True
         if self.pools_batches:
-            self.warn_of_sizes()
-
-    def warn_of_sizes(self) -> None:
-        if not self.state.has_doubted_sizes:
-            self.state.has_doubted_sizes = True
-            warn(
-                f"the size of a {self.info.split!r} batch is not certain ({self.size_doubt}), so "
-                "means over its batches may be weighted wrongly; pass size= to steps(), such as "
-                "size=len, or n= to log()"
-            )
+            mistakes.doubt_sizes(self.state, self.info.split, self.size_doubt)
 
     def place(self, event: Logged, step: int) -> None:
         if step < 0 or step == event.step:
@@ -260,8 +248,8 @@ class Loop(Scope):
         event.step = step
         event.in_pass = None
         behind, stride = self.state.step - step, self.info.stride
-        if behind:
-            event.caller = caller.identity()
+        if self.in_pass is not None:
+            event.named_by = self.in_pass.number
         if self.in_pass is None and 0 <= behind < stride:  # a step covers all of its stride
             return
         event.result_of = None
@@ -314,8 +302,10 @@ class Loop(Scope):
         self.size = float(size)
         self.weight = self.size if size == size else 1.0
         self.in_batch = True
+        if self.logged:
+            self.logged = []
         if not self.is_timed:
-            self._count_inner_batch()
+            mistakes.count_inner_batch(timeline)
         elif not self.in_step:
             self.in_step = True
             event = StepBegan.__new__(StepBegan)
@@ -390,7 +380,7 @@ class Loop(Scope):
             if timeline.edges == self._edges:  # else training went on beside it
                 timeline.leave_out(info.split, max(ended - self._began, 0.0), info.step, False)
             if self._batches:
-                self._warn_of_second_pass()
+                mistakes.note_pass(state, info.split, info.step)
 
     def _column(self, family: str, name: str, rule: rules.Rule) -> Column | None:
         series = self.prefix.measured(family, name)
@@ -401,7 +391,9 @@ class Loop(Scope):
         """A batch's edge ends a pass that began within it, except that zipped passes both go on."""
         is_zipped = self.info.is_pass and self.result_of is not None and inner.in_batch
         if not (is_zipped or inner.goes_on_elsewhere()):
+            calls = inner.logged if inner.in_batch else []
             inner.close()
+            mistakes.look_for_strays(self.state, inner.info.split, calls or [])
 
     def _release_spans(self) -> None:
         self.held_spans = None
@@ -420,31 +412,3 @@ class Loop(Scope):
             gap_s = max(timeline.training_time() - ended, 0.0)
             state.dispatcher.post(Break("", False, state.step, gap_s, steps))
         parent.training = timeline.last_loop = None
-
-    def _count_inner_batch(self) -> None:
-        """An iterator that was left unfinished looks like an outer loop that never moves on."""
-        timeline = self.timeline
-        if timeline.inner_batches >= _MANY_BATCHES:  # it has been said
-            return
-        if timeline.inner_step != self.state.step:
-            timeline.inner_step, timeline.inner_batches = self.state.step, 0
-        timeline.inner_batches += 1
-        if timeline.inner_batches == _MANY_BATCHES:
-            warn(
-                f"{_MANY_BATCHES} batches of an inner 'train' loop have all landed on step "
-                f"{self.state.step}, since only the outermost loop advances the step. If an "
-                "earlier iterator over steps() was left unfinished, delete it; if this loop is "
-                "validation, pass split='val'"
-            )
-
-    def _warn_of_second_pass(self) -> None:
-        last_pass, split, step = self.state.last_pass, self.info.split, self.info.step
-        if split not in last_pass and len(last_pass) >= _MAX_SPLITS:
-            return
-        previous, last_pass[split] = last_pass.get(split), step
-        if previous == step:
-            warn(
-                f"a second {split!r} pass at step {step} replaces the first one's times, and its "
-                "points of the same names; chain the loaders into one pass, or give each its own "
-                "split"
-            )

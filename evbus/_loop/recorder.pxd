@@ -11,7 +11,7 @@ from evbus._values.scalars cimport flatten, has_unread
 
 cdef object _MAX_STEP
 cdef Rule _MEAN
-cdef Py_ssize_t _EVENT_LOAD
+cdef Py_ssize_t _EVENT_LOAD, _CALLS_TO_KEEP
 
 @cython.final
 cdef class Recorder:

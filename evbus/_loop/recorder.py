@@ -26,6 +26,7 @@ from evbus._values.scalars import flatten, has_unread
 
 _MAX_STEP: Final = checks.MAX_STEP
 _EVENT_LOAD: Final = 24
+_CALLS_TO_KEEP: Final = 64
 _MEAN: Final = parse("mean", None)
 
 
@@ -60,6 +61,8 @@ class Recorder:
             scope.weigh_in_doubt()
         event.original = original
         media = self._capture(event, values, prefix, rule, False)
+        if scope.logged is not None and len(scope.logged) < _CALLS_TO_KEEP:
+            scope.logged.append(event.columns)
         scope.place(event, -1 if step is None else _whole("step", step))
         self._publish(scope, event, media, None if type(weight) is float else weight)
 
@@ -93,7 +96,7 @@ class Recorder:
         event.result_of = scope.result_of
         event.weight = 1.0
         event.awaits_weight = False
-        event.caller = 0
+        event.named_by = 0
         return event
 
     def _prefix(self, split: Any) -> Prefix:
@@ -169,7 +172,8 @@ def _look_up(
         elif (series := prefix.value(key)) is not None:
             first = len(columns)
             keys.append(key)
-            prefix.names.note_rule(series, rule)
+            if not rule.is_evaluation:  # a pass's sums may be logged again, as its result
+                prefix.names.note_rule(series, rule)
             columns.append(series.column(rule))
             if has_rates and (rate := prefix.rate(series)) is not None:
                 columns.append(rate.column(rate_rule))

@@ -15,7 +15,8 @@ cdef class RunState:
     cdef public long long step, bare_logs, lost_values
     cdef public object bare_steps, look_for_ranks
     cdef public Timeline driver
-    cdef public bint merges_all_ranks, has_trained, has_doubted_sizes
+    cdef public bint merges_all_ranks, has_trained
+    cdef readonly set mistakes
     cdef set _reasons
     cdef long long _sets, _done
     cpdef double clock(self) except? -1

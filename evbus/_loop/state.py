@@ -13,7 +13,6 @@ from evbus._bus.dispatcher import Dispatcher
 from evbus._bus.internal import Break, StepSet
 from evbus._core.clock import Clock
 from evbus._core.events import Alert
-from evbus._core.warn import warn
 from evbus._loop.axes import Axes
 from evbus._values.names import Names
 
@@ -47,7 +46,7 @@ class RunState:
         self.merges_all_ranks = False  # so the parts of a DTensor add up to the whole
         self.look_for_ranks: Callable[[], None] = lambda: None
         self.has_trained = False  # a training loop has begun with gradients on
-        self.has_doubted_sizes = False
+        self.mistakes: set[str] = set()  # those that have had their one warning
         self._reasons: set[str] = set()
         self._sets = 0
         self._done = 0  # where driving starts from, whatever bare logs have counted to
@@ -61,11 +60,6 @@ class RunState:
         if why not in self._reasons:
             self._reasons.add(why)
             self.dispatcher.post_first(Alert(kind="dropped", text=why, step=self.step))
-
-    def warn_once(self, message: str) -> None:
-        if message not in self._reasons:
-            self._reasons.add(message)
-            warn(message)
 
     def drive(self, stride: int) -> None:
         """The program takes charge. With a stride, its first step cannot show where it began."""

@@ -101,7 +101,7 @@ class Resume:
         step = first if done is None or done > first else done + 1
         self._watch, self._reached, self._is_training, self._review_at = None, None, True, 0
         # Media may come before the first point, and belongs to the new history too.
-        data = {"time": min(watch.since, self._media_since)}
+        data = {"time": min(watch.since, self._media_since, *(row.time for row in new))}
         if watch.rollback_from is not None:
             if step <= watch.rollback_from:
                 self._rollbacks += 1

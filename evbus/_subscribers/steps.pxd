@@ -36,7 +36,7 @@ cdef class Steps(Taker):
     cdef OpenRow _place(self, Compact event)
     @cython.locals(row=OpenRow)
     cdef int _advance(self, Compact event) except -1
-    @cython.locals(row=OpenRow, other=OpenRow, step=cython.longlong)
+    @cython.locals(row=OpenRow)
     cdef OpenRow _late_row(self, event)
     cdef int _begin_step(self, StepBegan event) except -1
     cdef int _add_values(self, OpenRow row, Logged event) except -1

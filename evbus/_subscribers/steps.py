@@ -31,7 +31,8 @@ from evbus._values.rows import RowWriter, StepRow
 
 _SPAN: Final = rules.rule("mean", "max", "duration")
 _BATCH_POINTS: Final = 16_384  # go on together, and take a sink about a millisecond
-_MAX_CALLERS: Final = 16  # that each keep a row open at a step which they have named
+_PROGRAM: Final = 0  # who has named a step, where that is no pass
+_EVBUS: Final = -1
 
 
 class StepReached:
@@ -48,10 +49,10 @@ class Steps(Taker):
         self._position = position
         self._clock = clock
         self._to_unix = time.time() - clock()
-        # Only these rows can still grow: the current step's, the last one that each thread or task
-        # has named out of turn, and one for each pass under way.
+        # Only these rows can still grow: the current step's, one for each pass under way, and the
+        # last one that the program, evbus itself and each of those passes have named out of turn.
         self._current = OpenRow("current", -1)
-        self._late: dict[int, OpenRow] = {}  # callers that name the same step share its row
+        self._late: dict[int, OpenRow] = {}
         self._passes: dict[LoopInfo, OpenRow] = {}
         self._writer = RowWriter()
         self._finished: list[StepRow] = []
@@ -138,22 +139,16 @@ class Steps(Taker):
             self._dispatcher.emit(self._reached)
 
     def _late_row(self, event: Any) -> OpenRow:
-        """A row is over once every caller that named its step has named another."""
-        caller, step = event.caller if type(event) is Logged else 0, event.step
-        late = self._late
-        row = late.get(caller)
-        if row is not None and row.step == step:
-            return row
-        is_full = row is None and len(late) >= _MAX_CALLERS
-        row = late.pop(next(iter(late)) if is_full else caller, None)
-        if row is None or row in late.values():
-            row = OpenRow("late", step)
-        elif row.step != step:
-            self._finish(row, step)
-        for other in late.values():
-            if other.step == step:
-                row = other
-        late[caller] = row
+        by = _EVBUS if type(event) is Measured else _PROGRAM
+        if type(event) is Logged:
+            by = event.named_by
+        row = self._late.get(by)
+        if row is None:
+            for row in self._late.values():  # so that steps rise
+                self._send(row)
+            row = self._late[by] = OpenRow("late", event.step)
+        elif row.step != event.step:
+            self._finish(row, event.step)
         return row
 
     def _begin_step(self, event: StepBegan) -> None:
@@ -212,6 +207,8 @@ class Steps(Taker):
             self._position.in_step = False
         elif (row := self._passes.pop(event.loop, None)) is not None:
             del self._position.passes[event.loop]
+            if (late := self._late.pop(event.loop.number, None)) is not None:
+                self._finish(late, -1)
             # The step goes first if the pass replaces its points, or could be blamed for its fault.
             own = self._current.totals
             if row.step == self._current.step and (

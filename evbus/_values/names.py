@@ -99,8 +99,8 @@ class Names:
             self._warned.add(self.without_gradients)
             warn(
                 f"{series.name!r} is logged by training and also by a 'train' loop with gradients "
-                "off, so their values are mixed; for an evaluation over training data, pass a "
-                "split of its own, such as split='train_eval'"
+                "off or in a pass or pause, so their values are mixed; for a probe, or an "
+                "evaluation over training data, pass a split of its own, such as split='train_eval'"
             )
 
     def note_rule(self, series: Series, rule: Rule) -> None:

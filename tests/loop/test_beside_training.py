@@ -105,11 +105,9 @@ def test_a_pass_and_a_pause_that_the_step_waits_for_are_left_out(run, clock, poi
     assert points(run)["time/train/step"] == {1: 1, 2: 1}
 
 
-@pytest.mark.parametrize("in_a_pass", [False, True])
-def test_threads_that_name_past_steps_in_turn_keep_all_their_values(run, points, in_a_pass):
+def test_passes_that_name_past_steps_in_turn_keep_all_their_values(run, points):
     def evaluate(step):
-        losses = [9, 1, 1, 1]
-        for loss in run.steps(losses, split=f"of_{step}") if in_a_pass else losses:
+        for loss in run.steps([9, 1, 1, 1], split=f"of_{step}"):
             run.log({"val/loss": loss * step}, step)
             yield
 
@@ -124,13 +122,16 @@ def test_threads_that_name_past_steps_in_turn_keep_all_their_values(run, points,
     assert found["train/late"] == {step - 1: step for step in range(1, 10)}
 
 
-def test_any_number_of_tasks_share_the_point_at_a_past_step(run, points):
-    async def log(value, step):
-        run.log({"score": value}, step)
+def test_a_pass_that_a_finished_task_has_left_ends_with_the_step(run, clock, points):
+    val = iter(run.steps(range(100), split="val"))
 
-    async def main():
-        await asyncio.gather(*(log(value, step) for step in (2, 1) for value in range(41)))
+    async def evaluate():
+        next(val)
+        clock.sleep(10)
+        run.log({"loss": run.step})
 
-    run.step = 5
-    asyncio.run(main())
-    assert points(run) == {"score": {1: 20, 2: 20}}
+    for _ in run.steps(range(2)):
+        clock.sleep(1)
+        asyncio.run(evaluate())
+    found = points(run)
+    assert (found["val/loss"], found["time/train/step"]) == ({1: 1, 2: 2}, {1: 1, 2: 1})

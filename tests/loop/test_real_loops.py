@@ -3,6 +3,7 @@
 import contextlib
 import decimal
 import fractions
+import itertools
 import math
 import re
 
@@ -384,13 +385,13 @@ def test_a_result_that_is_empty_for_that_reason_says_so(run):
 def test_a_probe_that_trains_in_a_break_gets_one_warning_whose_advice_works(run, place):
     def probe(split):
         for _ in run.steps(range(1)):
-            pass
+            run.log({"loss": 1})
         with run.paused("probe") if place == "pause" else run.batch(split="val"):
             for _ in run.steps(range(2), split=split):
                 run.log({"loss": 100})
 
     probe("probe")
-    with pytest.warns(RuntimeWarning, match="inside a pass or a pause.*split='probe'"):
+    with pytest.warns(RuntimeWarning, match="in a pass or pause.*for a probe"):
         probe("train")
     probe("train")
 
@@ -414,8 +415,57 @@ def test_accumulation_by_hand_needs_a_start_for_each_batch(run, points):
 def test_a_name_that_is_counted_and_logged_gets_one_warning(run):
     run.log({"lr": 1}, reduce="last")
     run.log({"lr": 1})
+    val = run.steps(range(2), split="val")
+    for _ in val:
+        run.count({"tokens": 5})
+    run.log(val.result(), split="val")
     run.count({"tokens": 30, "frames": 1})
     run.log({"tokens": 30}, reduce="sum")
     with pytest.warns(RuntimeWarning, match="'tokens' is summed.*a name of its own"):
         run.log({"tokens": 1_000})
     run.log({"frames": 1})
+
+
+def test_a_validation_iterator_that_takes_in_trainings_values_gets_one_warning(run):
+    val = iter(run.steps(itertools.count(), split="val"))
+
+    def train(*, validates_last):
+        for _ in run.steps(range(3)):
+            if validates_last:
+                run.log({"loss": 1})
+            for _ in itertools.islice(val, 2):
+                run.log({"loss": 100})
+            if not validates_last:
+                run.log({"loss": 1})
+
+    train(validates_last=True)
+    with pytest.warns(RuntimeWarning, match="'val' iterator was left unfinished") as caught:
+        train(validates_last=False)
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("lengths", [(3, 5), (5, 3), (4, 4)])
+def test_two_loaders_that_each_start_again_make_one_step(run, points, lengths):
+    def forever(length):
+        while True:
+            yield from run.steps(range(length))
+
+    for step, _, _ in zip(range(1, 31), *map(forever, lengths), strict=False):
+        run.log({"loss": step})
+    assert points(run)["train/loss"] == {step: step for step in range(1, 31)}
+
+
+def test_a_rollback_keeps_its_first_step_though_a_pass_goes_out_before_it(clock, run, points):
+    for _ in run.steps(range(5)):
+        clock.sleep(1)
+        run.log({"loss": 9})
+    run.step = 2
+    for _ in range(3):
+        with run.batch():
+            clock.sleep(1)
+            run.log({"loss": 1})
+        val = run.steps(range(2), split="val")
+        for _ in val:
+            clock.sleep(1)
+        val.result()
+    assert points(run)["train/loss"] == {1: 9, 2: 9, 3: 1, 4: 1, 5: 1}

@@ -336,11 +336,6 @@ with start("logs_after_its_wait") as run:
         time.sleep(0.3 * (rank == 1 and batch == 7))
     dist.barrier()
     run.log({"epoch": 0})
-with start("waits_in_a_pause") as run:
-    for batch in run.steps(range(8)):
-        time.sleep(0.3 * (rank == 1 and batch == 7))
-        with run.paused("wait"):
-            dist.barrier()
 with start("independent") as run:
     for step in run.steps(range(12)):
         time.sleep(0.3 * rank)
@@ -356,7 +351,7 @@ def test_a_wait_for_rank_0s_own_work_gets_one_alert_whose_advice_works(jobs):  #
         assert (alert.kind, alert.step) == ("straggler", 11)
         assert "for what rank 0 did outside its steps" in alert.text
         assert job.read(name)["time/train/step"].values[10] > 0.25
-    for name in "fixed", "independent", "logs_after_its_wait", "waits_in_a_pause":
+    for name in "fixed", "independent", "logs_after_its_wait":
         assert job.read(name).alerts == [], name
     assert job.read("fixed")["time/train/step"].values[10] < 0.25
 

@@ -53,9 +53,6 @@ def _is_explained(block: Block) -> bool:
     steps = block.seconds[STEP][:, 1:]
     waiter, outside = steps[:, -1].argmax(), np.diff(block.ends) - steps
     waited_s, away_s = (steps[waiter] - steps[0]).sum(), (outside[0] - outside[waiter]).sum()
-    for seconds in block.seconds.values():
-        if 0 < seconds[waiter, -1] < seconds[0, -1] - away_s / 2:
-            return False  # both have that pause, so it is rank 0 that has waited there
     return bool(away_s >= _LEAST_S and abs(away_s - waited_s) <= _TOLERANCE * waited_s)
 
 

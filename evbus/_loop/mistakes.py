@@ -1,0 +1,72 @@
+"""Warnings for ways of writing a loop that give plausible but wrong numbers."""
+
+from __future__ import annotations
+
+from typing import Final
+
+from evbus._core.warn import warn
+from evbus._loop.state import RunState, Timeline
+from evbus._values.points import Column
+
+_MANY_BATCHES: Final = 500
+_MAX_SPLITS: Final = 1_000
+
+
+def doubt_sizes(state: RunState, split: str, reason: str | None) -> None:
+    if _is_first(state, "sizes"):
+        warn(
+            f"the size of a {split!r} batch is not certain ({reason}), so means over its batches "
+            "may be weighted wrongly; pass size= to steps(), such as size=len, or n= to log()"
+        )
+
+
+def miss_start(state: RunState) -> None:
+    if _is_first(state, "start"):
+        warn(
+            "a BatchEnd has followed another of its step, and the values between them belong to no "
+            "batch; publish StepStart before each batch, also within one step"
+        )
+
+
+def look_for_strays(state: RunState, split: str, calls: list[list[Column]]) -> None:
+    """`calls` were made in the batch that a pass was still in when the loop around it moved on."""
+    names = [column.series.name for columns in calls for column in columns]
+    if len(set(names)) < len(names) and _is_first(state, "strays"):
+        warn(
+            f"a {split!r} iterator was left unfinished, so the rest of the step counts as its last "
+            "batch, values included; put islice() inside steps(), or delete the iterator"
+        )
+
+
+def count_inner_batch(timeline: Timeline) -> None:
+    """An iterator that was left unfinished looks like an outer loop that never moves on."""
+    step = timeline.state.step
+    if timeline.inner_batches >= _MANY_BATCHES:  # it has been said
+        return
+    if timeline.inner_step != step:
+        timeline.inner_step, timeline.inner_batches = step, 0
+    timeline.inner_batches += 1
+    if timeline.inner_batches == _MANY_BATCHES:
+        warn(
+            f"{_MANY_BATCHES} batches of an inner 'train' loop have all landed on step {step}, "
+            "since only the outermost loop advances the step. If an earlier iterator over steps() "
+            "was left unfinished, delete it; if this loop is validation, pass split='val'"
+        )
+
+
+def note_pass(state: RunState, split: str, step: int) -> None:
+    last_pass = state.last_pass
+    if split not in last_pass and len(last_pass) >= _MAX_SPLITS:
+        return
+    previous, last_pass[split] = last_pass.get(split), step
+    if previous == step:
+        warn(
+            f"a second {split!r} pass at step {step} replaces the first one's times, and its "
+            "points of the same names; chain the loaders into one pass, or give each its own split"
+        )
+
+
+def _is_first(state: RunState, mistake: str) -> bool:
+    is_first = mistake not in state.mistakes
+    state.mistakes.add(mistake)
+    return is_first
