@@ -95,7 +95,7 @@ class Logged(Compact):
     weight: float
     result_of: LoopInfo | None  # the loop whose `result()` includes it
     awaits_weight: bool  # from the `BatchEnd` that the program has yet to publish
-    named_by: int  # the number of a pass, if it is in one and names another step; else 0
+    named_by: int  # the number of a background pass, if it names a step in one; else 0
 
     def public(self) -> events.Event:
         pairs = zip(self.columns, unpack(self.values), strict=True)

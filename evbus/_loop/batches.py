@@ -56,11 +56,10 @@ class Iteration:
                 yield item
                 if loop.is_closed:  # the loop around this pass moved on, and it is taken up again
                     loop = self._open()
-                elif loop.parent.is_closed and not loop.is_timed:  # it has outlasted that loop
-                    loop.close()
-                    loop = self._open()
                 else:
                     loop.end(not self._left_in_step)
+                    if loop.parent.is_closed and not loop.is_timed:
+                        loop.find_new_parent()
                 loop.fetch()
         finally:
             self._items = iter(())  # a loader's workers live as long as its iterator
@@ -92,10 +91,10 @@ class Iteration:
         total = self._total
         if total is not None and self._split == "train":
             total = -(-total // self._accumulate) * self._stride
-        is_paused = self._state.has_trained and open_pause(self._state) is not None
+        pause = open_pause(self._state) if self._state.has_trained else None
         loop = Loop(own_scope(self._state), self._split, total, True, self._stride)
-        if is_paused and not loop.info.is_pass:
-            loop.may_evaluate = loop.in_break = True
+        if pause is not None and not loop.info.is_pass:
+            loop.may_evaluate, loop.pause = True, pause
         loop.sizer = self._sizer
         loop.pools_batches |= self._accumulate > 1
         return loop

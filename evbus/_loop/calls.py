@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Final, TypeVar
 
+from evbus._bus.bus import Bus
 from evbus._bus.compact import LoopInfo
 from evbus._core import checks
 from evbus._core.events import Event, Message
@@ -41,6 +42,7 @@ def _count_in_graph(run: Calls, *arguments: Any, **keywords: Any) -> None:
 
 
 class Calls:
+    _bus: Bus
     _state: RunState
     _recorder: Recorder
     _spans: dict[str, Span]  # by name

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar, overload
 
+from evbus._bus import caller
 from evbus._core import checks
 from evbus._loop import compiling
 from evbus._loop.calls import Calls
@@ -18,7 +19,7 @@ from evbus._loop.wrapping import wrap
 F = TypeVar("F", bound=Callable[..., Any])
 
 _open: list[tuple[threading.Thread, Calls]] = []  # with the thread that opened each
-_numbers: dict[int, Calls] = {}  # of the open runs
+_numbers: dict[int, Calls] = {}  # of those, and of the runs that are closing
 compiling.targets[compiling.CURRENT_RUN] = sys.modules[__name__]
 
 
@@ -46,12 +47,21 @@ def leave(run: Calls) -> None:
     for entry in _open[:]:
         if entry[1] is run:
             _open.remove(entry)
-            del _numbers[run._number]
+
+
+def forget(run: Calls) -> None:
+    """From `leave` until now, its own subscribers could still find it."""
+    if _numbers.get(run._number) is run:
+        del _numbers[run._number]
 
 
 def _find() -> Calls | None:
-    """The calling thread's innermost run, else the only open one."""
+    """A subscriber's own run, else the calling thread's innermost, else the only open one."""
     runs = _open[::-1]
+    if not len(runs) == len(_numbers) == 1:
+        for run in [*_numbers.values()]:
+            if caller.serves(run._bus):
+                return run
     if len(runs) == 1:
         return runs[0][1]
     this_thread = threading.current_thread()
@@ -83,21 +93,21 @@ def log(
     split: str | None = None,
 ) -> None:
     """`Run.log` on the current run. Does nothing when there is none."""
-    if _open and (run := _find()):
+    if _numbers and (run := _find()):
         run.log(values, step, n=n, reduce=reduce, across=across, split=split)
 
 
 @traced_as(_count_in_graph)
 def count(values: Mapping[str, Any], *, across: str = "sum") -> None:
     """`Run.count` on the current run. Does nothing when there is none."""
-    if _open and (run := _find()):
+    if _numbers and (run := _find()):
         run.count(values, across=across)
 
 
 @traced_as_empty_context
 def span(name: str) -> AbstractContextManager[None]:
     """`Run.span` on the current run. Does nothing when there is none."""
-    if _open and (run := _find()):
+    if _numbers and (run := _find()):
         return run.span(name)
     return _NOTHING
 
@@ -118,7 +128,7 @@ def _timed(function: F, label: str | None) -> F:
     name: str = label or getattr(function, "__name__", type(function).__name__)
 
     def context() -> AbstractContextManager[None] | None:
-        if _open and (run := _find()):
+        if _numbers and (run := _find()):
             return run.span(name)
         return None
 

@@ -19,7 +19,9 @@ cdef class Scope:
     cdef readonly LoopInfo in_pass, result_of
     cdef readonly double weight
     cdef readonly bint is_entered, is_closed
-    cdef public bint awaits_weight, may_evaluate, in_break
+    cdef public bint awaits_weight, may_evaluate
+    cdef public object pause
+    cdef readonly long long background
     cdef readonly object timer, size_doubt
     cdef public dict other_runs
     cdef readonly list held_spans, logged
@@ -33,7 +35,7 @@ cdef class Loop(Scope):
     cdef readonly bint is_timed, in_batch, in_step, names_other_steps, has_weighed_in_doubt
     cdef public bint pools_batches
     cdef public double size
-    cdef public long long announced
+    cdef public long long announced, usual_calls
     cdef public Sizer sizer
     cdef double _began, _mark, _data_s, _moved_s
     cdef long long _batches, _edges, _looked_at
@@ -42,6 +44,8 @@ cdef class Loop(Scope):
     @cython.locals(behind=cython.longlong, stride=cython.longlong)
     cdef place(self, Logged event, long long step)
     cpdef look_for_device(self)
+    @cython.locals(around=Scope, scope=Scope)
+    cpdef find_new_parent(self)
     cpdef look_at_gradients(self)
     @cython.locals(size=cython.longlong)
     cpdef double size_of(self, batch) except? -1

@@ -110,7 +110,8 @@ class Scope:
         self.awaits_weight = False
         self.size_doubt: str | None = None  # why `weight` may be wrong
         self.may_evaluate = False  # a `train` loop, that is an evaluation if gradients are off
-        self.in_break = self.in_pass is not None  # then it is no training even with gradients
+        self.pause: Any = None  # the `OpenSpan` of one in which this `train` loop began
+        self.background: int = 0 if parent is None else parent.background  # such a pass's number
         self.logged: list[list[Column]] | None = None  # in a pass, the first calls of its batch
         self.timer: Any = None  # a `LoopTimer`, once a device is in use
         self.held_spans: list[Compact] | None = None  # a list while the loader runs
@@ -149,7 +150,8 @@ class Scope:
 
     def prefix_by_gradients(self, prefix: Prefix) -> Prefix:
         """For a call in a loop that `may_evaluate`."""
-        is_evaluating = prefix.split == "train" and (self.in_break or gradients.are_off())
+        in_break = self.in_pass is not None or (self.pause is not None and self.pause.is_open)
+        is_evaluating = prefix.split == "train" and (in_break or gradients.are_off())
         return self.state.names.without_gradients if is_evaluating else prefix
 
     def weigh_in_doubt(self) -> None:
@@ -176,6 +178,7 @@ class Loop(Scope):
         state = self.state
         state.look_for_ranks()
         parent.end_pass()
+        self._owner, self._edges = owner.of_this_call(), self.timeline.edges
         drives = split == "train" and parent.parent is None
         if drives:
             self._start_training(stride)
@@ -185,7 +188,9 @@ class Loop(Scope):
         info.stride = parent.info.stride if isinstance(parent, Loop) else stride
         if info.is_pass:
             self.in_pass = info
-            self.logged = []
+            self.logged, state.sets = [], 0
+            if has_result and state.driver is not None and state.driver.trainer != self._owner:
+                self.background = info.number
             parent.open_pass = self
         # A `batch()` within a loop adds to that loop's result.
         self.result_of = info if has_result else None if info.is_pass else parent.result_of
@@ -197,6 +202,7 @@ class Loop(Scope):
             info.samples = self._column("rate", "samples", _RATE)
         self.size = _UNKNOWN
         self.sizer: Sizer | None = None
+        self.usual_calls = 0  # how many of `logged` the batch before had
         self.announced = -1  # the step of the last `StepStart` that was published by hand
         self.names_other_steps = self.has_weighed_in_doubt = False
         self.pools_batches = not drives  # several become one point, so their weights matter
@@ -205,7 +211,6 @@ class Loop(Scope):
         self._began = self._mark = info.began - self.timeline.breaks_s  # in training time
         self._data_s = self._moved_s = 0.0
         self._batches = 0
-        self._owner, self._edges = owner.of_this_call(), self.timeline.edges
         self._looked_at = state.dispatcher.ticks  # the tick of the last look for a device
         self._held: list[Compact] = []
         self.timeline.progress_at = info.began
@@ -221,6 +226,15 @@ class Loop(Scope):
 
     def goes_on_elsewhere(self) -> bool:
         return self.is_entered and owner.is_at_work_elsewhere(self._owner)
+
+    def find_new_parent(self) -> None:
+        """It has outlasted the loop around it, as one of two loaders that each start again does."""
+        around: Scope = current(self.state)
+        scope = around
+        while scope is not None and scope is not self:
+            scope = scope.parent
+        if scope is None and around.parent is not None:
+            self.parent = around
 
     def look_at_gradients(self) -> None:
         """Training that never has them, such as an evolution strategy, is no evaluation."""
@@ -248,8 +262,7 @@ class Loop(Scope):
         event.step = step
         event.in_pass = None
         behind, stride = self.state.step - step, self.info.stride
-        if self.in_pass is not None:
-            event.named_by = self.in_pass.number
+        event.named_by = self.background
         if self.in_pass is None and 0 <= behind < stride:  # a step covers all of its stride
             return
         event.result_of = None
@@ -303,7 +316,7 @@ class Loop(Scope):
         self.weight = self.size if size == size else 1.0
         self.in_batch = True
         if self.logged:
-            self.logged = []
+            self.usual_calls, self.logged = len(self.logged), []
         if not self.is_timed:
             mistakes.count_inner_batch(timeline)
         elif not self.in_step:
@@ -377,7 +390,7 @@ class Loop(Scope):
         if info.is_pass:
             if self.parent.open_pass is self:
                 self.parent.open_pass = None
-            if timeline.edges == self._edges:  # else training went on beside it
+            if timeline.has_waited_for(self._owner, self._edges):
                 timeline.leave_out(info.split, max(ended - self._began, 0.0), info.step, False)
             if self._batches:
                 mistakes.note_pass(state, info.split, info.step)
@@ -391,9 +404,10 @@ class Loop(Scope):
         """A batch's edge ends a pass that began within it, except that zipped passes both go on."""
         is_zipped = self.info.is_pass and self.result_of is not None and inner.in_batch
         if not (is_zipped or inner.goes_on_elsewhere()):
-            calls = inner.logged if inner.in_batch else []
+            calls = (inner.in_batch and inner.logged) or []
             inner.close()
-            mistakes.look_for_strays(self.state, inner.info.split, calls or [])
+            if len(calls) > inner.usual_calls:
+                mistakes.look_for_strays(self.state, inner.info.split, calls)
 
     def _release_spans(self) -> None:
         self.held_spans = None
@@ -407,6 +421,7 @@ class Loop(Scope):
         if parent.training is not None:
             parent.training.close()
         state.drive(stride)
+        timeline.trainer = self._owner
         if timeline.last_loop is not None:
             steps, ended = timeline.last_loop
             gap_s = max(timeline.training_time() - ended, 0.0)

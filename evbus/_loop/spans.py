@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from typing import Final
 
 from evbus._bus.compact import SpanEnded, stamp
+from evbus._loop import owner
 from evbus._loop.loop import Loop, Scope, current, own_scope
 from evbus._loop.state import RunState, Timeline
 from evbus._values.names import Prefix
@@ -160,7 +161,7 @@ class Pause(Span):
             if scope.open_pass is not self._earlier_pass:  # it began within the pause
                 scope.end_pass()
             seconds = self._state.clock() - entry.began
-            if scope.timeline.edges == entry.edges:  # else training went on beside it
+            if scope.timeline.has_waited_for(owner.of_this_call(), entry.edges):
                 own_s = seconds - (scope.timeline.breaks_s - entry.breaks_s)
                 scope.timeline.leave_out(self._name, max(own_s, 0.0), self._state.step, True)
             publish_pause(scope, self._name, seconds)

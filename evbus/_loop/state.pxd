@@ -12,13 +12,13 @@ cdef class RunState:
     cdef object _clock
     cdef bint _is_real_clock
     cdef readonly dict last_pass
-    cdef public long long step, bare_logs, lost_values
+    cdef public long long step, bare_logs, lost_values, sets
     cdef public object bare_steps, look_for_ranks
     cdef public Timeline driver
     cdef public bint merges_all_ranks, has_trained
     cdef readonly set mistakes
     cdef set _reasons
-    cdef long long _sets, _done
+    cdef long long _done
     cpdef double clock(self) except? -1
     cpdef drive(self, long long stride)
     cpdef begin_next_at(self, long long step)
@@ -29,5 +29,5 @@ cdef class Timeline:
     cdef readonly double breaks_s
     cdef public double progress_at
     cdef public long long edges, inner_step, inner_batches
-    cdef public object thread, last_loop, device_times, scope, span
+    cdef public object thread, trainer, last_loop, device_times, scope, span
     cpdef double training_time(self) except? -1

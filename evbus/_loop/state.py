@@ -13,6 +13,7 @@ from evbus._bus.dispatcher import Dispatcher
 from evbus._bus.internal import Break, StepSet
 from evbus._core.clock import Clock
 from evbus._core.events import Alert
+from evbus._loop import owner
 from evbus._loop.axes import Axes
 from evbus._values.names import Names
 
@@ -24,7 +25,9 @@ except ModuleNotFoundError:
 if not cython.compiled:  # compiled code gets the same clock from the .pxd, with no Python call
     from time import perf_counter
 
-_TELLING_SETS: Final = 4  # the first few times that the step is set may say where a resume begins
+# The first few times that the step is set may say where training goes on. After that, the program
+# is counting its steps that way. The count starts again after a pass, or when the step goes back.
+_TELLING_SETS: Final = 4
 
 
 class RunState:
@@ -48,7 +51,7 @@ class RunState:
         self.has_trained = False  # a training loop has begun with gradients on
         self.mistakes: set[str] = set()  # those that have had their one warning
         self._reasons: set[str] = set()
-        self._sets = 0
+        self.sets = 0
         self._done = 0  # where driving starts from, whatever bare logs have counted to
 
     def clock(self) -> float:
@@ -85,11 +88,11 @@ class RunState:
         self.step = step - 1
 
     def set_step(self, step: int) -> None:
-        self._sets += 1
-        if self.bare_steps is not None or step < self.step or self._sets <= _TELLING_SETS:
+        self.sets += 1
+        if self.bare_steps is not None or step < self.step or self.sets <= _TELLING_SETS:
             self.bare_steps = None
             self._jump(step, True)
-        elif step > self.step:  # some programs count their steps this way
+        elif step > self.step:
             event = Compact.__new__(Compact)
             stamp(event, self.clock(), None)
             self.step = event.step = step
@@ -110,6 +113,8 @@ class RunState:
         self.step = step
 
     def _jump(self, step: int, is_declared: bool) -> None:
+        if step < self.step:
+            self.sets = 0
         self.step = step
         self.last_pass = {split: at for split, at in self.last_pass.copy().items() if at <= step}
         self.dispatcher.post(StepSet(step, is_declared))
@@ -125,7 +130,8 @@ class Timeline:
         self.state = state
         self.thread = thread
         self.breaks_s = 0.0  # in passes and pauses that have ended
-        self.edges = 0  # how often a training batch has begun or ended, as none does in a break
+        self.trainer = owner.of_this_call()  # of its training loop, as other tasks may share it
+        self.edges = 0  # how often a training batch has begun or ended
         self.last_loop: tuple[int, float] | None = None  # its steps and its end, until the next
         self.inner_step = self.inner_batches = 0  # of `train` loops inside that one step
         self.device_times: Any = None  # a `DeviceTimes`, once a device is in use
@@ -137,6 +143,10 @@ class Timeline:
     def training_time(self) -> float:
         """A clock that leaves out finished passes and pauses."""
         return self.state.clock() - self.breaks_s
+
+    def has_waited_for(self, worker: object, edges: int) -> bool:
+        """Whether training has stood still for a pass or a pause, which began at `edges`."""
+        return self.edges == edges or worker == self.trainer
 
     def leave_out(self, name: str, seconds: float, step: int, is_pause: bool) -> None:
         """Take a break off the training time. Measured on that clock, breaks never count twice."""

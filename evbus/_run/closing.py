@@ -45,9 +45,7 @@ class Closing:
     _ended: RunEnded | None = None
     _has_told_sinks: bool = False
 
-    def close(
-        self, status: str, error: BaseException | None, timeout_s: float, leave: Callable[[], None]
-    ) -> None:
+    def close(self, status: str, error: BaseException | None, timeout_s: float) -> None:
         """The run's own files first, so that a sink that hangs can cost only its own rows."""
         timeout_s, dispatcher = max(timeout_s, _LEAST_TIMEOUT_S), self.bus._dispatcher
         deadline = Deadline(timeout_s)
@@ -57,7 +55,6 @@ class Closing:
         try:
             self.sampler.stop(Deadline(_SAMPLER_S))
             self.bus._settle(Deadline(timeout_s * 2 / 3))  # subscribers may still log
-            leave()
             self._on_bus(lambda: self._end_own(status, error), for_sinks)
             self.ranks.role.part(status, Deadline(for_sinks.left_s * 2 / 3))
             self._on_bus(lambda: self._end_all(status, error), for_sinks)

@@ -226,14 +226,16 @@ class Run(Calls):
             self._end_loops()
             self._wait_for_devices(Deadline(min(self._close_timeout_s / 10, _DEVICE_TIMES_S)))
         finally:
+            current.leave(self)
             try:
-                self._parts.close(status, error, self._close_timeout_s, lambda: current.leave(self))
+                self._parts.close(status, error, self._close_timeout_s)
             finally:
-                current.leave(self)
+                current.forget(self)
                 self._stop_following()
 
     def _disown(self) -> None:
         current.leave(self)
+        current.forget(self)
         self._parts.disown()
 
     def _wait_for_devices(self, deadline: Deadline, *, needs_times: bool = True) -> bool:

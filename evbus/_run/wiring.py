@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -139,12 +139,9 @@ class Parts:
             self._closing.abandon()
             raise
 
-    def close(
-        self, status: str, error: BaseException | None, timeout_s: float, leave: Callable[[], None]
-    ) -> None:
-        """`leave` is called once the run takes no more values."""
+    def close(self, status: str, error: BaseException | None, timeout_s: float) -> None:
         self.state.look_for_ranks = lambda: None  # the state outlives the run, in a context
-        self._closing.close(status, error, timeout_s, leave)
+        self._closing.close(status, error, timeout_s)
 
     def configure(self, config: Mapping[str, Any]) -> None:
         self._mfu.configure(config)

@@ -17,7 +17,7 @@ from evbus._rundir.record import MOST_ROLLBACKS
 from evbus._subscribers.events import Curves, Ended, MergedRows, Opened, RowsGoOn
 from evbus._subscribers.meters import Meters
 from evbus._values.names import ETA, STEP_TIME
-from evbus._values.rows import StepRow
+from evbus._values.rows import StepRow, last_step
 from evbus.sinks._base import Note
 
 _MAX_CURVES: Final = 64
@@ -31,6 +31,7 @@ class _Watch:
     names: set[str]
     rollback_from: int | None = None  # the step that this attempt had reached
     since: float | None = None  # the time of the first point after the watch began
+    left_at: int = -1  # this attempt had results at that step, and went back before it trained
 
 
 class Resume:
@@ -63,6 +64,7 @@ class Resume:
         self._watch = _Watch({*self._curves, STEP_TIME}) if self._curves else None
         self._is_training = not self._curves  # as opposed to adding results to a finished run
         self._reached: int | None = None  # by this attempt's training
+        self._furthest = -1  # the highest step of its rows before that
         self._rows = self._review_at = self._rollbacks = 0
         self._attempt = event.attempt
 
@@ -73,6 +75,8 @@ class Resume:
             pending = self._watch.rollback_from if self._watch else None
             names = {*self._inherited, *self._dense()}
             self._watch = _Watch(names, max(self._reached, pending or 0))
+        elif self._watch and self._watch.rollback_from is None and event.step < self._furthest:
+            self._watch = _Watch(self._watch.names, left_at=self._furthest)
 
     def _note_media(self, event: MediaLogged) -> None:
         self._media_since = min(self._media_since, event.unix_time)
@@ -91,6 +95,7 @@ class Resume:
             watch.since = min(row.time for row in rows)
         new = [row for row in rows if not watch.names.isdisjoint(_training_names(row))]
         if not new:
+            self._furthest = max(self._furthest, last_step(rows))
             if watch.rollback_from is not None and _reach(rows) > watch.rollback_from:
                 self._watch = None  # other names went over those steps, as a loop after bare logs
             return
@@ -102,14 +107,15 @@ class Resume:
         self._watch, self._reached, self._is_training, self._review_at = None, None, True, 0
         # Media may come before the first point, and belongs to the new history too.
         data = {"time": min(watch.since, self._media_since, *(row.time for row in new))}
-        if watch.rollback_from is not None:
-            if step <= watch.rollback_from:
-                self._rollbacks += 1
-                self._emit(Note("rollback", step, self._going_back(step), data))
-            return
-        if first <= (self._first_step or 0) and (done is None or done >= first):
-            step, self._inherited, self._first_step = 0, [], None
-        self._emit(Note("resume", step, _resuming(step), data))
+        if watch.rollback_from is None:
+            is_restart = first <= (self._first_step or 0) and (done is None or done >= first)
+            if is_restart:
+                self._inherited, self._first_step = [], None
+            start = 0 if is_restart else step
+            self._emit(Note("resume", start, _resuming(start), data))
+        if step <= (watch.left_at if watch.rollback_from is None else watch.rollback_from):
+            self._rollbacks += 1
+            self._emit(Note("rollback", step, self._going_back(step), data))
 
     def _going_back(self, step: int) -> str:
         said = f"Going back to step {step:,}. Earlier points from there on are hidden."

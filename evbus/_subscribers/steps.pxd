@@ -29,7 +29,7 @@ cdef class Steps(Taker):
     cdef list _finished
     cdef Py_ssize_t _finished_points
     cdef StepReached _reached
-    cdef bint _is_driven, _has_ended
+    cdef bint _is_driven, _has_ended, _has_left_step
     cdef long long _first_step
     cdef int take(self, event) except -1
     @cython.locals(row=OpenRow)

@@ -31,7 +31,7 @@ from evbus._values.rows import RowWriter, StepRow
 
 _SPAN: Final = rules.rule("mean", "max", "duration")
 _BATCH_POINTS: Final = 16_384  # go on together, and take a sink about a millisecond
-_PROGRAM: Final = 0  # who has named a step, where that is no pass
+_PROGRAM: Final = 0  # who has named a step, outside any background pass
 _EVBUS: Final = -1
 
 
@@ -50,7 +50,7 @@ class Steps(Taker):
         self._clock = clock
         self._to_unix = time.time() - clock()
         # Only these rows can still grow: the current step's, one for each pass under way, and the
-        # last one that the program, evbus itself and each of those passes have named out of turn.
+        # last one that the program, evbus itself and each background pass have named out of turn.
         self._current = OpenRow("current", -1)
         self._late: dict[int, OpenRow] = {}
         self._passes: dict[LoopInfo, OpenRow] = {}
@@ -60,6 +60,7 @@ class Steps(Taker):
         self._reached = StepReached()
         self._is_driven = False  # as opposed to counted, by bare logs
         self._has_ended = False
+        self._has_left_step = False  # the step was set back in its middle, so its times have no row
         self._first_step = -1
 
     def handlers(self) -> Handlers:
@@ -152,7 +153,8 @@ class Steps(Taker):
         return row
 
     def _begin_step(self, event: StepBegan) -> None:
-        self._position.in_step |= event.in_pass is None
+        if event.in_pass is None:
+            self._position.in_step, self._has_left_step = True, False
 
     def _add_values(self, row: OpenRow, event: Logged) -> None:
         if row.is_late and row.step == self._first_step:
@@ -188,7 +190,8 @@ class Steps(Taker):
             row.has_news = True
         if event.loop.drives:
             self._position.in_step = not event.ends_step
-            row.add_batch(event)
+            if not self._has_left_step:
+                row.add_batch(event)
         elif event.loop.is_pass:
             row.add_batch(event)
             if (progress := self._position.passes.get(event.loop)) is not None:
@@ -220,6 +223,9 @@ class Steps(Taker):
     def _set_step(self, event: StepSet) -> None:
         if event.step < self._current.step:  # the open rows must not take what follows
             self._send_open_rows()
+            if self._position.in_step and (loop := self._position.training) is not None:
+                # One step back is how a program that counts for itself numbers this step.
+                self._has_left_step |= event.step < self._current.step - loop.stride
             self._current.restart(-1)
             self._late.clear()
         self._publish()

@@ -469,3 +469,32 @@ def test_a_rollback_keeps_its_first_step_though_a_pass_goes_out_before_it(clock,
             clock.sleep(1)
         val.result()
     assert points(run)["train/loss"] == {1: 9, 2: 9, 3: 1, 4: 1, 5: 1}
+
+
+def test_a_loader_that_starts_inside_a_pause_is_no_probe(run, points):
+    for _ in range(2):
+        with run.paused("workers"):
+            batches = iter(run.steps(range(2)))
+            first = next(batches)
+        for loss in itertools.chain([first], batches):
+            run.log({"loss": loss})
+    assert points(run)["train/loss"] == {1: 0, 2: 1, 3: 0, 4: 1}
+
+
+def test_an_inner_iterator_that_is_kept_over_epochs_keeps_its_result(run):
+    unlabelled = run.steps(range(6))
+    batches = iter(unlabelled)
+    for _ in range(3):
+        for _ in run.steps(range(2)):
+            run.log({"loss": next(batches)})
+    assert (run.step, unlabelled.result()) == (6, {"loss": 2.5})
+
+
+def test_short_passes_that_name_their_epoch_make_one_point(run, points):
+    run.step = 10
+    for loss in range(4):
+        with run.batch():
+            pass
+        with run.batch(split="val"):
+            run.log({"loss": loss}, step=9)
+    assert points(run)["val/loss"] == {9: 1.5}
