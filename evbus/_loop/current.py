@@ -56,16 +56,14 @@ def forget(run: Calls) -> None:
 
 
 def _find() -> Calls | None:
-    """A subscriber's own run, else the calling thread's innermost, else the only open one."""
+    """The calling thread's innermost run, else the one that it serves, else the only open one."""
     runs = _open[::-1]
-    if not len(runs) == len(_numbers) == 1:
-        for run in [*_numbers.values()]:
-            if caller.serves(run._bus):
-                return run
-    if len(runs) == 1:
+    if len(runs) == len(_numbers) == 1:
         return runs[0][1]
     this_thread = threading.current_thread()
-    return next((run for thread, run in runs if thread is this_thread), None)
+    found = [run for thread, run in runs if thread is this_thread]
+    found += [run for run in [*_numbers.values()] if caller.serves(run._bus)]
+    return found[0] if found else runs[0][1] if len(runs) == 1 else None
 
 
 def _log_in_graph(*arguments: Any, **keywords: Any) -> None:

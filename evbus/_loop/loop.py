@@ -188,7 +188,7 @@ class Loop(Scope):
         info.stride = parent.info.stride if isinstance(parent, Loop) else stride
         if info.is_pass:
             self.in_pass = info
-            self.logged, state.sets = [], 0
+            self.logged = []
             if has_result and state.driver is not None and state.driver.trainer != self._owner:
                 self.background = info.number
             parent.open_pass = self

@@ -12,13 +12,14 @@ cdef class RunState:
     cdef object _clock
     cdef bint _is_real_clock
     cdef readonly dict last_pass
-    cdef public long long step, bare_logs, lost_values, sets
+    cdef public long long step, bare_logs, lost_values
     cdef public object bare_steps, look_for_ranks
     cdef public Timeline driver
     cdef public bint merges_all_ranks, has_trained
     cdef readonly set mistakes
     cdef set _reasons
-    cdef long long _done
+    cdef long long _sets, _done
+    cdef object _left
     cpdef double clock(self) except? -1
     cpdef drive(self, long long stride)
     cpdef begin_next_at(self, long long step)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, Final
 
@@ -25,9 +26,7 @@ except ModuleNotFoundError:
 if not cython.compiled:  # compiled code gets the same clock from the .pxd, with no Python call
     from time import perf_counter
 
-# The first few times that the step is set may say where training goes on. After that, the program
-# is counting its steps that way. The count starts again after a pass, or when the step goes back.
-_TELLING_SETS: Final = 4
+_TELLING_SETS: Final = 4  # the first few times that the step is set may say where a resume begins
 
 
 class RunState:
@@ -51,7 +50,8 @@ class RunState:
         self.has_trained = False  # a training loop has begun with gradients on
         self.mistakes: set[str] = set()  # those that have had their one warning
         self._reasons: set[str] = set()
-        self.sets = 0
+        self._sets = 0
+        self._left: deque[int] = deque(maxlen=64)  # steps to which it may come back after a visit
         self._done = 0  # where driving starts from, whatever bare logs have counted to
 
     def clock(self) -> float:
@@ -88,11 +88,12 @@ class RunState:
         self.step = step - 1
 
     def set_step(self, step: int) -> None:
-        self.sets += 1
-        if self.bare_steps is not None or step < self.step or self.sets <= _TELLING_SETS:
+        self._sets += 1
+        is_telling = self._sets <= _TELLING_SETS or (step > self.step and step in self._left)
+        if self.bare_steps is not None or step < self.step or is_telling:
             self.bare_steps = None
             self._jump(step, True)
-        elif step > self.step:
+        elif step > self.step:  # some programs count their steps this way
             event = Compact.__new__(Compact)
             stamp(event, self.clock(), None)
             self.step = event.step = step
@@ -114,7 +115,7 @@ class RunState:
 
     def _jump(self, step: int, is_declared: bool) -> None:
         if step < self.step:
-            self.sets = 0
+            self._left.append(self.step)
         self.step = step
         self.last_pass = {split: at for split, at in self.last_pass.copy().items() if at <= step}
         self.dispatcher.post(StepSet(step, is_declared))

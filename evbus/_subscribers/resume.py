@@ -64,7 +64,7 @@ class Resume:
         self._watch = _Watch({*self._curves, STEP_TIME}) if self._curves else None
         self._is_training = not self._curves  # as opposed to adding results to a finished run
         self._reached: int | None = None  # by this attempt's training
-        self._furthest = -1  # the highest step of its rows before that
+        self._furthest = -1  # the highest step that it has loaded, and has rows for, before that
         self._rows = self._review_at = self._rollbacks = 0
         self._attempt = event.attempt
 
@@ -95,7 +95,7 @@ class Resume:
             watch.since = min(row.time for row in rows)
         new = [row for row in rows if not watch.names.isdisjoint(_training_names(row))]
         if not new:
-            self._furthest = max(self._furthest, last_step(rows))
+            self._furthest = max(self._furthest, min(last_step(rows), self._done or -1))
             if watch.rollback_from is not None and _reach(rows) > watch.rollback_from:
                 self._watch = None  # other names went over those steps, as a loop after bare logs
             return
@@ -107,15 +107,19 @@ class Resume:
         self._watch, self._reached, self._is_training, self._review_at = None, None, True, 0
         # Media may come before the first point, and belongs to the new history too.
         data = {"time": min(watch.since, self._media_since, *(row.time for row in new))}
-        if watch.rollback_from is None:
-            is_restart = first <= (self._first_step or 0) and (done is None or done >= first)
-            if is_restart:
-                self._inherited, self._first_step = [], None
-            start = 0 if is_restart else step
-            self._emit(Note("resume", start, _resuming(start), data))
-        if step <= (watch.left_at if watch.rollback_from is None else watch.rollback_from):
-            self._rollbacks += 1
-            self._emit(Note("rollback", step, self._going_back(step), data))
+        if watch.rollback_from is not None:
+            if step <= watch.rollback_from:
+                self._roll_back(step, data)
+            return
+        if first <= (self._first_step or 0) and (done is None or done >= first):
+            step, self._inherited, self._first_step = 0, [], None
+        self._emit(Note("resume", step, _resuming(step), data))
+        if 0 < step <= watch.left_at:
+            self._roll_back(step, data)
+
+    def _roll_back(self, step: int, data: dict[str, float]) -> None:
+        self._rollbacks += 1
+        self._emit(Note("rollback", step, self._going_back(step), data))
 
     def _going_back(self, step: int) -> str:
         said = f"Going back to step {step:,}. Earlier points from there on are hidden."

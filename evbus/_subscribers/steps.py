@@ -60,7 +60,7 @@ class Steps(Taker):
         self._reached = StepReached()
         self._is_driven = False  # as opposed to counted, by bare logs
         self._has_ended = False
-        self._has_left_step = False  # the step was set back in its middle, so its times have no row
+        self._begun_step = 0
         self._first_step = -1
 
     def handlers(self) -> Handlers:
@@ -154,7 +154,7 @@ class Steps(Taker):
 
     def _begin_step(self, event: StepBegan) -> None:
         if event.in_pass is None:
-            self._position.in_step, self._has_left_step = True, False
+            self._position.in_step, self._begun_step = True, event.step
 
     def _add_values(self, row: OpenRow, event: Logged) -> None:
         if row.is_late and row.step == self._first_step:
@@ -190,7 +190,9 @@ class Steps(Taker):
             row.has_news = True
         if event.loop.drives:
             self._position.in_step = not event.ends_step
-            if not self._has_left_step:
+            # A program that numbers the step itself may have set it back by one. If it has gone
+            # further, it has given the step up, whose times are not those of the earlier one.
+            if row.step >= self._begun_step - event.loop.stride:
                 row.add_batch(event)
         elif event.loop.is_pass:
             row.add_batch(event)
@@ -223,9 +225,6 @@ class Steps(Taker):
     def _set_step(self, event: StepSet) -> None:
         if event.step < self._current.step:  # the open rows must not take what follows
             self._send_open_rows()
-            if self._position.in_step and (loop := self._position.training) is not None:
-                # One step back is how a program that counts for itself numbers this step.
-                self._has_left_step |= event.step < self._current.step - loop.stride
             self._current.restart(-1)
             self._late.clear()
         self._publish()

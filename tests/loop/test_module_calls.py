@@ -186,3 +186,16 @@ def test_a_subscriber_that_is_at_work_during_the_close_still_finds_the_run(run, 
 
     run.print("saved")
     assert points(run) == {"val/fid": {4: 7}}
+
+
+def test_a_subscriber_that_opens_a_run_of_its_own_logs_there(run, points, tmp_path_factory):
+    other = tmp_path_factory.mktemp("other")
+
+    @run.on(evbus.Message)
+    def evaluate(_):
+        with evbus.Run(other, sinks=[]):
+            evbus.log({"score": 5}, step=1)
+
+    run.print("saved")
+    assert points(run) == {}
+    assert evbus.read(other)["score"].values == [5]

@@ -26,15 +26,25 @@ def test_visits_to_earlier_steps_hide_nothing(run, points, has_passes):
     assert list(points(run)["train/loss"]) == list(range(1, 51))
 
 
-def test_a_resumed_attempt_may_evaluate_each_checkpoint_before_it_trains(make_run, points):
-    with make_run() as run:
-        loop(run, 50, 1)
-    run = make_run()
-    for checkpoint in range(5, 51, 5):
-        run.step = checkpoint
-        loop(run, 2, 3, "val")
-    loop(run, 5, 1)
-    assert list(points(run)["train/loss"]) == list(range(1, 56))
+def test_a_loop_that_counts_for_itself_goes_on_from_the_loaded_step(run, points):
+    def train(steps, stride, loss):
+        for _ in range(steps):
+            run.step += stride
+            run.log({"loss": loss})
+
+    train(10, 100, 1)
+    run.load_state_dict({"step": 300})
+    train(2, 130, 2)
+    assert points(run)["loss"] == {100: 1, 200: 1, 300: 1, 430: 2, 560: 2}
+
+
+def test_a_script_that_runs_again_keeps_what_it_logs_before_training(make_run, points):
+    for attempt in 1, 2:
+        with make_run() as run:
+            run.log({"parameters": 7})
+            run.log({"samples": 8})
+            loop(run, 5, attempt)
+    assert points(run)["samples"] == {1: 8}
 
 
 def test_loading_the_best_state_and_leaving_the_loop_hides_nothing(run, points):
