@@ -111,7 +111,8 @@ class Scope:
         self.size_doubt: str | None = None  # why `weight` may be wrong
         self.may_evaluate = False  # a `train` loop, that is an evaluation if gradients are off
         self.pause: Any = None  # the `OpenSpan` of one in which this `train` loop began
-        self.background: int = 0 if parent is None else parent.background  # such a pass's number
+        # The number of the pass that this is in, if another task or thread does the training.
+        self.background: int = 0 if parent is None else parent.background
         self.logged: list[list[Column]] | None = None  # in a pass, the first calls of its batch
         self.timer: Any = None  # a `LoopTimer`, once a device is in use
         self.held_spans: list[Compact] | None = None  # a list while the loader runs

@@ -424,3 +424,16 @@ def test_a_device_fault_ends_the_wait_and_is_reported(gpu, run, monkeypatch, cap
     assert loop.result() == {"kept": 2.0}
     run.close()
     assert "device-side assert triggered" in capfd.readouterr().err
+
+
+def test_device_times_do_not_break_a_run_of_calls_for_a_past_step(gpu, clock, timed, points):
+    gpu.kernel(0)
+    timed.step = 5
+    for value in timed.steps(range(12)):
+        gpu.kernel(0.01)
+        clock.sleep(0.01)
+        timed.log({"score": value}, step=3)
+        gpu.run()
+    found = points(timed)
+    assert len(found["device/train/step"]) > 2
+    assert found["train/score"] == {3: 5.5}

@@ -9,6 +9,7 @@ import pytest
 from evbus._ranks import merger as merger_module
 from evbus._ranks import wire
 from evbus._ranks.across import combine_totals
+from evbus._ranks.apart import Apart
 from evbus._ranks.merger import PATIENCE_S, Merger, Standing
 from evbus._ranks.wire import ERA_SHIFT, NEVER, Letter, Mailbox, Place, Reply
 from evbus._values import rules
@@ -225,3 +226,14 @@ def test_damaged_points_are_left_out_or_make_sound_rows(seed):
         assert 0 <= row.time < 2**33
         assert row.weights["loss"] >= 0
         assert row.reducers["loss"] in rules.REDUCERS
+
+
+@pytest.mark.parametrize(
+    ("passes", "is_apart"),
+    [([{1}, {0}, {0}, {0}], True), ([{1}, {0}, {0, 1}], False), ([{0}, {0}, {0}], False)],
+)
+def test_only_a_pass_of_both_sides_shows_that_they_are_not_apart(passes, is_apart):
+    apart = Apart(lambda rank: True)
+    for step, ranks in enumerate(passes):
+        apart.take(step, [Series("time/val/step")], lambda series, ranks=ranks: ranks)
+    assert (apart.news(have_all_finished=True) is not None) == is_apart
