@@ -84,3 +84,27 @@ def test_a_result_is_hidden_once_its_checkpoint_is_given_up(make_run, points, tm
     assert (found["val/loss"], list(found["train/loss"])) == ({15: 2}, list(range(1, 16)))
     assert accumulator(tmp_path / "tensorboard")["val/loss"] == [(15, 2)]
     assert evbus.read(tmp_path, before_rollback=1)["val/loss"].values == [99]
+
+
+def test_a_resumed_attempt_may_evaluate_each_checkpoint_before_it_trains(make_run, points):
+    with make_run() as run:
+        loop(run, 50, 1)
+    run = make_run()
+    for checkpoint in [*range(5, 51, 5), 7]:
+        run.load_state_dict({"step": checkpoint})
+        loop(run, 2, 3, "val")
+    run.load_state_dict({"step": 50})
+    loop(run, 5, 1)
+    found = points(run)
+    assert (list(found["train/loss"]), len(found["val/loss"])) == (list(range(1, 56)), 11)
+
+
+def test_stages_with_names_of_their_own_resume_as_any_training_does(make_run, points):
+    for start, stages in (0, ["pretrain", "tune"]), (3, ["tune"]):
+        with make_run() as run:
+            run.load_state_dict({"step": start})
+            for stage in stages:
+                for _ in run.steps(range(3)):
+                    run.log({f"/{stage}/loss": start})
+    found = points(run)
+    assert (found["pretrain/loss"], found["tune/loss"]) == ({1: 0, 2: 0, 3: 0}, {4: 3, 5: 3, 6: 3})
