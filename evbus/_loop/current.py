@@ -61,9 +61,13 @@ def _find() -> Calls | None:
     if len(runs) == len(_numbers) == 1:
         return runs[0][1]
     this_thread = threading.current_thread()
-    found = [run for thread, run in runs if thread is this_thread]
-    found += [run for run in [*_numbers.values()] if caller.serves(run._bus)]
-    return found[0] if found else runs[0][1] if len(runs) == 1 else None
+    for thread, run in runs:
+        if thread is this_thread:
+            return run
+    for run in [*_numbers.values()]:
+        if caller.serves(run._bus):
+            return run
+    return runs[0][1] if len(runs) == 1 else None
 
 
 def _log_in_graph(*arguments: Any, **keywords: Any) -> None:

@@ -28,6 +28,7 @@ except ModuleNotFoundError:
 if not cython.compiled:  # compiled code gets this from the .pxd, with no Python call
     get_value = ContextVar.get
 
+_MANY_BATCHES: Final = 500
 _NEAR_STEPS: Final = 8
 _UNKNOWN: Final = math.nan  # as a batch's size
 
@@ -64,6 +65,12 @@ def _entered(scope: Scope) -> Scope:
     while not scope.is_entered:
         scope = scope.parent
     return scope
+
+
+def _is_within(scope: Scope, loop: Loop) -> bool:
+    while scope is not None and scope is not loop:
+        scope = scope.parent
+    return scope is loop
 
 
 def _first_scope(state: RunState) -> Scope:
@@ -109,7 +116,7 @@ class Scope:
         self.weight = 1.0
         self.awaits_weight = False
         self.size_doubt: str | None = None  # why `weight` may be wrong
-        self.may_evaluate = False  # a `train` loop, that is an evaluation if gradients are off
+        self.may_evaluate = False  # a `train` loop whose calls may not be training's
         self.pause: Any = None  # the `OpenSpan` of one in which this `train` loop began
         # The number of the pass that this is in, if another task or thread does the training.
         self.background: int = 0 if parent is None else parent.background
@@ -149,11 +156,11 @@ class Scope:
         """Whether another task or thread is in this loop, which only that one may then end."""
         return False
 
-    def prefix_by_gradients(self, prefix: Prefix) -> Prefix:
-        """For a call in a loop that `may_evaluate`."""
+    def prefix_for_call(self, prefix: Prefix) -> Prefix:
+        """For a call in a loop that `may_evaluate`. It does in a break, or with gradients off."""
         in_break = self.in_pass is not None or (self.pause is not None and self.pause.is_open)
         is_evaluating = prefix.split == "train" and (in_break or gradients.are_off())
-        return self.state.names.without_gradients if is_evaluating else prefix
+        return self.state.names.not_training if is_evaluating else prefix
 
     def weigh_in_doubt(self) -> None:
         """A mean has taken a doubtful size as its weight. Only loops have sizes."""
@@ -230,11 +237,8 @@ class Loop(Scope):
 
     def find_new_parent(self) -> None:
         """It has outlasted the loop around it, as one of two loaders that each start again does."""
-        around: Scope = current(self.state)
-        scope = around
-        while scope is not None and scope is not self:
-            scope = scope.parent
-        if scope is None and around.parent is not None:
+        around = current(self.state)
+        if around.parent is not None and not _is_within(around, self):
             self.parent = around
 
     def look_at_gradients(self) -> None:
@@ -286,12 +290,10 @@ class Loop(Scope):
     def leave(self) -> None:
         """Calls are no longer inside this loop, nor in any that began within it."""
         last: Scope = self.timeline.scope
-        scope = last
-        while scope is not None and scope is not self:
-            scope = scope.parent
-        while scope is self and last is not self:
-            last.is_entered = last.goes_on_elsewhere()
-            last = last.parent
+        if _is_within(last, self):
+            while last is not self:
+                last.is_entered = last.goes_on_elsewhere()
+                last = last.parent
         self.is_entered = False
 
     def fetch(self) -> None:
@@ -317,9 +319,10 @@ class Loop(Scope):
         self.weight = self.size if size == size else 1.0
         self.in_batch = True
         if self.logged:
-            self.usual_calls, self.logged = len(self.logged), []
+            self.usual_calls = len(self.logged)
+            del self.logged[:]
         if not self.is_timed:
-            mistakes.count_inner_batch(timeline)
+            self._count_inner_batch()
         elif not self.in_step:
             self.in_step = True
             event = StepBegan.__new__(StepBegan)
@@ -428,3 +431,14 @@ class Loop(Scope):
             gap_s = max(timeline.training_time() - ended, 0.0)
             state.dispatcher.post(Break("", False, state.step, gap_s, steps))
         parent.training = timeline.last_loop = None
+
+    def _count_inner_batch(self) -> None:
+        """An iterator that was left unfinished looks like an outer loop that never moves on."""
+        timeline = self.timeline
+        if timeline.inner_batches >= _MANY_BATCHES:  # it has been said
+            return
+        if timeline.inner_step != self.state.step:
+            timeline.inner_step, timeline.inner_batches = self.state.step, 0
+        timeline.inner_batches += 1
+        if timeline.inner_batches == _MANY_BATCHES:
+            mistakes.stand_still(_MANY_BATCHES, self.state.step)

@@ -5,10 +5,9 @@ from __future__ import annotations
 from typing import Final
 
 from evbus._core.warn import warn
-from evbus._loop.state import RunState, Timeline
+from evbus._loop.state import RunState
 from evbus._values.points import Column
 
-_MANY_BATCHES: Final = 500
 _MAX_SPLITS: Final = 1_000
 
 
@@ -38,20 +37,12 @@ def look_for_strays(state: RunState, split: str, calls: list[list[Column]]) -> N
         )
 
 
-def count_inner_batch(timeline: Timeline) -> None:
-    """An iterator that was left unfinished looks like an outer loop that never moves on."""
-    step = timeline.state.step
-    if timeline.inner_batches >= _MANY_BATCHES:  # it has been said
-        return
-    if timeline.inner_step != step:
-        timeline.inner_step, timeline.inner_batches = step, 0
-    timeline.inner_batches += 1
-    if timeline.inner_batches == _MANY_BATCHES:
-        warn(
-            f"{_MANY_BATCHES} batches of an inner 'train' loop have all landed on step {step}, "
-            "since only the outermost loop advances the step. If an earlier iterator over steps() "
-            "was left unfinished, delete it; if this loop is validation, pass split='val'"
-        )
+def stand_still(batches: int, step: int) -> None:
+    warn(
+        f"{batches} batches of an inner 'train' loop have all landed on step {step}, since only "
+        "the outermost loop advances the step. If an earlier iterator over steps() was left "
+        "unfinished, delete it; if this loop is validation, pass split='val'"
+    )
 
 
 def note_pass(state: RunState, split: str, step: int) -> None:

@@ -53,7 +53,7 @@ class Recorder:
         rule = _MEAN if across is None and reduce is _MEAN.reduce else parse(reduce, across)
         prefix = scope.prefix if split is None else self._prefix(split)
         if scope.may_evaluate:
-            prefix = scope.prefix_by_gradients(prefix)
+            prefix = scope.prefix_for_call(prefix)
         weight = None if n is None else scalars.weight(n, True)
         event.weight = scope.weight if weight is None else weight if type(weight) is float else 1.0
         event.awaits_weight = n is None and scope.awaits_weight
@@ -70,7 +70,7 @@ class Recorder:
         scope = current(self._state)
         event = self._new_event(scope)
         rule = parse("sum", across)
-        prefix = scope.prefix_by_gradients(scope.prefix) if scope.may_evaluate else scope.prefix
+        prefix = scope.prefix_for_call(scope.prefix) if scope.may_evaluate else scope.prefix
         self._publish(scope, event, self._capture(event, values, prefix, rule, True), None)
 
     def publish(self, event: Any) -> None:

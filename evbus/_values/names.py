@@ -59,9 +59,9 @@ class Names:
         self._media: set[str] = set()  # apart, so that they never use up the scalars' names
         self._prefixes: dict[str | None, Prefix] = {}
         self._warned: set[object] = set()
-        # It gives the names that `train` does, but to what may be an evaluation over that split.
-        self.without_gradients = Prefix(self, "train")
-        self._trained_without: dict[Series, bool] = {}  # gradients, when it was first logged
+        # It gives the names that `train` does, but to a probe or an evaluation over that split.
+        self.not_training = Prefix(self, "train")
+        self._is_not_training: dict[Series, bool] = {}  # when it was first logged
         self._is_summed: dict[Series, bool] = {}  # likewise
         self.add(ETA)
 
@@ -92,11 +92,11 @@ class Names:
         return name
 
     def note_training(self, series: Series, prefix: Prefix) -> None:
-        """A `train` name is new to `prefix`. One that comes with and without gradients is mixed."""
-        is_without = prefix is self.without_gradients
-        is_mixed = self._trained_without.setdefault(series, is_without) != is_without
-        if is_mixed and self.without_gradients not in self._warned:
-            self._warned.add(self.without_gradients)
+        """A `train` name is new to `prefix`. One that comes under both prefixes is mixed."""
+        is_not_training = prefix is self.not_training
+        is_mixed = self._is_not_training.setdefault(series, is_not_training) != is_not_training
+        if is_mixed and self.not_training not in self._warned:
+            self._warned.add(self.not_training)
             warn(
                 f"{series.name!r} is logged by training and also by a 'train' loop with gradients "
                 "off or in a pass or pause, so their values are mixed; for a probe, or an "

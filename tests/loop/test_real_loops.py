@@ -391,7 +391,7 @@ def test_a_probe_that_trains_in_a_break_gets_one_warning_whose_advice_works(run,
                 run.log({"loss": 100})
 
     probe("probe")
-    with pytest.warns(RuntimeWarning, match="in a pass or pause.*for a probe"):
+    with warns_once("in a pass or pause.*for a probe"):
         probe("train")
     probe("train")
 
@@ -407,7 +407,7 @@ def test_accumulation_by_hand_needs_a_start_for_each_batch(run, points):
     for _ in range(2):  # a program that never tells of a start
         run.publish(evbus.BatchEnd(step=2))
     step(3, starts=1)
-    with pytest.warns(RuntimeWarning, match="publish StepStart before each batch"):
+    with warns_once("publish StepStart before each batch"):
         run.publish(evbus.BatchEnd(step=3))
     assert points(run)["train/loss"] == {1: 1.5, 3: 1}
 
@@ -421,7 +421,7 @@ def test_a_name_that_is_counted_and_logged_gets_one_warning(run):
     run.log(val.result(), split="val")
     run.count({"tokens": 30, "frames": 1})
     run.log({"tokens": 30}, reduce="sum")
-    with pytest.warns(RuntimeWarning, match="'tokens' is summed.*a name of its own"):
+    with warns_once("'tokens' is summed.*a name of its own"):
         run.log({"tokens": 1_000})
     run.log({"frames": 1})
 
@@ -439,9 +439,8 @@ def test_a_validation_iterator_that_takes_in_trainings_values_gets_one_warning(r
                 run.log({"loss": 1})
 
     train(validates_last=True)
-    with pytest.warns(RuntimeWarning, match="'val' iterator was left unfinished") as caught:
+    with warns_once("'val' iterator was left unfinished"):
         train(validates_last=False)
-    assert len(caught) == 1
 
 
 @pytest.mark.parametrize("lengths", [(3, 5), (5, 3), (4, 4)])
