@@ -330,6 +330,7 @@ class Loop(Scope):
             event.loop = self.info
             event.original = original
             if self.info.drives:
+                state.go_on()
                 state.step = event.step = state.step + self.info.stride
                 state.driver = timeline
                 event.moves_step = True

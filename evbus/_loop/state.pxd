@@ -19,10 +19,12 @@ cdef class RunState:
     cdef readonly set mistakes
     cdef set _reasons
     cdef long long _sets, _done
+    cdef bint _is_declared, _has_skipped
     cdef object _left
     cpdef double clock(self) except? -1
     cpdef drive(self, long long stride)
     cpdef begin_next_at(self, long long step)
+    cpdef int go_on(self) except -1
 
 @cython.final
 cdef class Timeline:

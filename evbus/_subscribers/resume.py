@@ -64,7 +64,7 @@ class Resume:
         self._watch = _Watch({*self._curves, STEP_TIME}) if self._curves else None
         self._is_training = not self._curves  # as opposed to adding results to a finished run
         self._reached: int | None = None  # by this attempt's training
-        self._furthest = -1  # the highest step that it has loaded, and has rows for, before that
+        self._furthest = -1  # the highest step of its rows before that, once it has loaded a state
         self._rows = self._review_at = self._rollbacks = 0
         self._attempt = event.attempt
 
@@ -95,7 +95,8 @@ class Resume:
             watch.since = min(row.time for row in rows)
         new = [row for row in rows if not watch.names.isdisjoint(_training_names(row))]
         if not new:
-            self._furthest = max(self._furthest, min(last_step(rows), self._done or -1))
+            if self._done:
+                self._furthest = max(self._furthest, last_step(rows))
             if watch.rollback_from is not None and _reach(rows) > watch.rollback_from:
                 self._watch = None  # other names went over those steps, as a loop after bare logs
             return

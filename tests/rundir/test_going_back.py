@@ -12,6 +12,27 @@ def loop(run, count, loss, split="train"):
         run.log({"loss": loss})
 
 
+def batches(run, count, loss):
+    for _ in range(count):
+        with run.batch():
+            run.log({"loss": loss})
+
+
+def by_hand(run, count, loss):
+    for step in range(run.step + 1, run.step + 1 + count):
+        run.publish(evbus.StepStart(step=step))
+        run.log({"loss": loss})
+        run.publish(evbus.BatchEnd(step=step))
+
+
+def load(run, step):
+    run.load_state_dict({"step": step})
+
+
+def assign(run, step):
+    run.step = step
+
+
 @pytest.mark.parametrize("has_passes", [True, False])
 def test_visits_to_earlier_steps_hide_nothing(run, points, has_passes):
     for _ in range(4):
@@ -86,17 +107,57 @@ def test_a_result_is_hidden_once_its_checkpoint_is_given_up(make_run, points, tm
     assert evbus.read(tmp_path, before_rollback=1)["val/loss"].values == [99]
 
 
-def test_a_resumed_attempt_may_evaluate_each_checkpoint_before_it_trains(make_run, points):
-    with make_run() as run:
-        loop(run, 50, 1)
+@pytest.mark.parametrize("go_to", [load, assign])
+@pytest.mark.parametrize("train", [loop, batches, by_hand])
+@pytest.mark.parametrize("is_resumed", [True, False])
+@pytest.mark.parametrize("chosen", [45, 50])
+def test_training_goes_on_from_the_last_checkpoint_that_was_evaluated(
+    make_run, points, go_to, train, is_resumed, chosen
+):
     run = make_run()
-    for checkpoint in [*range(5, 51, 5), 7]:
-        run.load_state_dict({"step": checkpoint})
+    train(run, 50, 1)
+    if is_resumed:
+        run.close()
+        run = make_run()
+    for checkpoint in [*range(5, 51, 5), 7, chosen]:
+        go_to(run, checkpoint)
         loop(run, 2, 3, "val")
-    run.load_state_dict({"step": 50})
-    loop(run, 5, 1)
+    train(run, 2, 2)
     found = points(run)
-    assert (list(found["train/loss"]), len(found["val/loss"])) == (list(range(1, 56)), 11)
+    assert list(found["train/loss"].values()) == [1] * chosen + [2] * 2
+    assert list(found["val/loss"]) == sorted([7, *range(5, chosen + 1, 5)])
+
+
+@pytest.mark.parametrize("visits", [[20], range(10, 80, 5), range(79, 0, -1), [50, 20, 60]])
+@pytest.mark.parametrize("comes_back", [True, False])
+def test_a_loop_that_numbers_its_steps_may_visit_earlier_ones(run, points, visits, comes_back):
+    for step in [*range(1, 201), *range(1, 101)]:
+        run.step = step
+        run.log({"loss": 1})
+        if step == 80:  # in each of two folds
+            for run.step in visits:
+                run.log({"test/loss": 3})
+            if comes_back:
+                run.step = step
+    assert list(points(run)["loss"]) == list(range(1, 101))
+
+
+def test_counting_up_to_the_step_that_was_left_is_a_rollback(run, points):
+    def epoch(loss):
+        for _ in range(10):
+            run.step += 1
+            if loss == 99 and run.step % 10 == 6:
+                run.log({"overflow": 1})
+        run.log({"loss": loss})
+
+    for loss in 1, 1, 1, 99:
+        epoch(loss)
+    loop(run, 2, 99, "val")
+    load(run, 30)
+    epoch(2)
+    found = points(run)
+    assert found["loss"] == {10: 1, 20: 1, 30: 1, 40: 2}
+    assert not {"overflow", "val/loss"} & set(found)
 
 
 def test_stages_with_names_of_their_own_resume_as_any_training_does(make_run, points):
