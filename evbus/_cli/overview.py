@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Final
@@ -12,8 +13,8 @@ import numpy as np
 
 from evbus._cli import families, loading, trouble
 from evbus._cli.errors import CommandError
-from evbus._cli.screen import BOLD, CYAN, GREEN, RED, YELLOW, Piece
 from evbus._core import text
+from evbus._core.styles import BOLD, CYAN, GREEN, RED, YELLOW, Piece
 from evbus._rundir import summary
 from evbus._rundir.arrays import Floats, Ints
 from evbus._rundir.history import History
@@ -44,25 +45,16 @@ class Overview:
         self.singles, self.families = (self.names, []) if patterns else apart(self.names)
         self.described = loading.described(self.attempts)
         self.diagnosis = loading.diagnosis(self.described)
-        self.trouble = trouble.find(
-            self.status,
-            history.error,
-            self.diagnosis["verdict"],
-            history,
-            self._last_value,
-            history.alerts,
-        )
+        verdict, last = self.diagnosis["verdict"], {name: self.last[name].value for name in history}
+        self.trouble = trouble.find(self.status, history.error, verdict, last, history.alerts)
         self.wall_s: float = self.diagnosis["wall_s"] or sum(self.diagnosis["parts"].values())
 
     def curve(self, name: str) -> tuple[Ints, Floats]:
         steps, _, values = loading.arrays(self.history, name)
         return steps, values
 
-    def summary(self, name: str) -> summary.Summary:
-        return summary.of_series(*self.curve(name))
-
     def best(self, name: str) -> tuple[float, int] | None:
-        return self.summary(name).best(name) if best.direction(name) else None
+        return summary.of_series(*self.curve(name)).best(name) if best.direction(name) else None
 
     def typical(self, name: str) -> float | None:
         return typical(self.history, name)
@@ -117,9 +109,6 @@ class Overview:
             "verdict": {**self.verdict, "kind": self.diagnosis["verdict"]["kind"]},
         }
         return json.dumps(described, allow_nan=False)
-
-    def _last_value(self, name: str) -> float:
-        return self.last[name].value
 
 
 def styled(status: str) -> Piece:
@@ -188,6 +177,5 @@ def _typical(values: Floats) -> float | None:
     if not len(values):
         return None
     values = values[min(math.ceil(len(values) * _WARM_UP_SHARE), len(values) - 1) :]
-    count = min(_STRETCHES, len(values))
-    means = sorted(float(stretch.mean()) for stretch in np.array_split(values, count))
-    return (means[count // 2] + means[(count - 1) // 2]) / 2
+    stretches = np.array_split(values, min(_STRETCHES, len(values)))
+    return statistics.median(float(stretch.mean()) for stretch in stretches)

@@ -14,13 +14,8 @@ from typing import Final, NamedTuple, TextIO
 
 from rich.cells import cell_len
 
+from evbus._core.styles import BOLD, DIM, PLAIN, Line, Piece, painted
 from evbus._core.text import one_line
-
-PLAIN, BOLD, DIM = "", "1", "2"
-RED, GREEN, YELLOW, MAGENTA, CYAN = "31", "32", "33", "35", "36"
-
-Piece = tuple[str, str]  # text, and its style
-Line = list[Piece]
 
 GAP: Final = 2  # before each column of a table
 _WIDTHS: Final = (40, 120)
@@ -144,11 +139,8 @@ class Screen:
         self._drawn = len(lines)
 
     def _render(self, line: Line) -> str:
-        pieces = [(self.text(text), style) for text, style in line]
-        return "".join(
-            f"\x1b[{style}m{text}\x1b[0m" if self._has_color and style and text.strip() else text
-            for text, style in pieces
-        ).rstrip(" ")
+        pieces = [painted(self.text(text), style, self._has_color) for text, style in line]
+        return "".join(pieces).rstrip(" ")
 
 
 def length(line: Line) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Final, NamedTuple
 
 from evbus._core import cause, text
@@ -27,12 +27,11 @@ def find(
     status: str,
     error: cause.Cause | None,
     verdict: Mapping[str, Any],
-    names: Iterable[str],
-    last: Callable[[str], float],
+    last: Mapping[str, float],
     alerts: Iterable[Alert] = (),
 ) -> Trouble | None:
-    """`verdict` is the one that the run stored, and `last` gives a name's last value."""
-    diverged = _divergence(verdict, names, last)
+    """`verdict` is the one that the run stored, and `last` has each name's last value."""
+    diverged = _divergence(verdict, last)
     texts = (alert.text for alert in alerts if alert.kind == "nonfinite")
     origins = (re.search(r"(at step \d+, )?it began in .*", said) for said in texts)
     if diverged and (origin := next(filter(None, origins), None)):  # which `watch` has found
@@ -49,13 +48,11 @@ def find(
     return Trouble(kind, f"{ended}\n{diverged}" if diverged else ended, bool(diverged))
 
 
-def _divergence(
-    verdict: Mapping[str, Any], names: Iterable[str], last: Callable[[str], float]
-) -> str:
+def _divergence(verdict: Mapping[str, Any], last: Mapping[str, float]) -> str:
     """A verdict may be old, so the main loss counts too. Other losses may be NaN by design."""
     if verdict["kind"] == "diverged":
         return f"Diverged: {verdict['text'].partition('. ')[0].removesuffix('.')}."
-    loss = main_loss(names)
-    if loss is None or math.isfinite(last(loss)):
+    loss = main_loss(last)
+    if loss is None or math.isfinite(last[loss]):
         return ""
-    return f"Diverged: {loss} is {text.number(last(loss))}."
+    return f"Diverged: {loss} is {text.number(last[loss])}."

@@ -7,6 +7,7 @@ their own threads.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
 from evbus._core import arrays, checks
@@ -177,17 +178,20 @@ class Histogram(Media):
     def _nbytes(self) -> int:
         return self._values.nbytes
 
+    def _blocks(self) -> Iterator[Any]:
+        """The finite values."""
+        import numpy as np
+
+        for start in range(0, len(self._values), _BLOCK):
+            block = self._values[start : start + _BLOCK].astype(np.float64)
+            if len(block := block[np.isfinite(block)]):
+                yield block
+
     def buckets(self) -> Buckets:
         import numpy as np
 
-        def blocks() -> Any:
-            for start in range(0, len(self._values), _BLOCK):
-                block = self._values[start : start + _BLOCK].astype(np.float64)
-                if len(block := block[np.isfinite(block)]):
-                    yield block
-
         with np.errstate(all="ignore"):
-            parts = [(b.min(), b.max(), b.sum(), np.square(b).sum()) for b in blocks()]
+            parts = [(b.min(), b.max(), b.sum(), np.square(b).sum()) for b in self._blocks()]
             if not parts:
                 return Buckets([], [], 0.0, 0.0)
             lows, highs, totals, squares = np.array(parts).T
@@ -196,7 +200,7 @@ class Histogram(Media):
             share = np.linspace(0, 1, self._bins + 1)
             edges = np.unique((low * (1 - share) + high * share).clip(low, high))
             edges = np.repeat(edges, 2) if len(edges) == 1 else edges
-            counts = np.sum([np.histogram(block, edges)[0] for block in blocks()], axis=0)
+            counts = np.sum([np.histogram(block, edges)[0] for block in self._blocks()], axis=0)
             return Buckets(
                 edges.tolist(), counts.tolist(), float(totals.sum()), float(squares.sum())
             )

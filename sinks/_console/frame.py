@@ -1,6 +1,6 @@
 """What the live display looks like: a `Status` as lines that fit a given size.
 
-This uses rich's styles and cell widths, not its tables, which cost milliseconds a frame that the
+This uses rich's cell widths, not its tables, which cost milliseconds a frame that the
 training thread would wait for. No text passes through markup.
 """
 
@@ -10,17 +10,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rich.cells import cell_len, set_cell_size
-from rich.color import ColorSystem
-from rich.style import Style
 
+from evbus._core.styles import BOLD, CYAN, DIM, MAGENTA, PLAIN, YELLOW, Line, painted
 from evbus._core.text import duration, one_line
 
-_PLAIN = Style()
-_DIM = Style(dim=True)
-_BOLD = Style(bold=True)
-_TRAINING = Style(color="cyan")
-_PASS = Style(color="magenta")
-_NOTE_STYLES = {"alert": Style(color="yellow"), "summary": _BOLD}
+_NOTE_STYLES = {"alert": YELLOW, "summary": BOLD}
 
 _MAX_METRIC_ROWS = 4
 _MAX_METRICS = 40
@@ -28,8 +22,6 @@ _MAX_LABEL = 12
 _MAX_NAME = 32
 _VALUE_WIDTH = 9  # fits 1.234e-05, so columns stand still while values change
 _GAP = "  "
-
-_Line = list[tuple[str, Style]]
 
 
 class Bar(NamedTuple):
@@ -58,7 +50,7 @@ class Painter:
 
     def __init__(self, encoding: str, *, color: bool) -> None:
         self._encoding = encoding
-        self._colors = ColorSystem.STANDARD if color else None
+        self._has_color = color
         glyphs = "━╸─…" if encoding.lower().startswith("utf") else "=>-~"
         self._full, self._half, self._empty, self._ellipsis = tuple(glyphs)
         cell_len("\u4e00")  # rich imports its width tables on first use: not on the worker thread
@@ -69,16 +61,16 @@ class Painter:
 
     def heading(self, kind: str, text: str) -> str:
         """Style the first line of a note."""
-        return _NOTE_STYLES.get(kind, _PLAIN).render(text, color_system=self._colors)
+        return painted(text, _NOTE_STYLES.get(kind, PLAIN), self._has_color)
 
     def frame(self, status: Status, width: int, height: int) -> list[str]:
         """A rule, the bars and the metrics, in at most `height` lines of `width` cells."""
-        lines: list[_Line] = [[(self._empty * width, _DIM)]]
+        lines: list[Line] = [[(self._empty * width, DIM)]]
         lines += self._bars(status.bars[: height - 1], width)
         lines += self._metrics(status.values, width, min(height - len(lines), _MAX_METRIC_ROWS))
         return [self._render(line, width) for line in lines]
 
-    def _bars(self, bars: Sequence[Bar], width: int) -> list[_Line]:
+    def _bars(self, bars: Sequence[Bar], width: int) -> list[Line]:
         labels = self._column([bar.split for bar in bars], _MAX_LABEL)
         counts = [_count(bar) for bar in bars]
         count_width = max(map(len, counts), default=0)
@@ -86,12 +78,12 @@ class Painter:
         track = min(max(width - 68, width // 6), 40)
         lines = []
         for index, bar in enumerate(bars):
-            line = [(labels[index], _BOLD), (_GAP, _PLAIN)]
+            line = [(labels[index], BOLD), (_GAP, PLAIN)]
             if bar.total:
-                line += self._track(bar.done, bar.total, track, _PASS if index else _TRAINING)
-            line.append((counts[index].rjust(count_width if bar.total else 0), _PLAIN))
-            details = [] if bar.eta_s is None else [(f"ETA {duration(bar.eta_s)}", _PLAIN)]
-            details += [(self._text(part), _DIM) for part in bar.pace.split(_GAP) if part]
+                line += self._track(bar.done, bar.total, track, MAGENTA if index else CYAN)
+            line.append((counts[index].rjust(count_width if bar.total else 0), PLAIN))
+            details = [] if bar.eta_s is None else [(f"ETA {duration(bar.eta_s)}", PLAIN)]
+            details += [(self._text(part), DIM) for part in bar.pace.split(_GAP) if part]
             room = width - sum(cell_len(text) for text, _ in line)
             for text, style in details:
                 room -= len(_GAP) + cell_len(text)
@@ -100,16 +92,16 @@ class Painter:
             lines.append(line)
         return lines
 
-    def _track(self, done: int, total: int, width: int, style: Style) -> _Line:
+    def _track(self, done: int, total: int, width: int, style: str) -> Line:
         done = max(0, min(done, total))
         full, half = divmod(2 * width * done // total, 2)
         return [
             (self._full * full + self._half * half, style),
-            (self._empty * (width - full - half), _DIM),
+            (self._empty * (width - full - half), DIM),
             (f" {100 * done // total:3}%{_GAP}", style),
         ]
 
-    def _metrics(self, values: Sequence[tuple[str, str]], width: int, rows: int) -> list[_Line]:
+    def _metrics(self, values: Sequence[tuple[str, str]], width: int, rows: int) -> list[Line]:
         if not values or rows < 1:
             return []
         first = values[:_MAX_METRICS]
@@ -122,12 +114,12 @@ class Painter:
         shown = min(len(first), columns * rows)
         if shown < len(values):
             shown -= 1  # the last cell says how many are left out
-        cells: list[_Line] = [
-            [(name + " ", _DIM), (set_cell_size(number, number_width) + _GAP, _BOLD)]
+        cells: list[Line] = [
+            [(name + " ", DIM), (set_cell_size(number, number_width) + _GAP, BOLD)]
             for name, number in zip(names[:shown], numbers, strict=False)
         ]
         if shown < len(values):
-            cells.append([(f"+{len(values) - shown:,} more", _DIM)])
+            cells.append([(f"+{len(values) - shown:,} more", DIM)])
         return [
             [piece for cell in cells[start : start + columns] for piece in cell]
             for start in range(0, len(cells), columns)
@@ -149,13 +141,13 @@ class Painter:
             column.append(set_cell_size(text, width))
         return column
 
-    def _render(self, line: _Line, width: int) -> str:
+    def _render(self, line: Line, width: int) -> str:
         pieces = []
         for text, style in line:
             cells = cell_len(text)
             if cells > width:
                 text, cells = set_cell_size(text, width), width
-            pieces.append(style.render(text, color_system=self._colors))
+            pieces.append(painted(text, style, self._has_color))
             width -= cells
         return "".join(pieces)
 

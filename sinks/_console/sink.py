@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
+import random
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from evbus._core.host import import_rich
 from evbus._core.streams import raw_file, write_line
 from evbus._core.text import printable
 from evbus.sinks import _shown
@@ -39,7 +39,6 @@ class Console(TextSink):
         if self._fd is not None:
             # rich loads here, since an import on the worker thread could race the program's
             # own imports, or a fork.
-            import_rich()
             from evbus.sinks._console import terminal
 
             self._candidate = terminal.Terminal(sys.stdout.encoding)
@@ -90,6 +89,8 @@ def _terminal_fd() -> int | None:
 def _legacy_windows() -> bool:
     if os.name != "nt":
         return False
+    state = random.getstate()  # this import draws a number, which would shift a seeded program's
     from rich.console import detect_legacy_windows
 
+    random.setstate(state)
     return detect_legacy_windows()

@@ -14,7 +14,6 @@ from evbus._core.media import Audio, Histogram, Image, Text
 from evbus.sinks._media import png, wav
 
 _SMALLEST, _LARGEST = 1e-12, 1e19  # beyond these the SDK's bins miscount, or drop a value
-_BLOCK = 1 << 18
 
 
 def send(experiment: Any, name: str, media: object, step: int) -> None:
@@ -43,8 +42,6 @@ def _caption(media: Image | Audio) -> dict[str, str] | None:
 def _binned(media: Histogram) -> Any:
     """Comet has bins of its own, which grow with the distance from zero."""
     histogram = importlib.import_module("comet_ml").Histogram()
-    for start in range(0, len(media._values), _BLOCK):
-        block = media._values[start : start + _BLOCK].astype(np.float64)
-        block = block[np.isfinite(block)].clip(-_LARGEST, _LARGEST)
-        histogram.add(np.where(np.abs(block) < _SMALLEST, 0.0, block))
+    for block in media._blocks():
+        histogram.add(np.where(np.abs(block) < _SMALLEST, 0.0, block.clip(-_LARGEST, _LARGEST)))
     return histogram

@@ -425,6 +425,13 @@ def test_no_color_is_honoured(window, no_color):
     assert bool(re.search(rb"\x1b\[3\dm", term.output)) is not bool(no_color)
 
 
+def test_the_display_leaves_a_seeded_sequence_alone(window):
+    seeded = "import random; random.seed(0); state = random.getstate()\n"
+    term = window(f"{seeded}{SHORT_RUN}\nassert random.getstate() == state")
+    term.finish()
+    assert b"50/100" in term.output
+
+
 def test_notes_follow_a_redirection_and_frames_do_not(window, tmp_path):
     term = window(f"""
 console = opened()

@@ -10,9 +10,10 @@ import numpy as np
 from evbus._cli import configs, loading
 from evbus._cli.loading import COMMIT_LENGTH
 from evbus._cli.overview import MOST_NAMES, Overview, apart, is_ours, ordered, styled
-from evbus._cli.screen import BOLD, DIM, GREEN, PLAIN, RED, Line, Piece, Screen
+from evbus._cli.screen import Screen
 from evbus._cli.show.page import more_names, trouble_lines
 from evbus._core.breakdown import MOST_LISTED, longest_first
+from evbus._core.styles import BOLD, DIM, GREEN, PLAIN, RED, Line, Piece
 from evbus._core.text import duration, value_of
 from evbus._values.names import STEP_TIME
 

@@ -44,8 +44,8 @@ def gather(directories: Sequence[str]) -> list[Listed]:
         title = str(entry.path.relative_to(folders[0]) if is_inside else entry.path)
         fields |= {"path": title, "status": entry.status, "step": entry.step}
         fields |= {"age": _age_s(entry, now), "pace": pace}
-        verdict, last = loading.verdict(loading.described(entry.attempts)), entry.last
-        found = trouble.find(entry.status, entry.error, verdict, last, last.__getitem__)
+        verdict = loading.verdict(loading.described(entry.attempts))
+        found = trouble.find(entry.status, entry.error, verdict, entry.last)
         runs.append(Listed(title, entry, found, fields))
     return runs
 

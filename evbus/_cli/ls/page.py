@@ -10,8 +10,9 @@ from typing import Any, Final, NamedTuple
 
 from evbus._cli import configs, overview
 from evbus._cli.ls.listing import Listed
-from evbus._cli.screen import BOLD, DIM, GAP, GREEN, PLAIN, RED, YELLOW, Line, Piece, Screen
+from evbus._cli.screen import GAP, Screen
 from evbus._core import text
+from evbus._core.styles import BOLD, DIM, GREEN, PLAIN, RED, YELLOW, Line, Piece
 from evbus._values import best
 
 _MISSING: Final = ("-", DIM)

@@ -6,7 +6,8 @@ from typing import Final, NamedTuple
 
 import numpy as np
 
-from evbus._cli.screen import BOLD, DIM, PLAIN, RED, Line, Screen, length
+from evbus._cli.screen import Screen, length
+from evbus._core.styles import BOLD, DIM, PLAIN, RED, Line
 from evbus._core.text import value_of
 from evbus._rundir.arrays import Floats, Ints, Mask
 

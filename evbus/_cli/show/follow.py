@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from typing import Final
 
 from evbus._cli.overview import Overview
-from evbus._cli.screen import PLAIN, Screen
+from evbus._cli.screen import Screen
 from evbus._cli.show import page
+from evbus._core.styles import PLAIN
 from evbus._core.text import value_of
 
 _INTERVAL_S: Final = 1.0

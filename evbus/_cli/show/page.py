@@ -9,10 +9,11 @@ from typing import Final, NamedTuple
 from evbus._cli import loading
 from evbus._cli.families import Family
 from evbus._cli.overview import MOST_NAMES, Overview, is_ours, key_results, styled
-from evbus._cli.screen import BOLD, CYAN, DIM, GREEN, MAGENTA, PLAIN, RED, YELLOW, Line, Screen
+from evbus._cli.screen import Screen
 from evbus._cli.show import curves
 from evbus._core.breakdown import MOST_LISTED, longest_first
 from evbus._core.events import Alert
+from evbus._core.styles import BOLD, CYAN, DIM, GREEN, MAGENTA, PLAIN, RED, YELLOW, Line
 from evbus._core.text import counted, duration, value_of
 from evbus._rundir import summary
 from evbus._values.names import STEP_TIME
