@@ -196,7 +196,7 @@ class Loop(Scope):
         info.stride = parent.info.stride if isinstance(parent, Loop) else stride
         if info.is_pass:
             self.in_pass = info
-            self.logged = []
+            self.logged, state.has_evaluated = [], True
             if has_result and state.driver is not None and state.driver.trainer != self._owner:
                 self.background = info.number
             parent.open_pass = self
@@ -330,7 +330,6 @@ class Loop(Scope):
             event.loop = self.info
             event.original = original
             if self.info.drives:
-                state.go_on()
                 state.step = event.step = state.step + self.info.stride
                 state.driver = timeline
                 event.moves_step = True

@@ -15,16 +15,14 @@ cdef class RunState:
     cdef public long long step, bare_logs, lost_values
     cdef public object bare_steps, look_for_ranks
     cdef public Timeline driver
-    cdef public bint merges_all_ranks, has_trained
+    cdef public bint merges_all_ranks, has_trained, has_evaluated
     cdef readonly set mistakes
     cdef set _reasons
-    cdef long long _sets, _done
-    cdef bint _is_declared, _has_skipped
+    cdef long long _sets, _done, _jumped_to, _loaded
     cdef object _left
     cpdef double clock(self) except? -1
     cpdef drive(self, long long stride)
     cpdef begin_next_at(self, long long step)
-    cpdef int go_on(self) except -1
 
 @cython.final
 cdef class Timeline:

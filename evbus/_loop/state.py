@@ -51,9 +51,10 @@ class RunState:
         self.mistakes: set[str] = set()  # those that have had their one warning
         self._reasons: set[str] = set()
         self._sets = 0
-        self._left: deque[int] = deque(maxlen=64)  # steps from which it went back, maybe to visit
-        self._is_declared = False  # where training goes on, and no training step has begun since
-        self._has_skipped = False  # from there, by setting the step
+        self._left: deque[int] = deque(maxlen=64)  # steps to which it may come back after a visit
+        self._jumped_to = -1
+        self._loaded = -1  # the same, if a checkpoint took it there
+        self.has_evaluated = False  # a pass has begun since that jump
         self._done = 0  # where driving starts from, whatever bare logs have counted to
 
     def clock(self) -> float:
@@ -85,20 +86,13 @@ class RunState:
     def begin_next_at(self, step: int) -> None:
         """Make `step` the next to begin. It may be the current one again."""
         self.drive(1)
-        self.go_on()
         if step < self.step:
             self._jump(step, False)
         self.step = step - 1
 
-    def go_on(self) -> None:
-        """A training step is about to begin. Steps that were skipped to get here are not redone."""
-        if self._has_skipped:
-            self._jump(self.step, True)
-        self._is_declared = False
-
     def set_step(self, step: int) -> None:
         self._sets += 1
-        is_telling = self._sets <= _TELLING_SETS or self._ends_visit(step)
+        is_telling = self._sets <= _TELLING_SETS or (step > self.step and self._ends_visit(step))
         if self.bare_steps is not None or step < self.step or is_telling:
             self.bare_steps = None
             self._jump(step, True)
@@ -108,13 +102,13 @@ class RunState:
             self.step = event.step = step
             event.moves_step = True
             self.dispatcher.post(event)
-            self._has_skipped = self._is_declared
 
     def restore(self, step: int, bare_logs: int | None) -> None:
         """From a checkpoint. `bare_logs` is None if the step was driven when it was saved."""
         self._done = step if bare_logs is None else 0
         if self.bare_steps is None:
             self._jump(step, True)
+            self._loaded = step
             return
         if bare_logs and bare_logs < self.bare_logs:  # going back, if only by the open row
             self._jump(bare_logs - 1, False)
@@ -124,14 +118,18 @@ class RunState:
         self.step = step
 
     def _ends_visit(self, step: int) -> bool:
-        """It leaps to a step that it had left, or beyond. Counting up to there is training."""
-        return step > self.step + 1 and any(self.step < left <= step for left in self._left)
+        """Whether setting the step forward leaves an old checkpoint, or else counts on from it."""
+        if self.step == self._jumped_to and self.has_evaluated:
+            return True
+        if self.step == self._loaded == step - 1:  # it is trained on from, and not returned from
+            self._left.clear()
+        return step in self._left
 
     def _jump(self, step: int, is_declared: bool) -> None:
         if step < self.step:
             self._left.append(self.step)
-        self.step = step
-        self._is_declared, self._has_skipped = is_declared, False
+        self.step = self._jumped_to = step
+        self._loaded, self.has_evaluated = -1, False
         self.last_pass = {split: at for split, at in self.last_pass.copy().items() if at <= step}
         self.dispatcher.post(StepSet(step, is_declared))
 

@@ -21,7 +21,7 @@ cdef class Steps(Taker):
     cdef Dispatcher _dispatcher
     cdef Position _position
     cdef object _clock
-    cdef double _to_unix
+    cdef double _to_unix, _latest, _earliest
     cdef OpenRow _current
     cdef dict[object, OpenRow] _late
     cdef dict[LoopInfo, OpenRow] _passes

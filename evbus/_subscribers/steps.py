@@ -31,6 +31,7 @@ from evbus._values.rows import RowWriter, StepRow
 
 _SPAN: Final = rules.rule("mean", "max", "duration")
 _BATCH_POINTS: Final = 16_384  # go on together, and take a sink about a millisecond
+_ROLLBACK_GAP_S: Final = 3e-6  # a reader tells what came before by times that are rounded to 1 µs
 _PROGRAM: Final = 0  # who has named a step, outside any background pass
 _EVBUS: Final = -1
 
@@ -49,6 +50,7 @@ class Steps(Taker):
         self._position = position
         self._clock = clock
         self._to_unix = time.time() - clock()
+        self._latest = self._earliest = 0.0  # the last event's time, and the least for the next
         # Only these rows can still grow: the current step's, one for each pass under way, and the
         # last one that the program, evbus itself and each background pass have named out of turn.
         self._current = OpenRow("current", -1)
@@ -105,7 +107,7 @@ class Steps(Taker):
     def _place(self, event: Compact) -> OpenRow:
         """Give the event its step and its Unix time, and find its row."""
         position = self._position
-        event.unix_time = event.time + self._to_unix
+        self._latest = event.unix_time = max(event.time + self._to_unix, self._earliest)
         if event.moves_step:
             position.current = max(position.current, event.step)
             position.step = max(position.step, event.step)
@@ -227,6 +229,7 @@ class Steps(Taker):
             self._send_open_rows()
             self._current.restart(-1)
             self._late.clear()
+            self._earliest = self._latest + _ROLLBACK_GAP_S
         self._publish()
         if self._is_driven and event.step < self._position.step:
             self._dispatcher.emit(Rewound())

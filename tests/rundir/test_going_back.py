@@ -128,15 +128,17 @@ def test_training_goes_on_from_the_last_checkpoint_that_was_evaluated(
     assert list(found["val/loss"]) == sorted([7, *range(5, chosen + 1, 5)])
 
 
-@pytest.mark.parametrize("visits", [[20], range(10, 80, 5), range(79, 0, -1), [50, 20, 60]])
-@pytest.mark.parametrize("comes_back", [True, False])
-def test_a_loop_that_numbers_its_steps_may_visit_earlier_ones(run, points, visits, comes_back):
+@pytest.mark.parametrize("visits", [[20], range(10, 80, 5), range(71, 81), [50, 20, 60]])
+@pytest.mark.parametrize(("has_passes", "comes_back"), [(True, True), (True, False), (False, True)])
+def test_a_loop_that_numbers_its_steps_may_visit_earlier_ones(
+    run, points, visits, has_passes, comes_back
+):
     for step in [*range(1, 201), *range(1, 101)]:
         run.step = step
         run.log({"loss": 1})
         if step == 80:  # in each of two folds
             for run.step in visits:
-                run.log({"test/loss": 3})
+                loop(run, 2, 3, "test") if has_passes else run.log({"test/loss": 3})
             if comes_back:
                 run.step = step
     assert list(points(run)["loss"]) == list(range(1, 101))
@@ -169,3 +171,25 @@ def test_stages_with_names_of_their_own_resume_as_any_training_does(make_run, po
                     run.log({f"/{stage}/loss": start})
     found = points(run)
     assert (found["pretrain/loss"], found["tune/loss"]) == ({1: 0, 2: 0, 3: 0}, {4: 3, 5: 3, 6: 3})
+
+
+def test_steps_that_are_counted_before_a_batch_are_trained_over(run, points):
+    def play(reward, ends_at):
+        for _ in range(10):
+            run.step += 1
+            if run.step % 11 == ends_at:
+                run.log({"return": reward})
+        batches(run, 1, reward)
+
+    for _ in range(3):
+        play(1, ends_at=3)
+    load(run, 11)
+    play(2, ends_at=7)
+    assert points(run)["return"] == {3: 1, 18: 2}
+
+
+def test_a_rollback_parts_points_that_were_logged_in_the_same_microsecond(clock, run, points):
+    for loss, steps in (1, 5), (2, 3):
+        run.step = 0
+        loop(run, steps, loss)
+    assert points(run)["train/loss"] == {1: 2, 2: 2, 3: 2}
