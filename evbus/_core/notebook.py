@@ -19,10 +19,11 @@ def cell_context() -> Context:
     return cells[-1].copy() if cells else copy_context()
 
 
-def follow_cells(flush: Callable[[], object]) -> Callable[[], None]:
+def follow_cells(flush: Callable[[], object], on_error: Callable[[], object]) -> Callable[[], None]:
     """Under IPython, send output to the running cell, and call `flush` before each cell ends.
 
     Call it on the user's thread. The cell waits for `flush`, which therefore needs a time limit.
+    `on_error` comes before it if an exception has ended the cell.
     Returns the undo, which may be called on any thread, once the last line is written.
     """
     get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
@@ -35,7 +36,9 @@ def follow_cells(flush: Callable[[], object]) -> Callable[[], None]:
         if key in _cells:
             _cells[key] = copy_context()
 
-    def after_cell(*_: object) -> None:
+    def after_cell(result: object = None) -> None:
+        if getattr(result, "error_in_exec", None) is not None:
+            on_error()
         flush()
 
     hooks = {"pre_run_cell": before_cell, "post_run_cell": after_cell}

@@ -17,6 +17,7 @@ import pytest
 from jupyter_client import KernelManager
 from rich.cells import cell_len
 
+import evbus
 from evbus._core.streams import write_line
 from evbus.sinks import Console, Note, RunInfo
 from evbus.sinks._console.frame import Bar, Painter, Status
@@ -460,10 +461,12 @@ def cell(tmp_path, monkeypatch):
     client = manager.client()
     client.start_channels()
 
-    def run(code):
+    def run(code, status="ok"):
         messages = []
-        reply = client.execute_interactive(code, output_hook=messages.append, timeout=60)
-        assert reply["content"]["status"] == "ok", reply["content"]
+        reply = client.execute_interactive(
+            code, output_hook=messages.append, stop_on_error=False, timeout=60
+        )
+        assert reply["content"]["status"] == status, reply["content"]
         return "".join(m["content"]["text"] for m in messages if m["msg_type"] == "stream")
 
     try:
@@ -487,7 +490,7 @@ def flush():
     while pending:
         worker.submit(inherited.run, console.note, Note("progress", 1, pending.pop(0))).result()
 
-undo = follow_cells(flush)
+undo = follow_cells(flush, print)
 """)
     assert cell("pending += ['one', 'two']") == "one\ntwo\n"
     assert cell("pending += ['three']") == "three\n"
@@ -497,7 +500,7 @@ undo = follow_cells(flush)
 def test_following_cells_does_not_import_ipython():
     done = piped("""
 from evbus._core.notebook import follow_cells
-follow_cells(print)()
+follow_cells(print, print)()
 print("IPython" in sys.modules)
 """)
     assert done.stdout == b"False\n"
@@ -551,6 +554,30 @@ def test_a_run_made_in_one_cell_prints_under_the_cell_that_trains(cell):
     shown = cell("for _ in run.steps(range(30)): run.log({'loss': 0.25})")
     assert re.findall(r"(?m)^\[train\] step +(\d+)", shown) == ["10", "20", "30"]
     assert "finished" in cell("run.close()").lower()
+
+
+def test_a_cell_that_is_interrupted_ends_the_loops_that_its_traceback_holds(cell, tmp_path):
+    cell(f"""
+import evbus, os, signal, time
+run = evbus.Run({str(tmp_path / "run")!r})
+
+def loop(loss, split="train", stop_in=None):
+    batches = enumerate(run.steps(range(3), split=split))
+    for index, _ in batches:
+        run.log({{"loss": loss}})
+        if index == 1 and stop_in == split:
+            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(60)
+        if index == 1 and stop_in == "val":
+            loop(loss, "val", stop_in)
+""")
+    cell("loop(1, stop_in='train')", "error")
+    cell("run.log({'score': 7}); loop(2)")
+    cell("loop(3, stop_in='val')", "error")
+    cell("loop(4); run.close()")
+    found = evbus.read(tmp_path / "run")
+    assert found["train/loss"].values == [1, 1, 2, 2, 2, 3, 3, 4, 4, 4]
+    assert (found["score"].steps, found["val/loss"].steps) == ([2], [7])
 
 
 def test_the_live_display_shows_the_chosen_names(window):
