@@ -79,3 +79,31 @@ def points(tmp_path):
         return {name: dict(zip(s.steps, s.values, strict=True)) for name, s in history.items()}
 
     return read
+
+
+@pytest.fixture
+def cell(tmp_path, monkeypatch):
+    """Runs code in a real kernel, and returns what appeared under that cell before it ended."""
+    from jupyter_client import KernelManager
+
+    for name in ("IPYTHONDIR", "JUPYTER_RUNTIME_DIR", "JUPYTER_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    manager = KernelManager(ip="127.0.0.1")
+    manager.start_kernel()
+    client = manager.client()
+    client.start_channels()
+
+    def run(code, status="ok"):
+        messages = []
+        reply = client.execute_interactive(
+            code, output_hook=messages.append, stop_on_error=False, timeout=60
+        )
+        assert reply["content"]["status"] == status, reply["content"]
+        return "".join(m["content"]["text"] for m in messages if m["msg_type"] == "stream")
+
+    try:
+        client.wait_for_ready(timeout=60)
+        yield run
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)

@@ -54,6 +54,13 @@ class Break:
 
 
 @dataclass(frozen=True, slots=True)
+class Idle:
+    """A notebook has waited for its next cell. Unlike a break, this is no part of the work."""
+
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True)
 class StepSet:
     """The current step is now this one, which may be behind the last."""
 

@@ -19,11 +19,10 @@ def cell_context() -> Context:
     return cells[-1].copy() if cells else copy_context()
 
 
-def follow_cells(flush: Callable[[], object], on_error: Callable[[], object]) -> Callable[[], None]:
-    """Under IPython, send output to the running cell, and call `flush` before each cell ends.
+def follow_cells(begin: Callable[[], object], end: Callable[[], object]) -> Callable[[], None]:
+    """Under IPython, send output to the running cell, and say when each cell begins and ends.
 
-    Call it on the user's thread. The cell waits for `flush`, which therefore needs a time limit.
-    `on_error` comes before it if an exception has ended the cell.
+    Call it on the user's thread. The cell waits for `end`, which therefore needs a time limit.
     Returns the undo, which may be called on any thread, once the last line is written.
     """
     get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
@@ -35,11 +34,10 @@ def follow_cells(flush: Callable[[], object], on_error: Callable[[], object]) ->
     def before_cell(*_: object) -> None:
         if key in _cells:
             _cells[key] = copy_context()
+            begin()
 
-    def after_cell(result: object = None) -> None:
-        if getattr(result, "error_in_exec", None) is not None:
-            on_error()
-        flush()
+    def after_cell(*_: object) -> None:
+        end()
 
     hooks = {"pre_run_cell": before_cell, "post_run_cell": after_cell}
 

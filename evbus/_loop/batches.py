@@ -111,15 +111,6 @@ class Iteration:
         return [] if item is _END else [item]
 
 
-def end_iterations(state: RunState) -> None:
-    """An exception has left the caller's `steps()`, whose iterators its traceback keeps alive."""
-    scope = current(state)
-    while isinstance(scope, Loop):
-        if scope.result_of is scope.info:
-            scope.close()
-        scope = scope.parent
-
-
 def loop_for_batch(state: RunState, split: str, stride: int) -> Loop:
     """The loop that consecutive batches of `split` share."""
     scope = own_scope(state)

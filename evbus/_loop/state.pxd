@@ -27,8 +27,7 @@ cdef class RunState:
 @cython.final
 cdef class Timeline:
     cdef readonly RunState state
-    cdef readonly double breaks_s
-    cdef public double progress_at
+    cdef public double breaks_s, progress_at
     cdef public long long edges, inner_step, inner_batches
     cdef public object thread, trainer, last_loop, device_times, scope, span
     cpdef double training_time(self) except? -1

@@ -17,8 +17,8 @@ from evbus._core.notebook import follow_cells
 from evbus._core.warn import warn
 from evbus._exit import endings, outcome
 from evbus._loop import compiling, current
-from evbus._loop.batches import end_iterations
 from evbus._loop.calls import Calls
+from evbus._loop.cells import Cells
 from evbus._loop.device_values import wait_for_devices
 from evbus._loop.loop import Loop
 from evbus._loop.loop import current as current_scope
@@ -85,9 +85,8 @@ class Run(Calls):
             stall_after_s=stall_after_s,
         )
         self._parts.start(chosen, self._config)
-        self._stop_following = follow_cells(
-            lambda: self.flush(_CELL_FLUSH_S), lambda: end_iterations(self._state)
-        )
+        cells = Cells(self._state, lambda: self.flush(_CELL_FLUSH_S))
+        self._stop_following = follow_cells(cells.begin, cells.end)
         current.enter(self)
         self._ending.watch()
 

@@ -8,7 +8,7 @@ from typing import Any, Final
 
 from evbus._bus.compact import LoopInfo, Measured
 from evbus._bus.dispatcher import Taker
-from evbus._bus.internal import Break, Emit, Handlers, LoopStarted, StepSet
+from evbus._bus.internal import Break, Emit, Handlers, Idle, LoopStarted, StepSet
 from evbus._subscribers.steps import StepReached
 from evbus._values import rules
 from evbus._values.names import ETA, Names
@@ -56,6 +56,7 @@ class Eta(Taker):
             StepReached: self,
             LoopStarted: self._start_loop,
             Break: self._add,
+            Idle: self._leave_out,
             StepSet: self._restart,
         }
 
@@ -113,8 +114,11 @@ class Eta(Taker):
         if not marks or (step - marks[-1][0]) * _MAX_MARKS >= step - marks[0][0]:
             marks.append((step, time))
 
-    def _add(self, item: Break) -> None:
+    def _leave_out(self, item: Break | Idle) -> None:
         self._breaks_s += item.seconds
+
+    def _add(self, item: Break) -> None:
+        self._leave_out(item)
         if item.name in self._breaks:
             self._breaks[item.name].add(item.step, item.seconds)
         elif self._seen and len(self._breaks) < _MAX_KINDS:

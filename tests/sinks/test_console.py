@@ -14,10 +14,8 @@ from pathlib import Path
 
 import pyte
 import pytest
-from jupyter_client import KernelManager
 from rich.cells import cell_len
 
-import evbus
 from evbus._core.streams import write_line
 from evbus.sinks import Console, Note, RunInfo
 from evbus.sinks._console.frame import Bar, Painter, Status
@@ -451,32 +449,6 @@ pause("done")
 # A notebook
 
 
-@pytest.fixture
-def cell(tmp_path, monkeypatch):
-    """Runs code in a real kernel, and returns what appeared under that cell before it ended."""
-    for name in ("IPYTHONDIR", "JUPYTER_RUNTIME_DIR", "JUPYTER_DATA_DIR"):
-        monkeypatch.setenv(name, str(tmp_path))
-    manager = KernelManager(ip="127.0.0.1")
-    manager.start_kernel()
-    client = manager.client()
-    client.start_channels()
-
-    def run(code, status="ok"):
-        messages = []
-        reply = client.execute_interactive(
-            code, output_hook=messages.append, stop_on_error=False, timeout=60
-        )
-        assert reply["content"]["status"] == status, reply["content"]
-        return "".join(m["content"]["text"] for m in messages if m["msg_type"] == "stream")
-
-    try:
-        client.wait_for_ready(timeout=60)
-        yield run
-    finally:
-        client.stop_channels()
-        manager.shutdown_kernel(now=True)
-
-
 def test_lines_from_the_worker_land_under_the_running_cell(cell):
     cell(f"""{PRELUDE}
 import concurrent.futures, contextvars
@@ -490,7 +462,7 @@ def flush():
     while pending:
         worker.submit(inherited.run, console.note, Note("progress", 1, pending.pop(0))).result()
 
-undo = follow_cells(flush, print)
+undo = follow_cells(tuple, flush)
 """)
     assert cell("pending += ['one', 'two']") == "one\ntwo\n"
     assert cell("pending += ['three']") == "three\n"
@@ -554,30 +526,6 @@ def test_a_run_made_in_one_cell_prints_under_the_cell_that_trains(cell):
     shown = cell("for _ in run.steps(range(30)): run.log({'loss': 0.25})")
     assert re.findall(r"(?m)^\[train\] step +(\d+)", shown) == ["10", "20", "30"]
     assert "finished" in cell("run.close()").lower()
-
-
-def test_a_cell_that_is_interrupted_ends_the_loops_that_its_traceback_holds(cell, tmp_path):
-    cell(f"""
-import evbus, os, signal, time
-run = evbus.Run({str(tmp_path / "run")!r})
-
-def loop(loss, split="train", stop_in=None):
-    batches = enumerate(run.steps(range(3), split=split))
-    for index, _ in batches:
-        run.log({{"loss": loss}})
-        if index == 1 and stop_in == split:
-            os.kill(os.getpid(), signal.SIGINT)
-            time.sleep(60)
-        if index == 1 and stop_in == "val":
-            loop(loss, "val", stop_in)
-""")
-    cell("loop(1, stop_in='train')", "error")
-    cell("run.log({'score': 7}); loop(2)")
-    cell("loop(3, stop_in='val')", "error")
-    cell("loop(4); run.close()")
-    found = evbus.read(tmp_path / "run")
-    assert found["train/loss"].values == [1, 1, 2, 2, 2, 3, 3, 4, 4, 4]
-    assert (found["score"].steps, found["val/loss"].steps) == ([2], [7])
 
 
 def test_the_live_display_shows_the_chosen_names(window):

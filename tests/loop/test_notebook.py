@@ -1,0 +1,104 @@
+"""A run that stays open over the cells of a real Jupyter kernel."""
+
+import pytest
+
+import evbus
+
+FIRST_CELL = """
+import asyncio, os, signal, threading, time
+import evbus
+from evbus._core import clock
+
+now = 0.0
+clock.source = lambda: lambda: now
+run = evbus.Run({directory!r}, total_steps=100, window=1)
+
+def work(loss):
+    global now
+    now += 1
+    run.log({{"loss": loss}})
+
+def idle():
+    "A minute passes between this cell and the next."
+    def wait(result):
+        global now
+        now += 60
+        get_ipython().events.unregister("post_run_cell", wait)
+    get_ipython().events.register("post_run_cell", wait)
+
+def loop(loss, split="train", stop_in=None):
+    batches = enumerate(run.steps(range(3), split=split))
+    for index, _ in batches:
+        work(loss)
+        if index == 1 and stop_in == split:
+            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(60)
+        if index == 1 and stop_in == "val":
+            loop(loss, "val", stop_in)
+
+def batches(loss):
+    for _ in range(3):
+        with run.batch():
+            work(loss)
+"""
+
+
+@pytest.fixture
+def closed(cell, tmp_path):
+    """Opens a run in the kernel. Calling it closes the run, and reads it."""
+    cell(FIRST_CELL.format(directory=str(tmp_path / "run")))
+    return lambda: (cell("run.close()"), evbus.read(tmp_path / "run"))[1]
+
+
+def test_an_interrupt_ends_the_loops_that_its_traceback_holds(cell, closed):
+    cell("loop(1, stop_in='train')", "error")
+    cell("run.log({'score': 7}); loop(2)")
+    cell("loop(3, stop_in='val')", "error")
+    cell("loop(4)")
+    found = closed()
+    assert found["train/loss"].values == [1, 1, 2, 2, 2, 3, 3, 4, 4, 4]
+    assert (found["score"].steps, found["val/loss"].steps) == ([2], [7])
+
+
+def test_a_loop_that_a_global_holds_ends_with_its_cell_and_can_be_taken_up(cell, closed):
+    for body in "work(1)", "work(2); await asyncio.sleep(0)":
+        cell(f"kept = enumerate(run.steps(range(2)))\nfor _ in kept: {body}; idle(); break")
+        cell("loop(3)")
+    cell("for _ in kept: work(4)")
+    found = closed()
+    assert found["train/loss"].values == [1, 3, 3, 3, 2, 3, 3, 3, 4]
+    assert found["time/train/step"].values == [1] * 9
+
+
+def test_the_time_between_cells_is_in_no_step_and_no_eta(cell, closed):
+    for train in "loop", "loop", "batches", "batches":
+        cell(f"{train}(1); idle()")
+    found = closed()
+    assert found["time/train/step"].values == [1] * 12
+    assert found["time/eta"].values == [100 - step for step in found["time/eta"].steps]
+    assert found["time/eta"].steps[-1] == 12
+
+
+@pytest.mark.parametrize("start", ["asyncio.create_task", "in_a_thread"])
+def test_training_in_the_background_goes_on_from_cell_to_cell(cell, closed, start):
+    cell(f"""
+began, may_go_on, is_over = threading.Event(), threading.Event(), threading.Event()
+
+def in_a_thread(coroutine):
+    threading.Thread(target=asyncio.run, args=[coroutine]).start()
+
+async def train():
+    for _ in run.steps(range(2)):
+        began.set()
+        await asyncio.to_thread(may_go_on.wait)
+        work(1)
+    is_over.set()
+
+task = {start}(train())
+await asyncio.to_thread(began.wait)
+idle()
+""")
+    cell("1 / 0", "error")
+    cell("may_go_on.set(); await asyncio.to_thread(is_over.wait)")
+    found = closed()
+    assert (found["train/loss"].steps, found["time/train/step"].values) == ([1, 2], [61, 1])
