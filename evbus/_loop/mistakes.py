@@ -15,7 +15,7 @@ def doubt_sizes(state: RunState, split: str, reason: str | None) -> None:
     if _is_first(state, "sizes"):
         warn(
             f"the size of a {split!r} batch is not certain ({reason}), so means over its batches "
-            "may be weighted wrongly; pass size= to steps(), such as size=len, or n= to log()"
+            "may be weighted wrongly; give steps() a size= that counts its samples, or log() an n="
         )
 
 

@@ -16,7 +16,7 @@ def length(source: Any) -> int | None:
     was_never_asked = getattr(source, _ASKED, 0) is None
     try:
         return len(source)
-    except (TypeError, ValueError, NotImplementedError, OverflowError):  # as for an endless dataset
+    except Exception:  # as for an endless dataset, or a loader that must be iterated first
         return None
     finally:
         if was_never_asked and _ASKED in getattr(source, "__dict__", ()):
@@ -29,6 +29,8 @@ def has_exact_length(source: Any) -> bool:
     The length of a stream or of a user's own sampler is often an estimate.
     """
     source = _inside_bar(source)
+    if getattr(source, "next_iter_state", None) is not None:  # torchdata's, about to resume
+        return False
     if not hasattr(source, "sampler"):
         return _is_stock(source) and hasattr(source, "__getitem__") and not _is_stream(source)
     dataset = getattr(source, "dataset", None)
