@@ -9,8 +9,8 @@ from evbus._core import text
 
 _LOWEST: Final = re.compile(r".*loss(es)?|err(or)?|ppl|perplexity|nll|bp[bc]|r?mse|mae|[wc]er|fid")
 _HIGHEST: Final = re.compile(
-    r"acc(uracy)?|top|f|precision|recall|au(ro|pr)?c|m?ap|m?iou|dice|psnr|ssim|bleu|rouge.?"
-    r"|reward|return"
+    r"acc(uracy|uracies)?|top|f|precision|recall|au(ro|pr)?c|m?ap|m?iou|dice|psnr|ssim|ndcg|mrr"
+    r"|(sacre)?bleu|rouge(.|lsum)?|chrf|meteor|spearmanr?|pearsonr?|reward|return"
 )
 _NO_RESULT: Final = frozenset({"scale", "weight", "coef", "std", "norm"})  # as in `loss_scale`
 _MEASURED: Final = ("time/", "rate/", "span/", "device/", "system/", "layers/")

@@ -113,6 +113,15 @@ def test_the_closing_summarys_best_covers_earlier_attempts_and_no_hidden_point(t
     assert "best   train/loss 2 at step 2" in summary
 
 
+@pytest.mark.parametrize("name", ["sts_spearman_cosine", "rewards/accuracies", "rougeLsum"])
+def test_the_best_of_a_language_models_score_is_its_highest(name):
+    with evbus.Run(None, sinks=[sink := CaptureSink()]) as run:
+        for step, score in enumerate([2, 3, 1]):
+            run.log({name: score}, step)
+    [summary] = [note.text for note in sink.notes if note.kind == "summary"]
+    assert f"best   {name} 3 at step 1" in summary
+
+
 def test_names_in_camel_case_have_a_best_value():
     names = ["MulticlassAccuracy", "BinaryF1Score", "mIoU", "MeanSquaredError", "DiceCoefLoss"]
     names += ["RewardStd", "FPs", "topK"]  # which have none
