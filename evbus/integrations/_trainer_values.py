@@ -57,13 +57,15 @@ def used_batch_size(loader: Any, stated: int | None) -> int | None:
     return size if isinstance(size, int) else stated
 
 
-def batch_sizes(loader: Any, default: int | None, world: int) -> tuple[float | None, int]:
+def batch_sizes(
+    loader: Any, default: int | None, world: int, parts: int
+) -> tuple[float | None, int]:
     """A rank's share of a batch, and the samples that an epoch's last batch lacks.
 
     No hook sees a batch. Ranks that split one model share their samples, hence the fraction.
     """
     total = getattr(loader, "total_batch_size", None)
-    size = total / world if total else default
+    size = total / world / parts if total else default
     if world > 1 or not size:  # Accelerate pads the last batches to full size
         return size, 0
     try:

@@ -51,10 +51,12 @@ class EvbusCallback(TrainerCallback):
         self._driver.train_from(state.global_step)
         self._is_unfinished = True
         loader = kwargs.get("train_dataloader")
+        parts = getattr(args, "steps_per_generation", None) or 1  # TRL splits a loaded batch so
         size = used_batch_size(loader, state.train_batch_size)
+        size = size and size // parts
         self.run.update_config(_config(args, state, kwargs.get("model"), size))
         self._driver.expect(state.max_steps)
-        self._size, self._lacking = batch_sizes(loader, size, args.world_size)
+        self._size, self._lacking = batch_sizes(loader, size, args.world_size, parts)
         self._logged_at, self._evaluation = state.global_step, None
         self._mark()
 
@@ -102,13 +104,13 @@ class EvbusCallback(TrainerCallback):
             return
         run = self.run
         steps = max(run.step - self._logged_at, 1)  # that the loss is the mean of
-        if "loss" in logs:
-            self._logged_at = run.step
         if "summary/loss" in named:
             self._driver.log(_absolute(named), split="summary", n=steps, across="first")
         else:
             run.log(_absolute(named), run.step, n=steps, across="first")
-        self._mark()
+        if "loss" in logs:  # other logs may be those of an evaluation that had no batches
+            self._logged_at = run.step
+            self._mark()
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._evaluation is None:

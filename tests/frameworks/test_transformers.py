@@ -20,6 +20,7 @@ from transformers import (
     TrainerCallback,
     TrainingArguments,
 )
+from transformers.trainer_utils import EvalLoopOutput
 
 import evbus
 from evbus.integrations.transformers import EvbusCallback
@@ -327,3 +328,26 @@ def test_a_model_is_watched_through_the_callbacks_run(tmp_path):
     theirs = own(trainer.state.log_history, "grad_norm")
     wanted = pytest.approx({2: theirs[2], 4: theirs[4]}, rel=1e-5)
     assert curve(tmp_path, "train/grad_norm_total") == wanted
+
+
+def test_an_evaluation_with_no_batches_is_not_a_wait_for_data(tmp_path, clock):
+    """As when sentence-transformers has an evaluator and no dataset."""
+    trainer = make(tmp_path, clock=clock, eval_strategy="steps", eval_steps=2)
+
+    def evaluation_loop(*args, **kwargs):
+        clock.sleep(50)
+        return EvalLoopOutput(None, None, {"eval_spearman": 0.5}, num_samples=0)
+
+    trainer.evaluation_loop = evaluation_loop
+    trainer.train()
+    assert set(curve(tmp_path, "time/train/step").values()) == {3}
+    assert curve(tmp_path, "eval/spearman") == own(trainer.state.log_history, "eval_spearman")
+
+
+def test_a_loader_of_whole_generations_counts_a_share_for_each_batch(tmp_path, clock):
+    """As that of TRL's `GRPOTrainer`."""
+    trainer = make(tmp_path, clock=clock, max_steps=2)
+    trainer.args.steps_per_generation, trainer._train_batch_size = 2, 8
+    trainer.train()
+    assert curve(tmp_path, "rate/train/samples") == {1: 4 / 3, 2: 4 / 3}
+    assert evbus.read(tmp_path).config["train_batch_size"] == 4
