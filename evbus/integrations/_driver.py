@@ -14,7 +14,7 @@ from typing import Any
 from evbus._core import checks
 from evbus._core.warn import warn
 from evbus._exit import endings, outcome
-from evbus._loop.loop import Loop, own_scope
+from evbus._loop.loop import Loop, current, own_scope
 from evbus._loop.spans import publish_pause
 from evbus._run.earlier import Earlier, later_names
 from evbus._run.run import Run
@@ -311,12 +311,16 @@ class Driver:
         return name
 
     def _free_split(self, split: str) -> str:
-        """The name for a pass after training, under which its times replace none."""
+        """The name for a pass after training, under which its points replace none."""
         earlier, step = self._look_back(), self._step_of_results()
-        if not earlier.has(f"time/{split}/step", self._weights_step):
+
+        def is_free(name: str, at: int | None) -> bool:
+            return not (earlier.has(f"time/{name}/step", at) or earlier.has(name, at))
+
+        if is_free(split, self._weights_step):
             return split
         others = (name.removesuffix("/") for name in later_names(f"{split}/"))
-        return next(each for each in others if not earlier.has(f"time/{each}/step", step))
+        return next(each for each in others if is_free(each, step))
 
     def _give_up(self, error: BaseException | None) -> None:
         """An exception that the program caught has left no trace but the missing end."""
@@ -339,6 +343,10 @@ class Driver:
 def copied_config(values: object) -> dict[str, Any]:
     """As `update_config` would copy it, for a run that cannot be opened yet."""
     return snapshot(values)
+
+
+def is_in_loop(run: Run) -> bool:
+    return isinstance(current(run._state), Loop)
 
 
 def rank() -> int:

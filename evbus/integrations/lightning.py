@@ -15,7 +15,7 @@ from typing import Any, Final
 from evbus import Run
 from evbus.integrations import _lightning_state as state
 from evbus.integrations import _weights
-from evbus.integrations._driver import Driver, Target, copied_config, rank
+from evbus.integrations._driver import Driver, Target, copied_config, is_in_loop, rank
 from evbus.integrations._lightning_axis import Axis
 
 __all__ = ["EvbusCallback", "EvbusLogger"]
@@ -388,7 +388,8 @@ class EvbusLogger(_Adapter, _Logger):
             self._driver.log(metrics, step, reduce="last", across="first")
         elif trainer is None:  # Fabric, or a call before `fit`
             self._driver.train_from()
-            run.log(metrics, step, reduce="last", across="first")
+            rule = {} if is_in_loop(run) else {"reduce": "last", "across": "first"}
+            run.log(metrics, step, **rule)
         elif not trainer.sanity_checking:
             is_self_log = state.is_from_self_log(trainer, metrics)
             if not (is_self_log and self._callbacks):

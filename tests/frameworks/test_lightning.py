@@ -21,6 +21,7 @@ with warnings.catch_warnings():
     warnings.simplefilter("ignore")
     import lightning.pytorch as pl
     import pytorch_lightning
+    from lightning.fabric import Fabric
 
 from evbus.integrations.lightning import EvbusCallback, EvbusLogger
 
@@ -504,3 +505,16 @@ def test_a_module_is_watched_through_the_callbacks_run(tmp_path):
     assert ours["layers/grad_norm/layer.weight"] == pytest.approx({2: norms[2], 4: norms[4]})
     assert list(ours["span/train/optimizer"]) == [1, 2, 3, 4]
     assert "span/train/forward" not in ours  # its training_step never calls the module itself
+
+
+def test_what_fabric_logs_in_a_loop_is_averaged_over_its_batches(tmp_path):
+    logger = EvbusLogger(tmp_path, sinks=[])
+    fabric = Fabric(accelerator="cpu", loggers=logger)
+    for split, accumulate in ("train", 3), ("val", 1):
+        for loss in logger.run.steps([1.0, 2.0, 9.0], split=split, accumulate=accumulate):
+            fabric.log("loss", loss)
+    for best in 5, 7:
+        fabric.log("best", best)
+    logger.finalize("success")
+    found = evbus.read(tmp_path)
+    assert [found[name].values for name in ("train/loss", "val/loss", "best")] == [[4], [4], [7]]

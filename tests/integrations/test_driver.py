@@ -276,3 +276,16 @@ def test_the_built_in_adapters_import_no_internals_and_inspect_no_frames():
         attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
         assert [name for name in modules if name.startswith(("evbus._", "inspect"))] == [], path
         assert not attributes & {"_getframe", "f_back", "tb_frame"}, path
+
+
+def test_a_pass_after_training_replaces_no_result_that_came_without_a_pass(make_run, points):
+    driver = Driver(run := make_run())
+    train(driver, [1, 2])
+    driver.log({"loss": 5}, split="val")
+    driver.close()
+    driver.evaluate_at(2)
+    driver.begin("val")
+    run.log({"loss": 9})
+    driver.close()
+    got = points(run)
+    assert (got["val/loss"], got["val/later/loss"]) == ({2: 5}, {2: 9})
