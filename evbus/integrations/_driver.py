@@ -8,7 +8,7 @@ import multiprocessing.util
 import os
 import sys
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from evbus._core import checks
@@ -315,7 +315,7 @@ class Driver:
         earlier, step = self._look_back(), self._step_of_results()
 
         def is_free(name: str, at: int | None) -> bool:
-            return not (earlier.has(f"time/{name}/step", at) or earlier.has(name, at))
+            return not (earlier.has(f"time/{name}/step", at) or earlier.has(name, step))
 
         if is_free(split, self._weights_step):
             return split
@@ -340,13 +340,32 @@ class Driver:
         return {**vars(self), **dropped, "_run": given}
 
 
+class Repeats:
+    """For a logger that keeps a point's last value, which is right only for a total so far."""
+
+    def __init__(self) -> None:
+        self._place: object = None  # the loop and the step of the last call
+        self._names: set[str] = set()  # that were logged there
+        self._has_warned = False
+
+    def look(self, run: Run, names: Collection[str], step: int | None) -> None:
+        loop = current(run._state)
+        if self._has_warned or not isinstance(loop, Loop):
+            return
+        if (place := (id(run), loop.info.number, run.step, step)) != self._place:
+            self._place, self._names = place, set()
+        if repeated := self._names.intersection(names):
+            self._has_warned = True
+            warn(
+                f"{min(repeated)!r} is logged for several batches of one step or pass, and the "
+                "logger keeps only the last; call the run's log(), which gives their mean"
+            )
+        self._names.update(names)
+
+
 def copied_config(values: object) -> dict[str, Any]:
     """As `update_config` would copy it, for a run that cannot be opened yet."""
     return snapshot(values)
-
-
-def is_in_loop(run: Run) -> bool:
-    return isinstance(current(run._state), Loop)
 
 
 def rank() -> int:

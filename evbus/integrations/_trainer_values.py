@@ -28,9 +28,14 @@ def training_names(logs: Mapping[str, Any], *, is_training: bool) -> dict[str, A
     return named
 
 
+def speed_keys(logs: Mapping[str, Any]) -> list[str]:
+    """The trainer adds one to each evaluation's results."""
+    return [key for key in map(str, logs) if key.endswith("_steps_per_second")]
+
+
 def evaluation_names(metrics: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     """The split, and the full names. No hook is told the `metric_key_prefix`, but a key has it."""
-    speeds = [key for key in map(str, metrics) if key.endswith("_steps_per_second")]
+    speeds = speed_keys(metrics)
     prefix = speeds[-1].removesuffix("_steps_per_second") if speeds else "eval"
     split, _, dataset = prefix.partition("_")
     if split not in _SPLITS:

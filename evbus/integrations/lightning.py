@@ -15,7 +15,7 @@ from typing import Any, Final
 from evbus import Run
 from evbus.integrations import _lightning_state as state
 from evbus.integrations import _weights
-from evbus.integrations._driver import Driver, Target, copied_config, is_in_loop, rank
+from evbus.integrations._driver import Driver, Repeats, Target, copied_config, rank
 from evbus.integrations._lightning_axis import Axis
 
 __all__ = ["EvbusCallback", "EvbusLogger"]
@@ -334,6 +334,7 @@ class EvbusLogger(_Adapter, _Logger):
         self._has_begun = self._has_searched = False  # in this call of the trainer
         self._has_ended = False  # a trainer has been through with it
         self._names_steps = False  # the module does, while it trains
+        self._repeats = Repeats()  # in Fabric's calls
 
     @property
     def name(self) -> str:
@@ -388,8 +389,8 @@ class EvbusLogger(_Adapter, _Logger):
             self._driver.log(metrics, step, reduce="last", across="first")
         elif trainer is None:  # Fabric, or a call before `fit`
             self._driver.train_from()
-            rule = {} if is_in_loop(run) else {"reduce": "last", "across": "first"}
-            run.log(metrics, step, **rule)
+            self._repeats.look(run, metrics, step)
+            run.log(metrics, step, reduce="last", across="first")
         elif not trainer.sanity_checking:
             is_self_log = state.is_from_self_log(trainer, metrics)
             if not (is_self_log and self._callbacks):

@@ -13,6 +13,7 @@ from evbus.integrations._driver import Driver, Target
 from evbus.integrations._trainer_values import (
     batch_sizes,
     evaluation_names,
+    speed_keys,
     step_of_weights,
     training_names,
     used_batch_size,
@@ -108,8 +109,9 @@ class EvbusCallback(TrainerCallback):
             self._driver.log(_absolute(named), split="summary", n=steps, across="first")
         else:
             run.log(_absolute(named), run.step, n=steps, across="first")
-        if "loss" in logs:  # other logs may be those of an evaluation that had no batches
+        if "loss" in logs:
             self._logged_at = run.step
+        if not speed_keys(logs):  # else they are those of an evaluation that had no batches
             self._mark()
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

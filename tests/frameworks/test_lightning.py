@@ -507,14 +507,20 @@ def test_a_module_is_watched_through_the_callbacks_run(tmp_path):
     assert "span/train/forward" not in ours  # its training_step never calls the module itself
 
 
-def test_what_fabric_logs_in_a_loop_is_averaged_over_its_batches(tmp_path):
+def test_fabric_gets_one_warning_if_a_point_keeps_only_its_last_batch(tmp_path):
     logger = EvbusLogger(tmp_path, sinks=[])
     fabric = Fabric(accelerator="cpu", loggers=logger)
-    for split, accumulate in ("train", 3), ("val", 1):
-        for loss in logger.run.steps([1.0, 2.0, 9.0], split=split, accumulate=accumulate):
+
+    def loop(split):
+        for loss in logger.run.steps([1.0, 2.0, 9.0], split=split):
             fabric.log("loss", loss)
+
+    loop("train")
     for best in 5, 7:
         fabric.log("best", best)
+    with pytest.warns(RuntimeWarning, match="'loss' is logged for several batches") as caught:
+        loop("val")
+    assert len(caught) == 1
     logger.finalize("success")
     found = evbus.read(tmp_path)
-    assert [found[name].values for name in ("train/loss", "val/loss", "best")] == [[4], [4], [7]]
+    assert (found["train/loss"].values, found["best"].values) == ([1, 2, 9], [7])
