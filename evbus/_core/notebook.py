@@ -19,11 +19,12 @@ def cell_context() -> Context:
     return cells[-1].copy() if cells else copy_context()
 
 
-def follow_cells(begin: Callable[[], object], end: Callable[[], object]) -> Callable[[], None]:
+def follow_cells(begin: Callable[[], object], end: Callable[[bool], object]) -> Callable[[], None]:
     """Under IPython, send output to the running cell, and say when each cell begins and ends.
 
-    Call it on the user's thread. The cell waits for `end`, which therefore needs a time limit.
-    Returns the undo, which may be called on any thread, once the last line is written.
+    Call it on the user's thread. `end` is told whether the cell has raised. The cell waits for it,
+    so it needs a time limit. Returns the undo, which may be called on any thread, once the last
+    line is written.
     """
     get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
     shell = get_ipython() if get_ipython else None
@@ -36,8 +37,8 @@ def follow_cells(begin: Callable[[], object], end: Callable[[], object]) -> Call
             _cells[key] = copy_context()
             begin()
 
-    def after_cell(*_: object) -> None:
-        end()
+    def after_cell(result: object = None) -> None:
+        end(getattr(result, "error_in_exec", None) is not None)
 
     hooks = {"pre_run_cell": before_cell, "post_run_cell": after_cell}
 

@@ -1,5 +1,5 @@
 cimport cython
-from evbus._loop.loop cimport Loop, Scope, current, own_scope
+from evbus._loop.loop cimport Loop, Scope, current, scope_for_loop
 from evbus._loop.state cimport RunState
 from evbus._values.sizes cimport Sizer
 

@@ -8,7 +8,7 @@ from typing import Any, Final
 
 from evbus._core import checks
 from evbus._loop import mistakes
-from evbus._loop.loop import Loop, Scope, current, own_scope
+from evbus._loop.loop import Loop, Scope, current, scope_for_loop
 from evbus._loop.spans import open_pause
 from evbus._loop.state import RunState
 from evbus._values.sizes import Sizer
@@ -92,7 +92,8 @@ class Iteration:
         if total is not None and self._split == "train":
             total = -(-total // self._accumulate) * self._stride
         pause = open_pause(self._state) if self._state.has_trained else None
-        loop = Loop(own_scope(self._state), self._split, total, True, self._stride)
+        scope = scope_for_loop(self._state, self._split)
+        loop = Loop(scope, self._split, total, True, self._stride)
         if pause is not None and not loop.info.is_pass:
             loop.may_evaluate, loop.pause = True, pause
         loop.sizer = self._sizer
@@ -113,7 +114,7 @@ class Iteration:
 
 def loop_for_batch(state: RunState, split: str, stride: int) -> Loop:
     """The loop that consecutive batches of `split` share."""
-    scope = own_scope(state)
+    scope = scope_for_loop(state, split)
     if split != "train":
         loop = scope.open_pass
         is_same = loop is not None and not loop.is_entered and loop.info.split == split

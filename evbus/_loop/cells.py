@@ -1,10 +1,11 @@
-"""In a notebook, a loop ends with its cell, and the time between cells is not the training's."""
+"""A notebook's cells, which can leave a loop behind. The time between them is not training's."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from evbus._bus.internal import Idle
+from evbus._loop import owner
 from evbus._loop.loop import Loop, Scope, current
 from evbus._loop.state import RunState
 
@@ -13,34 +14,48 @@ class Cells:
     def __init__(self, state: RunState, flush: Callable[[], object]) -> None:
         self._state, self._flush = state, flush
         self._timeline = current(state).timeline
-        self._left_at: tuple[int, int] | None = None
-        self._left_s = 0.0
+        self._depth = 1  # a cell can run another
+        self._began = state.clock()
+        self._idle_since: tuple[int, float] | None = None  # the timeline's edges, and its time
 
-    def end(self) -> None:
+    def begin(self) -> None:
+        self._depth += 1
+        if self._depth > 1:
+            return
+        timeline, self._began = self._timeline, self._state.clock()
+        if self._idle_since and self._idle_since[0] == timeline.edges and self._is_only_trainer():
+            seconds = timeline.training_time() - self._idle_since[1]
+            timeline.breaks_s += seconds
+            self._state.dispatcher.post(Idle(seconds))
+
+    def end(self, has_failed: bool) -> None:
+        if self._depth == 1:
+            self._leave(has_failed)
+        self._depth = max(self._depth - 1, 0)  # an empty cell ends without having begun
+        self._flush()
+
+    def _leave(self, has_failed: bool) -> None:
         """A global or a traceback may keep an iterator over `steps` that the cell has left."""
         scope = current(self._state)
         timeline = self._timeline = scope.timeline
-        _end_iterations(scope)
-        _end_iterations(timeline.scope)  # a cell that awaits has had a context of its own
-        self._left_at, self._left_s = self._progress(), timeline.training_time()
-        self._flush()
+        was_cut_short = has_failed and timeline.progress_at >= self._began
+        # A cell that awaits has had a context of its own, which only the timeline remembers.
+        for loop in [*_iterations(scope), *_iterations(timeline.scope)]:
+            loop.is_left = True
+            if was_cut_short:
+                loop.close()
+        is_idle = self._is_only_trainer()
+        self._idle_since = (timeline.edges, timeline.training_time()) if is_idle else None
 
-    def begin(self) -> None:
-        state, timeline = self._state, self._timeline
-        is_in_batch = timeline.edges % 2
-        if state.driver is timeline and self._left_at == self._progress() and not is_in_batch:
-            seconds = timeline.training_time() - self._left_s
-            timeline.breaks_s += seconds
-            state.dispatcher.post(Idle(seconds))
-        self._left_at = None
-
-    def _progress(self) -> tuple[int, int]:
-        """It changes if a task trains on between the cells."""
-        return self._state.step, self._timeline.edges
+    def _is_only_trainer(self) -> bool:
+        """The cells have run a training loop, and no task or thread trains on between them."""
+        timeline = self._timeline
+        has_trained = self._state.driver is timeline and timeline.edges > 0
+        return has_trained and not owner.is_at_work_elsewhere(timeline.trainer)
 
 
-def _end_iterations(scope: Scope | None) -> None:
+def _iterations(scope: Scope | None) -> Iterator[Loop]:
     while isinstance(scope, Loop):
         if scope.result_of is scope.info and not scope.goes_on_elsewhere():
-            scope.close()
+            yield scope
         scope = scope.parent

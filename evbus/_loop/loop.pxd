@@ -19,7 +19,7 @@ cdef class Scope:
     cdef readonly LoopInfo in_pass, result_of
     cdef readonly double weight
     cdef readonly bint is_entered, is_closed
-    cdef public bint awaits_weight, may_evaluate
+    cdef public bint awaits_weight, may_evaluate, is_left
     cdef public object pause
     cdef readonly long long background
     cdef readonly object timer, size_doubt
@@ -62,6 +62,8 @@ cdef class Loop(Scope):
 @cython.locals(scope=Scope)
 cpdef Scope current(RunState state)
 cpdef Scope own_scope(RunState state)
+@cython.locals(scope=Scope)
+cpdef Scope scope_for_loop(RunState state, split)
 cdef Scope _of_run(Scope last, RunState state)
 cdef Scope _entered(Scope scope)
 cdef bint _is_within(Scope scope, Loop loop) noexcept

@@ -61,6 +61,16 @@ def own_scope(state: RunState) -> Scope:
     return scope
 
 
+def scope_for_loop(state: RunState, split: str) -> Scope:
+    """`own_scope`, less the loops that a notebook's cell has left. Training may hold a pass."""
+    scope: Scope | None = current(state).timeline.scope
+    while scope is not None:
+        if scope.is_left and (split == "train" or scope.in_pass is not None):
+            scope.abandon()
+        scope = scope.parent
+    return own_scope(state)
+
+
 def _entered(scope: Scope) -> Scope:
     while not scope.is_entered:
         scope = scope.parent
@@ -108,6 +118,7 @@ class Scope:
         self.timeline = timeline
         self.parent: Scope = parent  # type: ignore[assignment]  # None only outside any loop
         self.is_entered, self.is_closed = parent is None, False
+        self.is_left = False  # a notebook's cell has ended within its batch
         self.other_runs: dict[RunState, Scope] = {}
         # What a call here takes on.
         self.prefix: Prefix = self.state.names.prefix(split)
@@ -170,6 +181,9 @@ class Scope:
 
     def look_for_device(self) -> None:
         """Only loops are timed on a device."""
+
+    def abandon(self) -> None:
+        """Only loops are left."""
 
 
 class Loop(Scope):
@@ -299,7 +313,7 @@ class Loop(Scope):
     def fetch(self) -> None:
         """The loader is about to run. Spans inside it belong to the step that it is loading."""
         self.enter()
-        self.held_spans = self._held
+        self.held_spans, self.is_left = self._held, False
 
     def begin(self, size: float, original: object = None) -> None:
         """A batch has arrived. `size` is NaN if it is not known."""
@@ -368,6 +382,11 @@ class Loop(Scope):
         elif ends_step and self._looked_at != state.dispatcher.ticks:
             self._looked_at = state.dispatcher.ticks
             self.look_for_device()
+
+    def abandon(self) -> None:
+        """Close it. When its last batch ended is not known, so that gets no time."""
+        self.in_batch = self.is_left = False
+        self.close()
 
     def forget_wait(self) -> None:
         """For a batch whose arrival was not told: all time since the last one is the model's."""

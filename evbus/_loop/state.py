@@ -52,8 +52,8 @@ class RunState:
         self._reasons: set[str] = set()
         self._sets = 0
         self._left: deque[int] = deque(maxlen=64)  # steps to which it may come back after a visit
-        self._jumped_to = -1
-        self._loaded = -1  # the same, if a checkpoint took it there
+        self._jumped_to = -1  # the step of the last jump
+        self._loaded = -1  # that step, if the jump was to a loaded state
         self.has_evaluated = False  # a pass has begun since that jump
         self._done = 0  # where driving starts from, whatever bare logs have counted to
 

@@ -191,8 +191,9 @@ class Record(Sink):
         if got is False or (got is None and is_running and _is_another_process(writer)):
             who = f" (pid {writer.get('pid')} on {writer.get('host')})" if is_running else ""
             raise RuntimeError(
-                f"another process{who} or thread is writing {directory}; stop it, or pass "
-                "another directory. If both are ranks of one job, call init_process_group() first"
+                f"another process{who}, or a thread of this one, is writing {directory}; stop it, "
+                "or pass another directory. If both are ranks of one job, call "
+                "init_process_group() first"
             )
         if is_running:
             found["attempts"][-1]["status"] = "killed"

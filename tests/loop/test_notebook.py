@@ -60,14 +60,29 @@ def test_an_interrupt_ends_the_loops_that_its_traceback_holds(cell, closed):
     assert (found["score"].steps, found["val/loss"].steps) == ([2], [7])
 
 
-def test_a_loop_that_a_global_holds_ends_with_its_cell_and_can_be_taken_up(cell, closed):
+def test_a_loop_that_a_global_holds_ends_when_a_later_cell_trains(cell, closed):
     for body in "work(1)", "work(2); await asyncio.sleep(0)":
         cell(f"kept = enumerate(run.steps(range(2)))\nfor _ in kept: {body}; idle(); break")
         cell("loop(3)")
     cell("for _ in kept: work(4)")
     found = closed()
     assert found["train/loss"].values == [1, 3, 3, 3, 2, 3, 3, 3, 4]
-    assert found["time/train/step"].values == [1] * 9
+    assert set(found["time/train/step"].values) == {1}
+
+
+def test_an_iterator_goes_on_from_cell_to_cell(cell, closed):
+    cell("kept = iter(run.steps(range(4), accumulate=2)); next(kept); idle()")
+    cell("work(1); next(kept)")
+    cell("now += 0.5")
+    cell("1 / 0", "error")
+    cell("work(3); loop(7, 'val'); idle()")
+    cell("")
+    cell("for _ in kept: work(5); get_ipython().run_cell('pass'); loop(5)")
+    cell("kept = iter(run.steps(range(3), split='val')); next(kept); work(2)")
+    cell("for _ in kept: work(5)")
+    found = closed()
+    assert (found["train/loss"].values, found["val/loss"].values) == ([2, 5], [7, 4])
+    assert found["time/train/step"].values == [2.5, 8]
 
 
 def test_the_time_between_cells_is_in_no_step_and_no_eta(cell, closed):
@@ -102,3 +117,21 @@ idle()
     cell("may_go_on.set(); await asyncio.to_thread(is_over.wait)")
     found = closed()
     assert (found["train/loss"].steps, found["time/train/step"].values) == ([1, 2], [61, 1])
+
+
+def test_a_task_that_waits_for_data_between_cells_is_not_idle(cell, closed):
+    cell("""
+began, has_data = asyncio.Event(), asyncio.Event()
+
+async def train():
+    batches(1)
+    began.set()
+    await has_data.wait()
+    batches(1)
+
+task = asyncio.create_task(train())
+await began.wait()
+idle()
+""")
+    cell("has_data.set(); await task")
+    assert closed()["time/train/step"].values == [1, 1, 1, 61, 1, 1]

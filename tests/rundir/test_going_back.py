@@ -1,5 +1,7 @@
 """Setting the step back hides what is trained over, and nothing else."""
 
+import json
+
 import pytest
 
 import evbus
@@ -193,3 +195,18 @@ def test_a_rollback_parts_points_that_were_logged_in_the_same_microsecond(clock,
         run.step = 0
         loop(run, steps, loss)
     assert points(run)["train/loss"] == {1: 2, 2: 2, 3: 2}
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_takes_the_state_as_a_string(make_run, points, tmp_path_factory):
+    dcp = pytest.importorskip("torch.distributed.checkpoint")
+    folder = tmp_path_factory.mktemp("checkpoint")
+    with make_run() as run:
+        for index in range(5):
+            run.log({"index": index})
+        dcp.save({"run": json.dumps(run.state_dict())}, checkpoint_id=folder)
+    run, state = make_run(), {"run": ""}
+    dcp.load(state, checkpoint_id=folder)
+    run.load_state_dict(json.loads(state["run"]))
+    run.log({"index": 5})
+    assert points(run)["index"] == {index: index for index in range(6)}

@@ -458,7 +458,7 @@ console, pending = opened(), []
 worker = concurrent.futures.ThreadPoolExecutor(1)
 inherited = contextvars.copy_context()  # as a thread started in this cell may have it
 
-def flush():
+def flush(has_failed):
     while pending:
         worker.submit(inherited.run, console.note, Note("progress", 1, pending.pop(0))).result()
 
