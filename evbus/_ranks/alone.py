@@ -78,6 +78,9 @@ class Alone:
         """Whether the loop outruns a merge that is working. This never waits."""
         return False
 
+    def collect(self, deadline: Deadline) -> None:
+        """Before `flush`: fetch what other ranks have put in the store by now."""
+
     def confirm(self, deadline: Deadline) -> bool:
         """After `flush`: whether the points have left this process."""
         return True

@@ -33,6 +33,7 @@ from evbus._values.rows import RowWriter, StepRow, count_points, last_step
 from evbus._values.scalars import NotScalar
 
 _ABOUT_OTHERS: Final = ("rank_lost", "rank_back", "rank_apart", "straggler")
+_COLLECT_S: Final = 1.0  # at most, as the store may be frozen
 _BLOCK_POINTS: Final = 4096
 _LETTERS_AT_ONCE: Final = 32  # so that their rows are still in the cache for each subscriber
 
@@ -147,6 +148,10 @@ class Leader(Member):
 
     def is_behind(self) -> bool:
         return 0 in self._pace.ahead
+
+    def collect(self, deadline: Deadline) -> None:
+        if self.link.has_company:
+            self.link.wait_for_a_round(Deadline(min(deadline.left_s / 2, _COLLECT_S)))
 
     def part(self, status: str, deadline: Deadline) -> None:
         self.link.close(deadline, is_patient=status == "finished")

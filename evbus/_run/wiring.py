@@ -159,6 +159,7 @@ class Parts:
 
     def flush(self, deadline: Deadline) -> bool:
         self._ranks.look_for_job()
+        self._ranks.role.collect(deadline)
         return self.bus._flush(deadline) and self._ranks.role.confirm(deadline)
 
     def result(

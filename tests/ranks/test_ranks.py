@@ -698,3 +698,24 @@ def test_a_rank_that_the_job_lacks_is_refused(jobs):
     for process in job.ranks:
         assert process.wait() == 1
         assert "ranks=[0, 2] names a rank that this job lacks; pass ranks 0 to 1" in process.err
+
+
+def test_a_flush_on_each_side_of_a_barrier_saves_all_ranks_points(jobs):
+    job = jobs.start("""
+        init()
+        run = start()
+        for _ in range(3):
+            batches = run.steps(range(4))
+            for _ in batches:
+                run.log({"loss": rank})
+            if run.step == 4:
+                batches.result()  # by now the ranks have found each other
+                time.sleep(0.1)  # and rank 0 reads the store at its usual, slow pace again
+        run.flush()
+        dist.barrier()
+        run.flush()
+        if rank == 0:
+            mark("saved", evbus.read("run")["train/loss"].values)
+        dist.barrier()
+    """).succeeds()
+    assert job.marked("saved") == [0.5] * 12
