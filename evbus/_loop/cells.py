@@ -7,24 +7,26 @@ from collections.abc import Callable, Iterator
 from evbus._bus.internal import Idle
 from evbus._loop import owner
 from evbus._loop.loop import Loop, Scope, current
-from evbus._loop.state import RunState
+from evbus._loop.state import RunState, Timeline
 
 
 class Cells:
     def __init__(self, state: RunState, flush: Callable[[], object]) -> None:
         self._state, self._flush = state, flush
-        self._timeline = current(state).timeline
         self._depth = 1  # a cell can run another
         self._began = state.clock()
-        self._idle_since: tuple[int, float] | None = None  # the timeline's edges, and its time
+        self._idle_since: tuple[Timeline, int, float] | None = None  # with its edges and its time
 
     def begin(self) -> None:
         self._depth += 1
         if self._depth > 1:
             return
-        timeline, self._began = self._timeline, self._state.clock()
-        if self._idle_since and self._idle_since[0] == timeline.edges and self._is_only_trainer():
-            seconds = timeline.training_time() - self._idle_since[1]
+        self._began = self._state.clock()
+        if self._idle_since is None:
+            return
+        timeline, edges, since = self._idle_since
+        if timeline.edges == edges and self._is_only_trainer(timeline):
+            seconds = timeline.training_time() - since
             timeline.breaks_s += seconds
             self._state.dispatcher.post(Idle(seconds))
 
@@ -37,19 +39,18 @@ class Cells:
     def _leave(self, has_failed: bool) -> None:
         """A global or a traceback may keep an iterator over `steps` that the cell has left."""
         scope = current(self._state)
-        timeline = self._timeline = scope.timeline
+        timeline = scope.timeline
         was_cut_short = has_failed and timeline.progress_at >= self._began
         # A cell that awaits has had a context of its own, which only the timeline remembers.
         for loop in [*_iterations(scope), *_iterations(timeline.scope)]:
             loop.is_left = True
             if was_cut_short:
                 loop.close()
-        is_idle = self._is_only_trainer()
-        self._idle_since = (timeline.edges, timeline.training_time()) if is_idle else None
+        is_idle = self._is_only_trainer(timeline)
+        self._idle_since = (timeline, timeline.edges, timeline.training_time()) if is_idle else None
 
-    def _is_only_trainer(self) -> bool:
+    def _is_only_trainer(self, timeline: Timeline) -> bool:
         """The cells have run a training loop, and no task or thread trains on between them."""
-        timeline = self._timeline
         has_trained = self._state.driver is timeline and timeline.edges > 0
         return has_trained and not owner.is_at_work_elsewhere(timeline.trainer)
 

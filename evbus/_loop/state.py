@@ -53,7 +53,7 @@ class RunState:
         self._sets = 0
         self._left: deque[int] = deque(maxlen=64)  # steps to which it may come back after a visit
         self._jumped_to = -1  # the step of the last jump
-        self._loaded = -1  # that step, if the jump was to a loaded state
+        self._was_loaded = False  # that jump was to a loaded state
         self.has_evaluated = False  # a pass has begun since that jump
         self._done = 0  # where driving starts from, whatever bare logs have counted to
 
@@ -108,7 +108,7 @@ class RunState:
         self._done = step if bare_logs is None else 0
         if self.bare_steps is None:
             self._jump(step, True)
-            self._loaded = step
+            self._was_loaded = True
             return
         if bare_logs and bare_logs < self.bare_logs:  # going back, if only by the open row
             self._jump(bare_logs - 1, False)
@@ -119,17 +119,18 @@ class RunState:
 
     def _ends_visit(self, step: int) -> bool:
         """Whether setting the step forward leaves an old checkpoint, or else counts on from it."""
-        if self.step == self._jumped_to and self.has_evaluated:
-            return True
-        if self.step == self._loaded == step - 1:  # it is trained on from, and not returned from
-            self._left.clear()
+        if self.step == self._jumped_to:
+            if self.has_evaluated:
+                return True
+            if self._was_loaded and step == self.step + 1:  # training goes on, so it won't return
+                self._left.clear()
         return step in self._left
 
     def _jump(self, step: int, is_declared: bool) -> None:
         if step < self.step:
             self._left.append(self.step)
         self.step = self._jumped_to = step
-        self._loaded, self.has_evaluated = -1, False
+        self._was_loaded = self.has_evaluated = False
         self.last_pass = {split: at for split, at in self.last_pass.copy().items() if at <= step}
         self.dispatcher.post(StepSet(step, is_declared))
 
