@@ -90,7 +90,7 @@ class Closing:
         """This process's last rows."""
         emit, step = self.bus._dispatcher.emit, self.position.step
         self.ranks.review()
-        self._emit_ending()
+        self._emit_ending(status)
         if error is not None and status == "failed":
             emit(Traceback(step, "".join(traceback.format_exception(error)).rstrip()))
         self.ranks.role.end(status, step, self.accounts.losses(), self._cause(status, error))
@@ -100,17 +100,17 @@ class Closing:
             return None
         return cause.of_error(error, self.position.step, self.ranks.rank)
 
-    def _emit_ending(self) -> None:
+    def _emit_ending(self, status: str) -> None:
         if not self._is_ending:
             self._is_ending = True
-            self.bus._dispatcher.emit(Ending())
+            self.bus._dispatcher.emit(Ending(status))
 
     def _end_all(self, status: str, error: BaseException | None) -> None:
         """The last rows of all ranks."""
         if self._ended:
             return
         emit, role = self.bus._dispatcher.emit, self.ranks.role
-        self._emit_ending()
+        self._emit_ending(status)
         status = role.finish(status)
         why = role.first_cause(self._cause(status, error))
         emit(Ended(status, why))

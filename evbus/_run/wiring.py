@@ -25,6 +25,7 @@ from evbus._run.closing import Closing
 from evbus._run.meter import MeterView
 from evbus._run.sinks import Sinks
 from evbus._subscribers import progress
+from evbus._subscribers.alerts.cut_short import CutShort
 from evbus._subscribers.alerts.limit import AlertGate
 from evbus._subscribers.alerts.nonfinite import Nonfinite
 from evbus._subscribers.alerts.slowdown import Slowdown
@@ -97,6 +98,7 @@ class Parts:
             Nonfinite(alert),
             Spike(alert),
             Slowdown(alert),
+            CutShort(alert, position),
             Stall(emit, alert, clock, stall_after_s, lambda: whereabouts(home, eta.total_steps)),
             # From those to the run's rows, over all ranks.
             across,

@@ -134,6 +134,8 @@ class Sampled:
 class Ending:
     """This process has no more values."""
 
+    status: str
+
 
 @dataclass(slots=True)
 class Ended:

@@ -12,7 +12,7 @@ from evbus._core.clock import Clock
 from evbus._core.events import Alert
 from evbus._subscribers.events import Ending
 
-KINDS: Final = frozenset({"nonfinite", "spike", "slowdown", "stall", "straggler"})
+KINDS: Final = frozenset({"nonfinite", "spike", "slowdown", "stall", "straggler", "cut_short"})
 
 _BURST: Final = 5
 _RESERVE: Final = 2  # kept from repeats, so that one restless name cannot hide a NaN loss
