@@ -507,6 +507,34 @@ def test_a_module_is_watched_through_the_callbacks_run(tmp_path):
     assert "span/train/forward" not in ours  # its training_step never calls the module itself
 
 
+@pytest.mark.parametrize("how", ["step=", "steps()", "counted"])
+def test_what_fabric_logs_after_finalize_lands_at_the_last_step(tmp_path, how):
+    logger = EvbusLogger(tmp_path, sinks=[])
+    fabric = Fabric(accelerator="cpu", loggers=logger)
+    for loss in logger.run.steps([1, 2, 3]) if how == "steps()" else [1, 2, 3]:
+        fabric.log("train/loss", loss, step=loss if how == "step=" else None)
+    logger.finalize("success")
+    trained = evbus.read(tmp_path)["train/loss"]
+    fabric.log("test/accuracy", 0.9)
+    fabric.log("test/accuracy", 0.8)
+    found = evbus.read(tmp_path)
+    assert found["train/loss"].values == [1, 2, 3]
+    for name, value in ("test/accuracy", 0.9), ("test/later/accuracy", 0.8):
+        assert (found[name].steps, found[name].values) == (trained.steps[-1:], [value])
+
+
+@pytest.mark.parametrize("is_counted", [False, True])
+def test_fabric_can_train_again_after_finalize(tmp_path, is_counted):
+    logger = EvbusLogger(tmp_path, sinks=[])
+    fabric = Fabric(accelerator="cpu", loggers=logger)
+    for first in 0, 10:
+        for step in range(3):
+            fabric.log("loss", first + step, step=None if is_counted else step)
+        logger.finalize("success")
+    assert evbus.read(tmp_path)["loss"].values == [10, 11, 12]
+    assert evbus.read(tmp_path, attempt=1)["loss"].values == [0, 1, 2]
+
+
 def test_fabric_gets_one_warning_if_a_point_keeps_only_its_last_batch(tmp_path):
     logger = EvbusLogger(tmp_path, sinks=[])
     fabric = Fabric(accelerator="cpu", loggers=logger)

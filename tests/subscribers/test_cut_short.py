@@ -1,5 +1,6 @@
 """A pass that the end of the run has cut short says so, and no other does."""
 
+import contextlib
 import itertools
 from signal import SIGINT, SIGTERM
 
@@ -43,10 +44,12 @@ def train(run):
 
 
 def alerts_after(directory, *stages):
-    with pytest.raises(MemoryError), evbus.Run(directory, sinks=[]) as run:
+    with contextlib.suppress(MemoryError), evbus.Run(directory, sinks=[]) as run:
         for stage in stages:
             stage(run)
-    return [(alert.kind, alert.step, alert.text) for alert in evbus.read(directory).alerts]
+    history = evbus.read(directory)
+    assert history.status == "failed"
+    return [(alert.kind, alert.step, alert.text) for alert in history.alerts]
 
 
 @pytest.mark.parametrize(
