@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterable, Mapping, Sized
 from numbers import Number
 from typing import Any, Final, NamedTuple
@@ -132,6 +133,8 @@ def stated_size(item: Any) -> int:
     if isinstance(item, tuple):  # a `PackedSequence` keeps these on the CPU
         return int(item.batch_sizes[0]) if hasattr(item, "batch_sizes") else -1
     if hasattr(type(item), "shape"):
+        if isinstance(axes := getattr(item, "batch_size", None), tuple) and axes:
+            return int(math.prod(axes))  # of a `TensorDict`, such as environments by frames
         return int(item.size(0)) if getattr(item, "is_nested", False) is True else -1
     for name in _SIZE_NAMES:
         if type(size := _member(item, name)) is int and size >= 0:

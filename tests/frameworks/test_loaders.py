@@ -1,9 +1,13 @@
-"""Other libraries' loaders, whose `len()` cannot be taken at its word."""
+"""Other libraries' loaders, whose `len()` cannot be taken at its word, and their batches."""
 
 import pytest
+import torch
 from lightning.pytorch.utilities import CombinedLoader
+from tensordict import TensorDict
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
+
+import evbus
 
 pytestmark = pytest.mark.filterwarnings(r"ignore:::(lightning|torch|torchdata)\b.*")
 
@@ -24,3 +28,14 @@ def test_a_loader_that_resumes_in_an_epoch_ends_with_a_boundary(run):
     resumed.load_state_dict(before.state_dict())
     assert boundaries(run, resumed) == [False, False, True, True]
     assert boundaries(run, resumed) == [False, False, True, False, True]
+
+
+@pytest.mark.parametrize(("axes", "sizes"), [(0, [4, 2]), (1, [4, 2]), (2, [32, 16])])
+def test_a_tensordict_counts_all_of_its_batch_axes(run, axes, sizes):
+    ends = []
+    run.on(evbus.BatchEnd)(ends.append)
+    rollouts = [torch.zeros(envs, 8, 3) for envs in (4, 2)]
+    for _ in run.steps([TensorDict({"seen": each}, each.shape[:axes]) for each in rollouts]):
+        pass
+    run.flush()
+    assert [end.size for end in ends] == sizes
