@@ -50,7 +50,9 @@ class Layout:
     def __init__(self, batch: Any) -> None:
         self.others: Counts = {}  # that count only if the loader says so
         self._visits = 0
-        fields = self._fields(batch, ())
+        is_numbered = type(batch) is tuple and len(batch) == 2 and type(batch[0]) is int
+        self._top = (1,) if is_numbered else ()  # past the number that `enumerate` adds
+        fields = self._fields(batch[1] if is_numbered else batch, self._top)
         seconds = [place for place in self.others if place.what == SECOND]
         if len(seconds) < len(fields) and agreed(fields):  # with labels, so time is not first
             self.others = self._hints()
@@ -96,8 +98,9 @@ class Layout:
         fields = self._record(enumerate(head), keys)
         if hasattr(items, "_fields") or len({_kind(each) for each in head}) != 1:
             return fields
-        is_tuple = isinstance(items, tuple)
-        is_record = is_tuple and not keys  # as a collate function's `return x, y` is
+        is_tuple, is_top = isinstance(items, tuple), keys == self._top
+        # As a collate function's `return x, y` is, or its `tuple(zip(*samples))`.
+        is_record = is_tuple and (is_top or (len(keys) == 1 and isinstance(head[0], tuple)))
         if not fields:  # texts or labels, unless it is a tuple such as an image's (height, width)
             return [] if is_record or (is_tuple and isinstance(head[0], Number)) else [length]
         are_arrays = hasattr(head[0], "shape")
@@ -106,7 +109,7 @@ class Layout:
             differ = are_arrays and len({each.shape[1:][-1:] for each in head}) > 1
             return fields if is_record or differ else [length]
         if next(iter(shared)).what == LENGTH and not is_record:  # rows of a table, or its columns
-            return [{**length, **shared} if keys else {NOWHERE: -1, **length, **shared}]
+            return [{NOWHERE: -1, **length, **shared} if is_top else {**length, **shared}]
         are_samples = len(items) > 2 and not (are_arrays or is_record)
         return [{**length, **shared} if are_samples else {**shared, **length}]
 

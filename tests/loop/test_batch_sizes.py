@@ -118,6 +118,22 @@ def test_most_batches_need_no_loader(run, collate):
     assert sizes(run, iter(loader(collate))) == SIZES
 
 
+@each(CLEAR)
+def test_enumerate_changes_no_size(run, collate):
+    assert sizes(run, enumerate(loader(collate))) == SIZES
+
+
+@each({name: CLEAR[name] for name in ("stacked", "detection", "dicts")})
+def test_zipped_loaders_are_not_taken_for_two_samples(run, collate):
+    assert sizes(run, zip(loader(collate), loader(collate), strict=True)) == SIZES
+
+
+def test_numbered_pairs_of_unequal_batches_have_the_first_ones_size_and_warn(run):
+    unlabeled = [[torch.zeros(7 * size, 6), torch.zeros(7 * size)] for size in SIZES]
+    labeled = loader(lambda clips: [padded(clips), labels(clips)])
+    assert warns_once(run, enumerate(zip(labeled, unlabeled, strict=True))) == SIZES
+
+
 @each(UNCLEAR)
 def test_the_others_warn_once(run, collate):
     warns_once(run, list(loader(collate)) * 2)
