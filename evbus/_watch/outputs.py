@@ -9,6 +9,7 @@ from typing import Any, Final
 import torch
 from torch import Tensor
 
+from evbus._core.warn import warn
 from evbus._device import backends
 from evbus._loop import backward, compiling
 from evbus._loop.state import RunState
@@ -47,20 +48,22 @@ class Outputs:
     """Each is reduced at once, since a later layer may overwrite it or checkpointing free it."""
 
     def __init__(self, state: RunState, findings: Findings) -> None:
-        self.has_seen_any = False
+        self._was_read: dict[str, bool] = {}  # by module, once it has given an output
+        self._has_warned = False
         self._state, self._findings = state, findings
         self._number = self._step = 0
         self._outputs: list[Output] = []
         self._tensors: list[Tensor] = []
 
     def add(self, name: str, tensor: Any, number: int, is_watched: bool) -> None:
-        self.has_seen_any = True
         # Activation checkpointing runs a module again. Its selective form counts the operations,
         # and needs the same ones both times.
         is_repeat = backward.is_in_backward()
         if is_repeat and not torch._C._len_torch_dispatch_stack():
             return
-        if (tensor := _readable(tensor)) is None:
+        tensor = _readable(tensor)
+        self._was_read[name] = tensor is not None or self._was_read.get(name, False)
+        if tensor is None or not tensor.numel():
             return
         found = [tensor.amin(), tensor.amax()]  # a sum can overflow, and `aminmax` may copy
         if is_watched:
@@ -72,6 +75,20 @@ class Outputs:
             self._number, self._step = number, self._state.step
             self._outputs.append(Output(name, tensor.numel() if is_watched else 0))
             self._tensors += found
+
+    def warn_of_gaps(self) -> None:
+        """At a watched step, when the modules have had their turn."""
+        unread = [name for name, was_read in self._was_read.items() if not was_read]
+        if self._has_warned or (self._was_read and not unread):
+            return
+        self._has_warned = True
+        warn(
+            f"watch cannot read the output of {unread[0]!r}, which is no whole, dense tensor, so a "
+            "NaN that begins there is blamed on a later module; take it out of activations="
+            if unread
+            else "watch has seen no output of the modules in activations=; call watch before "
+            "a compiled model first runs, and name modules that are called and give floats"
+        )
 
     def publish(self) -> None:
         if self._outputs:
@@ -95,11 +112,13 @@ def _readable(tensor: Any) -> Tensor | None:
     if type(tensor) is not Tensor:
         if scalars.is_dtensor(tensor) and not any(p.is_partial() for p in tensor.placements):
             tensor = tensor.to_local()
+        if hasattr(tensor, "trigger_wait"):  # a row-parallel layer's all-reduce is under way
+            tensor = tensor.trigger_wait()
         if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
             return None
         tensor = tensor.as_subclass(Tensor)
     is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta)
-    if not (is_dense and tensor.numel()) or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+    if not is_dense or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         return None
     if backends.is_capturing(tensor.device):
         return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container
 
 from evbus._loop.loop import current
-from evbus._loop.spans import span_event
+from evbus._loop.spans import open_pause, span_event
 from evbus._loop.state import RunState
 
 
@@ -18,7 +18,7 @@ class Phase:
         self._began: float | None = None
 
     def begin(self) -> None:
-        if self.name not in self._own_spans:
+        if self.name not in self._own_spans and open_pause(self._state) is None:
             timer = current(self._state).timer
             if timer is not None:
                 timer.enter(self)

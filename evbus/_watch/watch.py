@@ -16,9 +16,9 @@ from torch.optim.optimizer import (
 )
 
 from evbus._core import checks, text
-from evbus._core.warn import warn
 from evbus._loop import backward, compiling
 from evbus._loop.loop import current
+from evbus._loop.spans import open_pause
 from evbus._loop.state import RunState
 from evbus._watch import modules
 from evbus._watch.findings import Findings
@@ -92,7 +92,7 @@ class Watch:
         self._forward, self._backward, self._optimizer = (
             Phase(state, name, own_spans) for name in ("forward", "backward", "optimizer")
         )
-        self._is_on = self._is_in_loop = self._has_warned = False
+        self._is_on = self._is_in_loop = False
         self._for_outputs, self._for_backward = _Schedule(self._every), _Schedule(self._every)
         self._for_optimizers: WeakKeyDictionary[Optimizer, _Schedule] = WeakKeyDictionary()
         self._done = 0  # updates, which stand for steps in a program with no loop
@@ -165,7 +165,8 @@ class Watch:
 
     @_guarded
     def _take_output(self, name: str, tensor: Tensor, has_gradients: bool) -> None:
-        if current(self._state).in_pass is None and (has_gradients or self._model.training):
+        is_break = current(self._state).in_pass is not None or open_pause(self._state) is not None
+        if not is_break and (has_gradients or self._model.training):
             number = self._step_number()
             self._outputs.add(name, tensor, number, self._for_outputs.has(number))
 
@@ -237,12 +238,8 @@ class Watch:
         schedule = self._for_optimizers.setdefault(optimizer, _Schedule(self._every))
         if not (schedule.has(number) and (own := self._parameters.held_by(optimizer))):
             return None
-        if self._chosen and not (self._outputs.has_seen_any or self._has_warned):
-            self._has_warned = True
-            warn(
-                "watch has seen no output of the modules in activations=; call watch before "
-                "a compiled model first runs, and name modules that are called and give floats"
-            )
+        if self._chosen:
+            self._outputs.warn_of_gaps()
         # An optimizer that missed that step is measured later, when the others are not.
         if number // self._every != self._totals_at // self._every:
             self._totals_at = number

@@ -175,6 +175,44 @@ def test_activations_cover_the_step_and_training_is_the_same_to_the_bit(run, poi
     assert found["layers/activation_max/blocks.1"] == peaks
 
 
+def test_sampling_in_a_pause_is_no_part_of_the_step(clock, make_run, points):
+    run, model = make_run(), nn.Sequential(nn.Identity(), nn.Linear(4, 1))
+    model[0].register_forward_hook(lambda *_: clock.sleep(1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    run.watch(model, optimizer, every=1, activations="0")
+    for x in run.steps(torch.ones(2, 3, 4).unbind()):
+        model(x).sum().backward()
+        optimizer.step()
+        with run.paused("sample"), torch.no_grad():
+            model(100 * x)
+    found = points(run)
+    assert found["layers/activation_max/0"] == found["span/train/forward"] == {1: 1, 2: 1}
+
+
+def test_an_output_that_cannot_be_read_gets_one_warning_and_an_empty_one_none(run, points):
+    class Odd(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear, self.idle, self.sparse = nn.Linear(4, 1), nn.Identity(), nn.Identity()
+
+        def forward(self, x):
+            self.idle(x[:0]), self.sparse(x.to_sparse())
+            return self.linear(x)
+
+    def steps():
+        for x in run.steps(torch.ones(3, 2, 4).unbind()):
+            model(x).sum().backward()
+            optimizer.step()
+
+    model = Odd()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    run.watch(model, optimizer, every=1, activations="*")
+    with pytest.warns(RuntimeWarning, match="cannot read the output of 'sparse'") as caught:
+        steps()
+    assert len(caught) == 1
+    assert [name for name in points(run) if "rms" in name] == ["layers/activation_rms/linear"]
+
+
 @pytest.mark.parametrize("step", [3, 5])
 def test_the_alert_names_the_module_where_a_nan_began_at_any_step(run, tmp_path, step):
     model = Net()
@@ -477,3 +515,39 @@ def test_ddp_and_fsdp2_give_the_whole_norms_with_no_collective(jobs):  # noqa: F
         assert at(found, 2, ["_norm", "update"]) == close_to(job.marked(f"{name}0"))
         assert [*found["layers/activation_rms/0"]] == [2]
         assert [*found["span/train/backward"]] == [1, 2]
+
+
+TENSOR_PARALLEL = """
+import copy
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+init()
+torch.manual_seed(0)
+model, x = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 4), nn.Linear(4, 1)), torch.randn(3, 4)
+whole = copy.deepcopy(model)
+plan = {"0": ColwiseParallel(), "1": RowwiseParallel()}
+parallelize_module(model, init_device_mesh("cpu", (world,)), plan)
+optimizer = torch.optim.SGD(model.parameters(), 0.1, foreach=False)
+with evbus.Run("run", sinks=[]) as run:
+    run.watch(model, optimizer, every=1, activations="*")
+    for _ in run.steps([x], size=0 if rank else len(x)):
+        loss = model(x).square().mean()
+        loss.backward()
+        optimizer.step()
+        run.log({"loss": loss})
+loss = whole(x).square().mean()
+loss.backward()
+expected = {f"layers/activation_max/{i}": whole[: i + 1](x).abs().max().item() for i in range(3)}
+norm = torch.cat([p.grad.flatten() for p in whole.parameters()]).norm().item()
+mark(f"expected{rank}", expected | {"train/loss": loss.item(), "train/grad_norm_total": norm})
+"""
+
+
+def test_tensor_parallel_ranks_give_one_models_numbers(jobs):  # noqa: F811
+    job = jobs.start(TENSOR_PARALLEL, ranks=2).succeeds()
+    found = {name: series.values[0] for name, series in job.read("run").items()}
+    expected = job.marked("expected0")
+    assert {name: found[name] for name in expected} == close_to(expected)
+    assert found["rate/train/samples"] * found["time/train/step"] == close_to(3)
