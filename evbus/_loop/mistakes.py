@@ -50,7 +50,7 @@ def note_pass(state: RunState, split: str, step: int) -> None:
     if split not in last_pass and len(last_pass) >= _MAX_SPLITS:
         return
     previous, last_pass[split] = last_pass.get(split), step
-    if previous == step:
+    if previous == step and _is_first(state, f"second pass: {split}"):
         warn(
             f"a second {split!r} pass at step {step} replaces the first one's times, and its "
             "points of the same names; chain the loaders into one pass, or give each its own split"

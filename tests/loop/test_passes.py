@@ -133,6 +133,17 @@ def test_a_second_pass_at_one_step_replaces_the_first_with_a_warning(run, points
     assert points(run)["val/loss"] == {0: 5}
 
 
+def test_second_passes_get_one_warning_for_each_split(run):
+    def train():
+        for _ in run.steps(range(3)):
+            for split in "val", "val", "test", "test":
+                validate(run, [1], split)
+
+    with pytest.warns(RuntimeWarning, match="pass at step 1 replaces") as caught:
+        train()
+    assert len(caught) == 2
+
+
 def test_passes_over_different_splits_stay_apart(run, points):
     assert (validate(run, [1]), validate(run, [5], "test")) == ({"loss": 1}, {"loss": 5})
     found = points(run)
