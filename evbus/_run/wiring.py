@@ -28,6 +28,7 @@ from evbus._subscribers import progress
 from evbus._subscribers.alerts.cut_short import CutShort
 from evbus._subscribers.alerts.limit import AlertGate
 from evbus._subscribers.alerts.nonfinite import Nonfinite
+from evbus._subscribers.alerts.skipped import Skipped
 from evbus._subscribers.alerts.slowdown import Slowdown
 from evbus._subscribers.alerts.spike import Spike
 from evbus._subscribers.alerts.stall import Stall
@@ -99,6 +100,7 @@ class Parts:
             Spike(alert),
             Slowdown(alert),
             CutShort(alert, position),
+            Skipped(alert),
             Stall(emit, alert, clock, stall_after_s, lambda: whereabouts(home, eta.total_steps)),
             # From those to the run's rows, over all ranks.
             across,

@@ -12,7 +12,9 @@ from evbus._core.clock import Clock
 from evbus._core.events import Alert
 from evbus._subscribers.events import Ending
 
-KINDS: Final = frozenset({"nonfinite", "spike", "slowdown", "stall", "straggler", "cut_short"})
+KINDS: Final = frozenset(
+    {"nonfinite", "spike", "slowdown", "stall", "straggler", "cut_short", "skipped"}
+)
 
 _BURST: Final = 5
 _RESERVE: Final = 2  # kept from repeats, so that one restless name cannot hide a NaN loss

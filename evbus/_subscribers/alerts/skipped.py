@@ -1,0 +1,67 @@
+"""`skipped`: a resumed loop has passed over its finished batches, and counted them as steps."""
+
+from __future__ import annotations
+
+from typing import Final
+
+from evbus._bus.internal import Handlers, LoopStarted, StepSet
+from evbus._core.events import Alert
+from evbus._subscribers.alerts.limit import Raise
+from evbus._subscribers.events import OwnRows
+from evbus._values.rows import StepRow
+
+_FACTOR: Final = 20  # a real step's time in the loop's body, over a skipped one's
+_LEAST_STEPS: Final = 2
+
+
+class Skipped:
+    """Such steps log nothing, take no time, and are just as many as were done before the resume."""
+
+    def __init__(self, alert: Raise) -> None:
+        self._alert = alert
+        self._is_set = False  # the step, since the last training loop began
+        self._began = self._steps = 0
+        self._model_s = 0.0
+        self._first_real: set[int] = set()  # if it skips from the run's start, or from its epoch's
+
+    def handlers(self) -> Handlers:
+        return {StepSet: self._set_step, LoopStarted: self._start, OwnRows: self._take}
+
+    def _set_step(self, _: StepSet) -> None:
+        self._is_set, self._first_real = True, set()
+
+    def _start(self, event: LoopStarted) -> None:
+        loop = event.loop
+        if loop.drives and self._is_set:
+            self._is_set, self._began, self._steps, self._model_s = False, loop.step, 0, 0.0
+            done = {loop.step, loop.step % loop.total if loop.total else 0}
+            self._first_real = {loop.step + each + loop.stride for each in done if each}
+
+    def _take(self, event: OwnRows) -> None:
+        for row in event.rows:
+            if not self._first_real:
+                return
+            if row.kind == "current" and row.step > self._began:
+                self._follow(row)
+
+    def _follow(self, row: StepRow) -> None:
+        values = {point.series.name: point.value for point in row.points}
+        model_s = values.get("time/train/model")
+        if model_s is not None and row.step in self._first_real:
+            self._first_real.remove(row.step)
+            if self._steps >= _LEAST_STEPS and model_s * self._steps > _FACTOR * self._model_s:
+                self._first_real = set()
+                self._say(row.step)
+        has_worked = any(name.startswith(("train/", "span/train/")) for name in values)
+        if has_worked and row.step not in self._first_real:
+            self._first_real = set()
+        elif model_s is not None:
+            self._steps, self._model_s = self._steps + 1, self._model_s + model_s
+
+    def _say(self, step: int) -> None:
+        words = (
+            f"the first {self._steps:,} steps after step {self._began:,} did no work, so later "
+            "steps are numbered too high, and the ETA is wrong; skip finished batches inside "
+            "steps(), with itertools.islice, and not with `continue`"
+        )
+        self._alert(Alert(kind="skipped", step=step, text=words))
