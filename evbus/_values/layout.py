@@ -47,11 +47,11 @@ Counts = dict[Place, int]  # the likeliest first
 class Layout:
     """Never raises, and never reads a device."""
 
-    def __init__(self, batch: Any) -> None:
+    def __init__(self, batch: Any, is_numbered: bool) -> None:
+        """A batch from `enumerate` is numbered, and is read as it would be without its number."""
         self.others: Counts = {}  # that count only if the loader says so
         self._visits = 0
-        is_numbered = type(batch) is tuple and len(batch) == 2 and type(batch[0]) is int
-        self._top = (1,) if is_numbered else ()  # past the number that `enumerate` adds
+        self._top = (1,) if is_numbered else ()
         fields = self._fields(batch[1] if is_numbered else batch, self._top)
         seconds = [place for place in self.others if place.what == SECOND]
         if len(seconds) < len(fields) and agreed(fields):  # with labels, so time is not first
@@ -70,6 +70,8 @@ class Layout:
         self._visits += 1
         try:
             if (size := stated_size(item)) >= 0:
+                if _batch_axes(item):  # a loader may say that only the first counts samples
+                    return [{Place(keys, STATED): size, Place(keys, LEADING): item.shape[0]}]
                 return [{Place(keys, STATED): size}]
             if shape := getattr(item, "shape", None):
                 if len(shape) > 1 and isinstance(shape[1], int):  # time may come first
@@ -98,9 +100,8 @@ class Layout:
         fields = self._record(enumerate(head), keys)
         if hasattr(items, "_fields") or len({_kind(each) for each in head}) != 1:
             return fields
-        is_tuple, is_top = isinstance(items, tuple), keys == self._top
-        # As a collate function's `return x, y` is, or its `tuple(zip(*samples))`.
-        is_record = is_tuple and (is_top or (len(keys) == 1 and isinstance(head[0], tuple)))
+        is_tuple = isinstance(items, tuple)
+        is_record = is_tuple and keys == self._top  # as a collate function's `return x, y` is
         if not fields:  # texts or labels, unless it is a tuple such as an image's (height, width)
             return [] if is_record or (is_tuple and isinstance(head[0], Number)) else [length]
         are_arrays = hasattr(head[0], "shape")
@@ -109,7 +110,7 @@ class Layout:
             differ = are_arrays and len({each.shape[1:][-1:] for each in head}) > 1
             return fields if is_record or differ else [length]
         if next(iter(shared)).what == LENGTH and not is_record:  # rows of a table, or its columns
-            return [{NOWHERE: -1, **length, **shared} if is_top else {**length, **shared}]
+            return [{**length, **shared} if keys else {NOWHERE: -1, **length, **shared}]
         are_samples = len(items) > 2 and not (are_arrays or is_record)
         return [{**length, **shared} if are_samples else {**shared, **length}]
 
@@ -136,8 +137,8 @@ def stated_size(item: Any) -> int:
     if isinstance(item, tuple):  # a `PackedSequence` keeps these on the CPU
         return int(item.batch_sizes[0]) if hasattr(item, "batch_sizes") else -1
     if hasattr(type(item), "shape"):
-        if isinstance(axes := getattr(item, "batch_size", None), tuple) and axes:
-            return int(math.prod(axes))  # of a `TensorDict`, such as environments by frames
+        if axes := _batch_axes(item):
+            return math.prod(axes)
         return int(item.size(0)) if getattr(item, "is_nested", False) is True else -1
     for name in _SIZE_NAMES:
         if type(size := _member(item, name)) is int and size >= 0:
@@ -146,6 +147,12 @@ def stated_size(item: Any) -> int:
         if shape := getattr(_member(item, name), "shape", None):
             return int(shape[0]) - 1 if len(shape) == 1 else -1
     return -1
+
+
+def _batch_axes(item: Any) -> tuple[int, ...]:
+    """Those of a `TensorDict` that has several, such as environments and frames."""
+    axes = getattr(item, "batch_size", None)
+    return axes if isinstance(axes, tuple) and len(axes) > 1 else ()
 
 
 def is_packed(batch: Any) -> bool:

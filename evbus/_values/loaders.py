@@ -42,8 +42,12 @@ def has_exact_length(source: Any) -> bool:
 def batching(source: Any) -> tuple[int, int]:
     """The size of a full batch, or 0; and the number of samples to be batched, or -1."""
     source = _inside_bar(source)
+    if type(source) in (enumerate, zip):  # only pickling shows what they iterate over
+        sizes = {batching(each)[0] for each in source.__reduce__()[1]} - {0}
+        return sizes.pop() if len(sizes) == 1 else 0, -1
     try:
-        batcher = getattr(source, "batch_sampler", None)
+        # The second is that of a `DataLoader`'s iterator.
+        batcher = getattr(source, "batch_sampler", getattr(source, "_index_sampler", None))
         size = getattr(source, "batch_size", None) or getattr(batcher, "batch_size", None)
     except Exception:  # a property of the user's own
         return 0, -1
@@ -54,6 +58,10 @@ def batching(source: Any) -> tuple[int, int]:
         return size, -1
     samples = length(getattr(batcher, "sampler", None)) if has_exact_length(source) else None
     return size, -1 if samples is None else samples
+
+
+def is_numbered(source: Any) -> bool:
+    return type(_inside_bar(source)) is enumerate
 
 
 def _inside_bar(source: Any) -> Any:

@@ -7,7 +7,7 @@ cdef tuple _PLAIN
 cdef class Sizer:
     cdef readonly object doubt
     cdef long long _full, _left, _length, _count, _expected, _size
-    cdef bint _is_exact, _have_differed, _follows
+    cdef bint _is_exact, _is_numbered, _have_differed, _follows
     cdef object _confirmed, _possible, _counts, _reason, _type
     cdef tuple _keys
     cdef int _what

@@ -18,7 +18,7 @@ _NOTHING: Final = layout.NOTHING
 _PLAIN: Final = layout.PLAIN
 _CHANGED: Final = -2  # as a count: the batch is laid out otherwise than the last
 _NO_TENSOR: Final = "it has no tensor that surely counts its samples"
-_EITHER: Final = "a list in it may hold either fields or samples"
+_EITHER: Final = "it has several lengths that may count its samples"
 _PACKED: Final = "its one row packs several sequences"
 
 
@@ -29,6 +29,7 @@ class Sizer:
         self.doubt: str | None = None  # why the sizes may be wrong, once the batches also differ
         self._full, self._left = loaders.batching(source)
         self._is_exact = self._left >= 0  # else the loader knows only the size of a full batch
+        self._is_numbered = loaders.is_numbered(source)
         # What the batches so far have shown.
         self._confirmed: Place | None = None  # by the loader
         self._possible: Counts = {}  # the places that have fitted them all
@@ -70,7 +71,7 @@ class Sizer:
             return _CHANGED
 
     def _look_over(self, batch: Any, expected: int) -> int:
-        found = Layout(batch)
+        found = Layout(batch, self._is_numbered)
         counts: Counts = {}
         for field in found.fields:
             counts.update(field)

@@ -335,7 +335,6 @@ class EvbusLogger(_Adapter, _Logger):
         self._has_ended = False  # a trainer has been through with it
         self._names_steps = False  # the module does, while it trains
         self._repeats = Repeats()  # in Fabric's calls
-        self._counted: set[str] | None = None  # once it has made any: names whose calls were steps
 
     @property
     def name(self) -> str:
@@ -377,9 +376,7 @@ class EvbusLogger(_Adapter, _Logger):
             self._add_later(lambda driver: driver.run.update_config(self._configs.pop()))
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        # After Fabric's `finalize`, a call that gives or counts a step may be the next training's.
-        is_result = step is None and self._counted is not None and self._counted.isdisjoint(metrics)
-        if (self._has_ended or is_result) and not self._is_open:  # as it would be during training
+        if self._has_ended and not self._is_open:  # a trainer at work would have opened the run
             if rank() == 0:
                 self._add_later(lambda driver: driver.log(metrics, step, reduce="last"))
             return
@@ -391,19 +388,13 @@ class EvbusLogger(_Adapter, _Logger):
         if trainer is None and self._has_ended:
             self._driver.log(metrics, step, reduce="last", across="first")
         elif trainer is None:  # Fabric, or a call before `fit`
-            self._log_for_fabric(run, metrics, step)
+            self._driver.train_from()
+            self._repeats.look(run, metrics, step)
+            run.log(metrics, step, reduce="last", across="first")
         elif not trainer.sanity_checking:
             is_self_log = state.is_from_self_log(trainer, metrics)
             if not (is_self_log and self._callbacks):
                 self._log_for(trainer, dict(metrics), step, is_self_log)
-
-    def _log_for_fabric(self, run: Run, metrics: Mapping[str, Any], step: int | None) -> None:
-        self._driver.train_from()
-        self._repeats.look(run, metrics, step)
-        before, self._counted = run.step, self._counted or set()
-        run.log(metrics, step, reduce="last", across="first")
-        if step is None and run.step != before:
-            self._counted.update(metrics)
 
     def _log_for(
         self, trainer: Any, values: dict[str, Any], step: int | None, is_self_log: bool

@@ -39,3 +39,13 @@ def test_a_tensordict_counts_all_of_its_batch_axes(run, axes, sizes):
         pass
     run.flush()
     assert [end.size for end in ends] == sizes
+
+
+def test_a_loader_of_tensordicts_counts_its_own_samples(run):
+    ends = []
+    run.on(evbus.BatchEnd)(ends.append)
+    episodes = [TensorDict({"seen": torch.zeros(8, 3)}, [8]) for _ in range(6)]
+    for _ in run.steps(DataLoader(episodes, 4, collate_fn=torch.stack), split="val"):
+        run.log({"loss": 1.0})
+    run.flush()
+    assert [end.size for end in ends] == [4, 2]

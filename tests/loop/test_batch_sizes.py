@@ -115,12 +115,22 @@ def test_a_loader_over_a_stream_shows_where_the_size_is(run, collate):
 
 @each(CLEAR)
 def test_most_batches_need_no_loader(run, collate):
-    assert sizes(run, iter(loader(collate))) == SIZES
+    assert sizes(run, (batch for batch in loader(collate))) == SIZES
+
+
+@each({name: ALL[name] for name in ALL if name != "own class"})
+@pytest.mark.parametrize(
+    "wrap",
+    [iter, enumerate, lambda loader: tqdm(zip(range(9), loader, strict=False), file=io.StringIO())],
+    ids=["iter", "enumerate", "zip in a bar"],
+)
+def test_a_loader_is_found_inside_the_usual_wrappers(run, collate, wrap):
+    assert sizes(run, wrap(loader(collate))) == SIZES
 
 
 @each(CLEAR)
 def test_enumerate_changes_no_size(run, collate):
-    assert sizes(run, enumerate(loader(collate))) == SIZES
+    assert sizes(run, enumerate(list(loader(collate)))) == SIZES
 
 
 @each({name: CLEAR[name] for name in ("stacked", "detection", "dicts")})
@@ -130,7 +140,7 @@ def test_zipped_loaders_are_not_taken_for_two_samples(run, collate):
 
 def test_numbered_pairs_of_unequal_batches_have_the_first_ones_size_and_warn(run):
     unlabeled = [[torch.zeros(7 * size, 6), torch.zeros(7 * size)] for size in SIZES]
-    labeled = loader(lambda clips: [padded(clips), labels(clips)])
+    labeled = list(loader(lambda clips: [padded(clips), labels(clips)]))
     assert warns_once(run, enumerate(zip(labeled, unlabeled, strict=True))) == SIZES
 
 
