@@ -335,6 +335,7 @@ class EvbusLogger(_Adapter, _Logger):
         self._has_ended = False  # a trainer has been through with it
         self._names_steps = False  # the module does, while it trains
         self._repeats = Repeats()  # in Fabric's calls
+        self._left_off: dict[str, Any] | None = None  # the run's state at Fabric's `finalize`
 
     @property
     def name(self) -> str:
@@ -384,11 +385,14 @@ class EvbusLogger(_Adapter, _Logger):
             self._has_searched = True
             if (found := state.trainer_of(self, _TRAINERS)) is not None:
                 self._meet(found)
+        left_off = None if self._is_open else self._left_off
         run, trainer = self.experiment, self._trainer
         if trainer is None and self._has_ended:
             self._driver.log(metrics, step, reduce="last", across="first")
         elif trainer is None:  # Fabric, or a call before `fit`
             self._driver.train_from()
+            if left_off and step is None:  # which would else begin a new training, at step 0
+                run.load_state_dict(left_off)
             self._repeats.look(run, metrics, step)
             run.log(metrics, step, reduce="last", across="first")
         elif not trainer.sanity_checking:
@@ -453,6 +457,8 @@ class EvbusLogger(_Adapter, _Logger):
         if trainer is not None and _is_fit(trainer) and not self._callbacks:
             step = self.run.step if self._names_steps else state.steps_done(trainer)
             _weights.remember(trainer.lightning_module, step)
+        if trainer is None and self._is_open and not isinstance(self._target, Run):
+            self._left_off = self.run.state_dict()
         self._has_ended |= trainer is not None
         self._trainer, self._has_begun, self._has_searched = None, False, False
         error = sys.exc_info()[1] if status == "failed" else None

@@ -508,30 +508,30 @@ def test_a_module_is_watched_through_the_callbacks_run(tmp_path):
 
 
 @pytest.mark.parametrize("how", ["step=", "steps()", "counted"])
-def test_what_fabric_logs_after_finalize_lands_at_the_last_step(tmp_path, how):
+def test_fabric_goes_on_after_finalize_from_where_it_was(tmp_path, how):
     logger = EvbusLogger(tmp_path, sinks=[])
     fabric = Fabric(accelerator="cpu", loggers=logger)
     for loss in logger.run.steps([1, 2, 3]) if how == "steps()" else [1, 2, 3]:
-        fabric.log("train/loss", loss, step=loss if how == "step=" else None)
+        fabric.log_dict({"train/loss": loss, "epoch": 0}, step=loss if how == "step=" else None)
     logger.finalize("success")
-    trained = evbus.read(tmp_path)["train/loss"]
-    fabric.log("test/accuracy", 0.9)
-    fabric.log("test/accuracy", 0.8)
+    fabric.log_dict({"test/accuracy": 0.9, "epoch": 1})
+    logger.finalize("success")
     found = evbus.read(tmp_path)
     assert found["train/loss"].values == [1, 2, 3]
-    for name, value in ("test/accuracy", 0.9), ("test/later/accuracy", 0.8):
-        assert (found[name].steps, found[name].values) == (trained.steps[-1:], [value])
+    assert (found["test/accuracy"].steps, found["test/accuracy"].values) == ([3], [0.9])
 
 
-@pytest.mark.parametrize("is_counted", [False, True])
-def test_fabric_can_train_again_after_finalize(tmp_path, is_counted):
+@pytest.mark.parametrize(
+    ("is_counted", "losses"), [(False, [10, 11, 12]), (True, [0, 1, 2, 10, 11, 12])]
+)
+def test_fabric_can_train_again_after_finalize(tmp_path, is_counted, losses):
     logger = EvbusLogger(tmp_path, sinks=[])
     fabric = Fabric(accelerator="cpu", loggers=logger)
     for first in 0, 10:
         for step in range(3):
             fabric.log("loss", first + step, step=None if is_counted else step)
         logger.finalize("success")
-    assert evbus.read(tmp_path)["loss"].values == [10, 11, 12]
+    assert evbus.read(tmp_path)["loss"].values == losses
     assert evbus.read(tmp_path, attempt=1)["loss"].values == [0, 1, 2]
 
 
