@@ -106,6 +106,34 @@ def test_an_inner_train_loop_is_timed_once(run, clock, points):
     assert (times(found), found["rate/train/samples"]) == ({1: (0, 4, 4)}, {1: 2})
 
 
+def test_an_inner_train_loops_wait_is_the_steps_wait_for_data(run, clock, loader, points):
+    def in_a_span(waits):
+        for wait in waits:
+            with run.span("data"):
+                clock.sleep(wait)
+            yield wait
+
+    for _ in run.steps(loader([1, 1])):
+        for source in loader, in_a_span:
+            for _ in run.steps(source([2, 4])):
+                clock.sleep(10)
+                for _ in run.steps(loader([0.5])):
+                    clock.sleep(100)
+        with run.paused("probe"):
+            for _ in run.steps(loader([1000])):
+                pass
+    assert times(points(run)) == {1: (15, 440, 455), 2: (15, 440, 455)}
+
+
+def test_an_inner_iterator_that_is_kept_waits_only_while_it_fetches(run, clock, loader, points):
+    inner = iter(run.steps(loader([2, 4, 8])))
+    for _ in run.steps(range(3)):
+        clock.sleep(10)
+        next(inner)
+        clock.sleep(100)
+    assert times(points(run)) == {1: (2, 110, 112), 2: (4, 110, 114), 3: (8, 110, 118)}
+
+
 Pair = collections.namedtuple("Pair", "ids x")
 Fields = dataclasses.make_dataclass("Fields", ["name", "x"])
 ITEMS = {
