@@ -56,10 +56,12 @@ def alerts_after(directory, *stages):
     "stages",
     [
         (train, train, lambda run: validate(run, fail_at=2)),
+        (validate_three, train, train, lambda run: validate(run, fail_at=2)),
+        (lambda run: validate(run, [1]), train, train, lambda run: validate(run, fail_at=2)),
         (train, validate, train, lambda run: validate(run, iter(LOSSES), fail_at=2)),
         (train, validate_in_batches, train, lambda run: validate_in_batches(run, fail_at=2)),
     ],
-    ids=["a length", "no length", "batch()"],
+    ids=["a length", "after a limited one", "after a sanity check", "no length", "batch()"],
 )
 def test_a_crash_in_a_pass_says_how_much_its_point_covers(tmp_path, stages):
     ((kind, step, text),) = alerts_after(tmp_path, *stages)

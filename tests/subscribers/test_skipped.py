@@ -64,9 +64,10 @@ def test_batches_that_are_skipped_with_continue(clock, resumed, done, skip, opti
     [
         (lambda i: 0.1, lambda i: i >= 7),
         (lambda i: 10 if i == 7 else 0.1, lambda i: True),
+        (lambda i: 10 if i == 7 else 0.002, lambda i: i >= 7),
         (lambda i: 1e-5 if i < 11 else 0.1, lambda i: i >= 11),
     ],
-    ids=["it logs seldom", "one slow step", "it fills a replay buffer first"],
+    ids=["it logs seldom", "one slow step", "both", "it fills a replay buffer first"],
 )
 def test_a_sound_resume_gets_no_alert(clock, resumed, seconds, logs):
     def train(run):

@@ -10,7 +10,7 @@ from evbus._subscribers.alerts.limit import Raise
 from evbus._subscribers.events import Ending
 from evbus._subscribers.position import PassProgress, Position
 
-_MAX_SPLITS: Final = 1_000
+_MAX_SPLITS: Final = 32
 
 
 class CutShort:
@@ -40,8 +40,8 @@ class CutShort:
         for progress, before in self._latest.values():
             loop = progress.loop
             is_last = loop.step == self._position.step or loop in self._position.passes
-            whole = min(filter(None, (loop.total, before)), default=0)
-            if is_last and progress.done < whole:
+            whole = loop.total or before or 0
+            if is_last and progress.done < whole and progress.done != before:
                 words = (
                     f"the {loop.split!r} pass at step {loop.step} ended after {progress.done:,} of "
                     f"{whole:,} batches, and its values cover only those; evaluate that step again "

@@ -10,7 +10,8 @@ from evbus._subscribers.alerts.limit import Raise
 from evbus._subscribers.events import OwnRows
 from evbus._values.rows import StepRow
 
-_FACTOR: Final = 20  # a real step's time in the loop's body, over a skipped one's
+_IDLE_S: Final = 200e-6  # a skipped step's time in the loop's body is less, on average
+_FACTOR: Final = 20  # a real step's, over that
 _LEAST_STEPS: Final = 2
 
 
@@ -49,7 +50,8 @@ class Skipped:
         model_s = values.get("time/train/model")
         if model_s is not None and row.step in self._first_real:
             self._first_real.remove(row.step)
-            if self._steps >= _LEAST_STEPS and model_s * self._steps > _FACTOR * self._model_s:
+            most_s = self._steps * min(model_s / _FACTOR, _IDLE_S)
+            if self._steps >= _LEAST_STEPS and self._model_s < most_s:
                 self._first_real = set()
                 self._say(row.step)
         has_worked = any(name.startswith(("train/", "span/train/")) for name in values)
