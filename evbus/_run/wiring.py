@@ -27,6 +27,7 @@ from evbus._run.sinks import Sinks
 from evbus._subscribers import progress
 from evbus._subscribers.alerts.cut_short import CutShort
 from evbus._subscribers.alerts.limit import AlertGate
+from evbus._subscribers.alerts.model_parts import ModelParts
 from evbus._subscribers.alerts.nonfinite import Nonfinite
 from evbus._subscribers.alerts.skipped import Skipped
 from evbus._subscribers.alerts.slowdown import Slowdown
@@ -106,6 +107,7 @@ class Parts:
             across,
             self._mfu,
             UpdateRatios(names),
+            ModelParts(alert, names),
             resume,
             meters,
             Drafts(emit, steps.unfinished, lambda: across.role.overdue()),

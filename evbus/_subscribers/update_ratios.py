@@ -13,6 +13,7 @@ from evbus._values.rows import StepRow
 UPDATE_NORM: Final = "layers/update_norm/"
 UPDATE_RATIO: Final = "layers/update_ratio/"
 WEIGHT_NORM: Final = "layers/weight_norm/"
+WEIGHT_TOTAL: Final = "train/weight_norm_total"
 
 
 class UpdatesAreSharded:

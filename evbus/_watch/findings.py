@@ -18,6 +18,7 @@ from evbus._subscribers.update_ratios import (
     UPDATE_NORM,
     UPDATE_RATIO,
     WEIGHT_NORM,
+    WEIGHT_TOTAL,
     UpdatesAreSharded,
 )
 from evbus._values import rules
@@ -25,7 +26,7 @@ from evbus._values.points import Column
 from evbus._values.scalars import NotScalar
 
 GRAD_NORM: Final = "layers/grad_norm/"
-_TOTALS: Final = {GRAD_NORM: "train/grad_norm_total", WEIGHT_NORM: "train/weight_norm_total"}
+_TOTALS: Final = {GRAD_NORM: "train/grad_norm_total", WEIGHT_NORM: WEIGHT_TOTAL}
 _NAMED: Final = 3  # parameters in an alert
 
 

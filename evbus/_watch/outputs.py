@@ -48,22 +48,24 @@ class Outputs:
     """Each is reduced at once, since a later layer may overwrite it or checkpointing free it."""
 
     def __init__(self, state: RunState, findings: Findings) -> None:
-        self._was_read: dict[str, bool] = {}  # by module, once it has given an output
-        self._has_warned = False
+        self._has_seen_any = self._has_warned = False
+        self._unreadable: str | None = None  # a module
         self._state, self._findings = state, findings
         self._number = self._step = 0
         self._outputs: list[Output] = []
         self._tensors: list[Tensor] = []
 
     def add(self, name: str, tensor: Any, number: int, is_watched: bool) -> None:
+        self._has_seen_any = True
         # Activation checkpointing runs a module again. Its selective form counts the operations,
         # and needs the same ones both times.
         is_repeat = backward.is_in_backward()
         if is_repeat and not torch._C._len_torch_dispatch_stack():
             return
-        tensor = _readable(tensor)
-        self._was_read[name] = tensor is not None or self._was_read.get(name, False)
-        if tensor is None or not tensor.numel():
+        given, tensor = tensor, _readable(tensor)
+        if tensor is None:
+            if given.layout is not torch.strided or given.is_nested or _is_partial(given):
+                self._unreadable = self._unreadable or name
             return
         found = [tensor.amin(), tensor.amax()]  # a sum can overflow, and `aminmax` may copy
         if is_watched:
@@ -78,17 +80,19 @@ class Outputs:
 
     def warn_of_gaps(self) -> None:
         """At a watched step, when the modules have had their turn."""
-        unread = [name for name, was_read in self._was_read.items() if not was_read]
-        if self._has_warned or (self._was_read and not unread):
+        if self._has_warned or (self._has_seen_any and self._unreadable is None):
             return
         self._has_warned = True
-        warn(
-            f"watch cannot read the output of {unread[0]!r}, which is no whole, dense tensor, so a "
-            "NaN that begins there is blamed on a later module; take it out of activations="
-            if unread
-            else "watch has seen no output of the modules in activations=; call watch before "
-            "a compiled model first runs, and name modules that are called and give floats"
-        )
+        if self._unreadable is None:
+            warn(
+                "watch has seen no output of the modules in activations=; call watch before "
+                "a compiled model first runs, and name modules that are called and give floats"
+            )
+        else:
+            warn(
+                f"watch cannot read the output of {self._unreadable!r}, which is sparse, nested or "
+                "a partial sum, and blames a later module for its NaNs; take it out of activations="
+            )
 
     def publish(self) -> None:
         if self._outputs:
@@ -106,11 +110,15 @@ def _first_real(output: Any) -> Tensor | None:
     return None
 
 
+def _is_partial(tensor: Any) -> bool:
+    return scalars.is_dtensor(tensor) and any(each.is_partial() for each in tensor.placements)
+
+
 def _readable(tensor: Any) -> Tensor | None:
     """None for what has no numbers of its own, as while a model is exported or under `vmap`."""
     tensor = tensor.detach()
     if type(tensor) is not Tensor:
-        if scalars.is_dtensor(tensor) and not any(p.is_partial() for p in tensor.placements):
+        if scalars.is_dtensor(tensor) and not _is_partial(tensor):
             tensor = tensor.to_local()
         if hasattr(tensor, "trigger_wait"):  # a row-parallel layer's all-reduce is under way
             tensor = tensor.trigger_wait()
@@ -118,7 +126,7 @@ def _readable(tensor: Any) -> Tensor | None:
             return None
         tensor = tensor.as_subclass(Tensor)
     is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta)
-    if not is_dense or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+    if not (is_dense and tensor.numel()) or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         return None
     if backends.is_capturing(tensor.device):
         return None

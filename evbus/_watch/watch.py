@@ -136,6 +136,9 @@ class Watch:
         self._is_in_loop = self._is_in_loop or current(self._state).parent is not None
         return self._state.step if self._is_in_loop else self._done + 1
 
+    def _is_in_break(self) -> bool:
+        return current(self._state).in_pass is not None or open_pause(self._state) is not None
+
     # The model.
 
     @compiling.traced_as(compiling.ignore)
@@ -165,8 +168,9 @@ class Watch:
 
     @_guarded
     def _take_output(self, name: str, tensor: Tensor, has_gradients: bool) -> None:
-        is_break = current(self._state).in_pass is not None or open_pause(self._state) is not None
-        if not is_break and (has_gradients or self._model.training):
+        # Reentrant checkpointing has no gradients at first. Nor has `update_bn`, after the loop.
+        is_in_step = not self._is_in_loop or current(self._state).parent is not None
+        if (has_gradients or (self._model.training and is_in_step)) and not self._is_in_break():
             number = self._step_number()
             self._outputs.add(name, tensor, number, self._for_outputs.has(number))
 
@@ -193,7 +197,8 @@ class Watch:
     @_guarded
     def _end_backward(self) -> None:
         self._backward.end()
-        if not self._given and self._counted is None:  # the program may update the weights itself
+        # The program may update the weights itself.
+        if not self._given and self._counted is None and not self._is_in_break():
             number = self._step_number()
             if self._for_backward.has(number) and (found := self._parameters.find_all()):
                 self._parameters.begin(number, found, None)
@@ -231,6 +236,8 @@ class Watch:
 
     def _measure(self, optimizer: Optimizer) -> Update | None:
         self._outputs.publish()
+        if self._is_in_break():  # as a search for the learning rate may be
+            return None
         if self._counted is None and self._parameters.held_by(optimizer):
             self._counted = id(optimizer)
             self._done -= not self._given and self._done > 0  # its backward pass has counted

@@ -189,6 +189,28 @@ def test_sampling_in_a_pause_is_no_part_of_the_step(clock, make_run, points):
     assert found["layers/activation_max/0"] == found["span/train/forward"] == {1: 1, 2: 1}
 
 
+def test_work_before_and_after_the_steps_is_not_watched(run, points):
+    def step(x):
+        optimizer.zero_grad()
+        model(x).sum().backward()
+        optimizer.step()
+
+    model, x = nn.Sequential(nn.Identity(), nn.Linear(4, 1)), torch.ones(3, 4)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    run.watch(model, optimizer, every=1, activations="0")
+    for _ in run.steps([x], split="lr_search"):
+        step(100 * x)
+    with run.paused("lr_search"):
+        step(100 * x)
+    for _ in run.steps([x]):
+        step(x)
+    with torch.no_grad():  # as `update_bn` does
+        model(100 * x)
+    found = points(run)
+    assert found["layers/activation_max/0"] == {1: 1}
+    assert found["layers/grad_norm/1.weight"] == {1: 6}
+
+
 def test_an_output_that_cannot_be_read_gets_one_warning_and_an_empty_one_none(run, points):
     class Odd(nn.Module):
         def __init__(self):
@@ -551,3 +573,28 @@ def test_tensor_parallel_ranks_give_one_models_numbers(jobs):  # noqa: F811
     expected = job.marked("expected0")
     assert {name: found[name] for name in expected} == close_to(expected)
     assert found["rate/train/samples"] * found["time/train/step"] == close_to(3)
+
+
+STAGES = """
+from torch import nn
+
+init()
+for name, layer, scale in [("named", rank, 1), ("unnamed", 0, 1 + rank), ("replicas", 0, 1)]:
+    model = nn.ModuleDict({str(layer): nn.Linear(2, 1, bias=False)})
+    nn.init.constant_(model[str(layer)].weight, scale)
+    optimizer = torch.optim.SGD(model.parameters(), 0)
+    with evbus.Run(name, sinks=[]) as run:
+        run.watch(model, optimizer, every=1)
+        for x in run.steps(torch.full((3, 1, 2), 1.0 + rank).unbind()):
+            model[str(layer)](x).sum().backward()
+            optimizer.step()
+"""
+
+
+def test_ranks_that_watch_different_weights_get_one_alert(jobs):  # noqa: F811
+    job = jobs.start(STAGES, ranks=2).succeeds()
+    for name in "named", "unnamed":
+        (alert,) = job.read(name).alerts
+        assert (alert.kind, alert.step) == ("rank_apart", 1)
+        assert alert.text.startswith("ranks 0 and 1 watch different weights")
+    assert not job.read("replicas").alerts
