@@ -74,11 +74,13 @@ class Calls:
     @traced_as_empty_context
     def span(self, name: str) -> AbstractContextManager[None]:
         """Time a block. Spans nest, and repeats in one step add up."""
-        span = self._spans.get(name) if type(name) is str else None
-        if span is None:
-            span = Span(self._state, checks.label("name", name, "forward"))
-            if len(self._spans) < _MAX_SPANS:
-                self._spans[name] = span
+        try:
+            return self._spans[name]
+        except (KeyError, TypeError):  # it is new, or no name at all
+            pass
+        span = Span(self._state, checks.label("name", name, "forward"))
+        if len(self._spans) < _MAX_SPANS:
+            self._spans[name] = span
         return span
 
     @traced_as_empty_context

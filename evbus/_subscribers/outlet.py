@@ -50,8 +50,8 @@ class Outlet:
 
     def handlers(self) -> Handlers:
         return {
-            SinkRows: self.write,
-            MediaRows: self._write_media,
+            SinkRows: self.write if self._takes_rows else self._count_unheard,
+            MediaRows: self._write_media if self._takes_rows else self._count_unheard,
             Note: self.note,
             Tick: self._tick,
             Flush: self._flush,
@@ -60,7 +60,9 @@ class Outlet:
     def write(self, event: SinkRows) -> None:
         rows = event.rows
         nbytes = _POINT_BYTES * count_points(rows) + _ROW_BYTES * len(rows) + _JOB_BYTES
-        self._write(Job("write", self._sink.write, Rows(rows), len(rows), nbytes, joins=True))
+        job = Job("write", self._sink.write, Rows(rows), len(rows), nbytes, self.rows_patience)
+        job.joins = True
+        self.worker.offer(job)
 
     def note(self, note: Note) -> None:
         if self._takes_notes and not self._is_closed:
@@ -96,14 +98,12 @@ class Outlet:
 
     def _write_media(self, event: MediaRows) -> None:
         rows = list(event.rows)
-        self._write(Job("write", self._sink.write, rows, len(rows), event.nbytes, is_media=True))
+        job = Job("write", self._sink.write, rows, len(rows), event.nbytes, self.rows_patience)
+        job.is_media = True
+        self.worker.offer(job)
 
-    def _write(self, job: Job) -> None:
-        if self._takes_rows:
-            job.patience = self.rows_patience
-            self.worker.offer(job)
-        else:
-            self._unheard += job.count
+    def _count_unheard(self, event: SinkRows | MediaRows) -> None:
+        self._unheard += len(event.rows)
 
     def _tick(self, _: Tick) -> None:
         if "tick" in self._wanted and "tick" not in self._waiting:

@@ -38,7 +38,6 @@ def main_loss(names: Iterable[str]) -> str | None:
     return min(filter(is_loss, names), key=place, default=None)
 
 
-@lru_cache(maxsize=MAX_NAMES)
 def is_result(name: str) -> bool:
     """Whether it measures how good the model is."""
     return best.direction(name) is not None

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 from typing import Final, Literal, NamedTuple
 
 from evbus._core import text
+from evbus._values.names import MAX_NAMES
 
 _LOWEST: Final = re.compile(r".*loss(es)?|err(or)?|ppl|perplexity|nll|bp[bc]|r?mse|mae|[wc]er|fid")
 _HIGHEST: Final = re.compile(
@@ -16,6 +18,7 @@ _NO_RESULT: Final = frozenset({"scale", "weight", "coef", "std", "norm"})  # as 
 _MEASURED: Final = ("time/", "rate/", "span/", "device/", "system/", "layers/")
 
 
+@lru_cache(maxsize=MAX_NAMES)
 def direction(name: str) -> Literal["min", "max"] | None:
     """By the words in the name. None where they don't tell, as for a learning rate."""
     words = re.findall("[a-z]+", name.lower())
