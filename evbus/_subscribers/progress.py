@@ -187,7 +187,8 @@ class PassLines:
         timed = dict.fromkeys(each for row in self._rows if (each := _timed_pass(row)))
         self._ended += [each for each in timed if each not in {*self._ended, *under_way}]
         splits = {split for split, _ in [*self._ended, *under_way]}
-        said = [each for each in self._ended if each[1] not in waiting]
+        # Passes of one split and step share their rows, and so a line.
+        said = [each for each in dict.fromkeys(self._ended) if each[1] not in waiting]
         for split, step in said:
             if self._pacer.allows():
                 others = tuple(f"{other}/" for other in splits - {split})

@@ -7,6 +7,7 @@ import re
 import pytest
 
 import evbus
+from evbus.integrations import Driver
 
 
 class Notes(evbus.Sink):
@@ -96,6 +97,14 @@ def test_a_long_pass_over_chained_loaders_has_an_eta(clock, make_run, notes):
     run.close()
     assert notes.texts()[0] == "[val] step 0  batch 15/50  eta 1m 10s"
     assert notes.texts()[-1] == "[val] step 0  loss 1  2 s/batch"
+
+
+def test_results_of_one_split_and_step_are_said_once(make_run, notes):
+    with make_run(sinks=[notes]) as run:
+        for name in "wiki", "news":
+            Driver(run).log({name: 1.0}, split="eval")
+    said = " ".join(notes.texts())
+    assert (said.count("wiki 1"), said.count("news 1")) == (1, 1)
 
 
 def test_the_summary_says_where_the_time_went(clock, make_run, notes, tmp_path):
