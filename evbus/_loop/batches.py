@@ -91,11 +91,11 @@ class Iteration:
         total = self._total
         if total is not None and self._split == "train":
             total = -(-total // self._accumulate) * self._stride
-        pause, has_trained = open_pause(self._state), self._state.has_trained
+        pause = open_pause(self._state) if self._state.has_trained else None
         scope = scope_for_loop(self._state, self._split)
         loop = Loop(scope, self._split, total, True, self._stride)
         if pause is not None and not loop.info.is_pass:
-            loop.may_evaluate, loop.pause = has_trained, pause
+            loop.may_evaluate, loop.pause = True, pause
         loop.sizer = self._sizer
         loop.pools_batches |= self._accumulate > 1
         return loop

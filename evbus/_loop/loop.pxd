@@ -58,8 +58,6 @@ cdef class Loop(Scope):
     cpdef end(self, bint ends_step, original=*)
     @cython.final
     cdef _release_spans(self)
-    @cython.final
-    cdef _begin_inner_batch(self)
 
 @cython.locals(scope=Scope)
 cpdef Scope current(RunState state)

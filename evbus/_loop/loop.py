@@ -290,11 +290,9 @@ class Loop(Scope):
             self.state.axes.note_far_step(self.state.step, step)
 
     def count_as_data(self, seconds: float, paused_at: float) -> None:
-        if not self.in_batch:  # it is waiting for data already
-            return
         if not self.is_timed:
             self.parent.count_as_data(seconds, paused_at)
-        elif self.info.began >= paused_at:
+        elif self.in_batch and self.info.began >= paused_at:
             self._moved_s += seconds
 
     def enter(self) -> None:
@@ -316,8 +314,6 @@ class Loop(Scope):
         """The loader is about to run. Spans inside it belong to the step that it is loading."""
         self.enter()
         self.held_spans, self.is_left = self._held, False
-        if not self.is_timed:
-            self._mark = self.timeline.training_time()
 
     def begin(self, size: float, original: object = None) -> None:
         """A batch has arrived. `size` is NaN if it is not known."""
@@ -340,7 +336,7 @@ class Loop(Scope):
             self.usual_calls = len(self.logged)
             del self.logged[:]
         if not self.is_timed:
-            self._begin_inner_batch()
+            self._count_inner_batch()
         elif not self.in_step:
             self.in_step = True
             event = StepBegan.__new__(StepBegan)
@@ -455,12 +451,9 @@ class Loop(Scope):
             state.dispatcher.post(Break("", False, state.step, gap_s, steps))
         parent.training = timeline.last_loop = None
 
-    def _begin_inner_batch(self) -> None:
-        """The wait for it is the step's wait for data, unless this loop runs beside the step."""
+    def _count_inner_batch(self) -> None:
+        """An iterator that was left unfinished looks like an outer loop that never moves on."""
         timeline = self.timeline
-        if self.held_spans is not None and self.pause is None and self._owner == timeline.trainer:
-            self.parent.count_as_data(self._data_s, -math.inf)
-        # An iterator that was left unfinished looks like an outer loop that never moves on.
         if timeline.inner_batches >= _MANY_BATCHES:  # it has been said
             return
         if timeline.inner_step != self.state.step:

@@ -95,10 +95,12 @@ class Layout:
 
     def _sequence(self, items: Any, keys: tuple[Any, ...]) -> list[Counts]:
         length = {Place(keys, LENGTH): len(items)}
-        self.others.update(length)
         head = items[:_MAX_FIELDS]
+        is_mixed = len({_kind(each) for each in head}) != 1
+        if not (is_mixed and head and all(hasattr(each, "shape") for each in head)):
+            self.others.update(length)  # but inputs and labels are not two samples
         fields = self._record(enumerate(head), keys)
-        if hasattr(items, "_fields") or len({_kind(each) for each in head}) != 1:
+        if hasattr(items, "_fields") or is_mixed:
             return fields
         is_tuple = isinstance(items, tuple)
         is_record = is_tuple and keys == self._top  # as a collate function's `return x, y` is

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sized
 from typing import Any, Final
 
 _EXACT_PACKAGES: Final = ("builtins", "collections", "numpy", "torch", "torchdata", "accelerate")
+_COUNTERS: Final = (int, type(iter(range(0))), itertools.count)
 _ASKED: Final = "_IterableDataset_len_called"
 
 
@@ -43,8 +45,9 @@ def batching(source: Any) -> tuple[int, int]:
     """The size of a full batch, or 0; and the number of samples to be batched, or -1."""
     source = _inside_bar(source)
     if type(source) in (enumerate, zip):  # only pickling shows what they iterate over
-        sizes = {batching(each)[0] for each in source.__reduce__()[1]} - {0}
-        return sizes.pop() if len(sizes) == 1 else 0, -1
+        inner = [each for each in source.__reduce__()[1] if type(each) not in _COUNTERS]
+        found = set(map(batching, inner))
+        return found.pop() if len(found) == 1 else (0, -1)
     try:
         # The second is that of a `DataLoader`'s iterator.
         batcher = getattr(source, "batch_sampler", getattr(source, "_index_sampler", None))
@@ -56,7 +59,10 @@ def batching(source: Any) -> tuple[int, int]:
     # accelerate may share out the batches among the ranks afterwards.
     if _package(batcher) != "torch" or _package(source) == "accelerate":
         return size, -1
-    samples = length(getattr(batcher, "sampler", None)) if has_exact_length(source) else None
+    sampler = getattr(batcher, "sampler", None)
+    is_new_iterator = _package(source) == "torch" and getattr(source, "_num_yielded", None) == 0
+    is_exact = _is_stock(sampler) if is_new_iterator else has_exact_length(source)
+    samples = length(sampler) if is_exact else None
     return size, -1 if samples is None else samples
 
 

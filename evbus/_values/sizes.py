@@ -16,6 +16,7 @@ from evbus._values.layout import NOWHERE, Attribute, Counts, Layout, Place, agre
 _LENGTH: Final = layout.LENGTH
 _NOTHING: Final = layout.NOTHING
 _PLAIN: Final = layout.PLAIN
+_OWN_LENGTH: Final = Place((), _LENGTH)
 _CHANGED: Final = -2  # as a count: the batch is laid out otherwise than the last
 _NO_TENSOR: Final = "it has no tensor that surely counts its samples"
 _EITHER: Final = "it has several lengths that may count its samples"
@@ -98,15 +99,14 @@ class Sizer:
             elif has_loader and 1 < expected < size:
                 self._reason = _disagreement(size, expected)
             # Only a look sees a change in another field, or in the length of an inner list.
-            rivals = [each for each in self._possible if each != place and each.keys]
+            rivals = [each for each in self._possible if each not in (place, NOWHERE, _OWN_LENGTH)]
             is_settled = not rivals and bool(self._possible)
         if self._have_differed:
             self.doubt = self._reason
 
         self._type = type(batch) if is_settled or self.doubt else None
         self._keys, self._what = place
-        is_guarded = place != ((), _LENGTH) and ((), _LENGTH) in counts
-        self._length = counts[Place((), _LENGTH)] if is_guarded else -1
+        self._length = -1 if place == _OWN_LENGTH else counts.get(_OWN_LENGTH, -1)
         self._count, self._expected, self._size = counts[place], expected, size
         self._follows = self._have_differed and not (has_loader and self._is_exact)
         return size

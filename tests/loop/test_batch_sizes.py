@@ -118,7 +118,7 @@ def test_most_batches_need_no_loader(run, collate):
     assert sizes(run, (batch for batch in loader(collate))) == SIZES
 
 
-@each({name: ALL[name] for name in ALL if name != "own class"})
+@each(ALL)
 @pytest.mark.parametrize(
     "wrap",
     [iter, enumerate, lambda loader: tqdm(zip(range(9), loader, strict=False), file=io.StringIO())],
@@ -126,6 +126,19 @@ def test_most_batches_need_no_loader(run, collate):
 )
 def test_a_loader_is_found_inside_the_usual_wrappers(run, collate, wrap):
     assert sizes(run, wrap(loader(collate))) == SIZES
+
+
+def test_inputs_and_labels_are_not_taken_for_a_loaders_two_samples(run):
+    def collate(clips):  # it drops the bad ones
+        kept = [clip for clip in clips if len(clip) != 5]
+        return padded(kept), labels(kept)
+
+    warns_once(run, DataLoader(CLIPS[:6], batch_size=2, collate_fn=collate))
+
+
+def test_one_loader_does_not_speak_for_what_it_is_zipped_with(run):
+    batches = [(torch.zeros(size, 6), torch.zeros(size)) for size in SIZES]
+    assert warns_once(run, zip(batches, DataLoader(["a", "b", "c"]), strict=True)) == SIZES
 
 
 @each(CLEAR)
