@@ -2,7 +2,7 @@
 
 Its times and its ETA are then on one axis, and its values on another. Naming past steps is no
 fault in itself, as when results arrive late. So a counter that is behind counts only if it also
-runs at less than half of the loop's pace.
+runs at no more than about half of the loop's pace.
 """
 
 from __future__ import annotations
@@ -10,13 +10,17 @@ from __future__ import annotations
 from typing import Final
 
 from evbus._core.warn import warn
+from evbus._values.points import Column, Series
 
 _ADVANCES: Final = 4  # of the named step, each at a later step of the loop
+_EPOCH_STEPS: Final = 8  # at the least
 
 
 class Axes:
     def __init__(self) -> None:
-        self._first = self._last = (-1, -1)  # the loop's step, and the one that was named
+        self.of_loops: set[Series] = set()  # that have been logged inside one
+        # Each is the loop's step, and the one that was named.
+        self._first = self._last = self._last_past = (-1, -1)
         self._advances = 0
         self._has_warned = False
 
@@ -33,13 +37,32 @@ class Axes:
             self._first, self._advances = self._last, 0
         elif self._advances == _ADVANCES:
             (first_own, first_named), self._first, self._advances = self._first, self._last, 0
-            if named > own or 2 * (named - first_named) < own - first_own:
+            if named > own or 2 * (named - first_named) <= own - first_own + 1:
                 self._has_warned = True
-                warn(_advice(own, named))
+                warn(_advice(own, named, keeps_pace=named - first_named == own - first_own))
+
+    def note_past_step(self, own: int, named: int, columns: list[Column]) -> None:
+        """Outside a loop. An epoch's number does no harm, unless a loop logs one of these names."""
+        shared = [column.series for column in columns if column.series in self.of_loops]
+        if self._has_warned or not shared:
+            return
+        (last_own, last_named), self._last_past = self._last_past, (own, named)
+        if last_own >= 0 and 0 < _EPOCH_STEPS * (named - last_named) <= own - last_own:
+            self._has_warned = True
+            warn(
+                f"{shared[0].name!r} is logged at a loop's steps and also at a slower count, such "
+                f"as step={named} at step {own}, which replaces the loop's early points; leave out "
+                "step=, and give a figure for the whole epoch a name of its own"
+            )
 
 
-def _advice(own: int, named: int) -> str:
-    if named > own:
+def _advice(own: int, named: int, *, keeps_pace: bool) -> str:
+    if keeps_pace:
+        fix = (
+            "to resume, call run.load_state_dict() or set run.step before the loop; "
+            "stride= is for a counter that runs faster"
+        )
+    elif named > own:
         fix = (
             "pass stride= to steps() or batch() to say how far each step advances your counter, "
             "or set run.step to where it starts"

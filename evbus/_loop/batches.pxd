@@ -1,5 +1,6 @@
 cimport cython
 from evbus._loop.loop cimport Loop, Scope, current, scope_for_loop
+from evbus._loop.spans cimport count_wait
 from evbus._loop.state cimport RunState
 from evbus._values.sizes cimport Sizer
 
@@ -12,8 +13,10 @@ cdef class Iteration:
     cdef RunState _state
     cdef Sizer _sizer
     cdef object _split, _stride, _size, _total, _items, _ahead
-    cdef double _fixed_size
+    cdef double _fixed_size, _asked_at
+    cdef bint _is_inner
     cdef long long _accumulate, _length, _position, _left_in_step
+    cdef int _ask(self, Loop loop) except -1
     cdef _begin(self, Loop loop, item)
     @cython.locals(loop=Loop)
     cdef Loop _open(self)

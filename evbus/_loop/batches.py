@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, Final
 
 from evbus._core import checks
-from evbus._loop import mistakes
+from evbus._loop import mistakes, owner
 from evbus._loop.loop import Loop, Scope, current, scope_for_loop
-from evbus._loop.spans import open_pause
+from evbus._loop.spans import count_wait, open_pause
 from evbus._loop.state import RunState
 from evbus._values.sizes import Sizer
 
@@ -40,6 +40,8 @@ class Iteration:
         self._total = total
         self._sizer: Sizer | None = None
         self._position = self._left_in_step = 0
+        self._is_inner = False  # to a step of its own thread or task, which then waits with it
+        self._asked_at = 0.0  # for the next item, in training time
         self._items: Iterator[Any] = iter(())
         self._ahead: list[Any] | None = None  # the next item, or none, once `is_boundary` looked
 
@@ -50,7 +52,7 @@ class Iteration:
         self.loop = loop
         on_start(self)
         try:
-            loop.fetch()
+            self._ask(loop)
             for item in source if self._accumulate == 1 else self._with_lookahead(source):
                 self._begin(loop, item)
                 yield item
@@ -60,21 +62,32 @@ class Iteration:
                     loop.end(not self._left_in_step)
                     if loop.parent.is_closed and not loop.is_timed:
                         loop.find_new_parent()
-                loop.fetch()
+                self._ask(loop)
         finally:
             self._items = iter(())  # a loader's workers live as long as its iterator
             loop.close(True)
 
     def is_boundary(self) -> bool:
         if self._left_in_step and self._length < self._position and self._ahead is None:
-            began = self.loop.timeline.training_time()
-            self._ahead = self._fetch()
-            self.loop.count_as_data(self.loop.timeline.training_time() - began, -math.inf)
+            timeline = self.loop.timeline
+            began, timeline.looks_ahead = timeline.training_time(), timeline.looks_ahead + 1
+            try:
+                self._ahead = self._fetch()
+            finally:
+                timeline.looks_ahead -= 1
+            self.loop.count_as_data(timeline.training_time() - began, -math.inf)
             if not self._ahead:
                 self._left_in_step = 0
         return not self._left_in_step
 
+    def _ask(self, loop: Loop) -> None:
+        loop.fetch()
+        if self._is_inner:
+            self._asked_at = loop.timeline.training_time()
+
     def _begin(self, loop: Loop, item: Any) -> None:
+        if self._is_inner and not loop.timeline.looks_ahead:
+            count_wait(loop.parent, loop.timeline.training_time() - self._asked_at)
         self._position += 1
         left = self._left_in_step or self._accumulate
         self._left_in_step = 0 if self._position == self._length else left - 1
@@ -96,6 +109,7 @@ class Iteration:
         loop = Loop(scope, self._split, total, True, self._stride)
         if pause is not None and not loop.info.is_pass:
             loop.may_evaluate, loop.pause = True, pause
+        self._is_inner = not loop.is_timed and loop.timeline.trainer == owner.of_this_call()
         loop.sizer = self._sizer
         loop.pools_batches |= self._accumulate > 1
         return loop

@@ -157,6 +157,8 @@ class Scope:
             state.step = step
             state.driver = self.timeline
             self.timeline.progress_at = event.time
+        elif step < state.step - _NEAR_STEPS:
+            state.axes.note_past_step(state.step, step, event.columns)
 
     def end_pass(self) -> None:
         """End a pass that `batch()` began here. One that is entered belongs to another task."""
@@ -290,9 +292,11 @@ class Loop(Scope):
             self.state.axes.note_far_step(self.state.step, step)
 
     def count_as_data(self, seconds: float, paused_at: float) -> None:
+        if not self.in_batch:  # all of its wait counts already
+            return
         if not self.is_timed:
             self.parent.count_as_data(seconds, paused_at)
-        elif self.in_batch and self.info.began >= paused_at:
+        elif self.info.began >= paused_at:
             self._moved_s += seconds
 
     def enter(self) -> None:

@@ -123,7 +123,10 @@ class Recorder:
                         event.values = numbers
                         return None
         flat = flatten(values, self._reject, not is_count, True)
-        return _look_up(event, flat, prefix, rule, has_rates)
+        media = _look_up(event, flat, prefix, rule, has_rates)
+        if current(self._state).parent is not None:
+            self._state.axes.of_loops.update([column.series for column in event.columns])
+        return media
 
     def _publish(self, scope: Scope, event: Logged, media: Any, late_weight: Any) -> None:
         if media:

@@ -45,6 +45,8 @@ cdef class Pause(Span):
 cpdef OpenSpan still_open(OpenSpan span)
 cpdef count_as_data(Scope scope, double seconds)
 @cython.locals(entry=OpenSpan)
+cpdef count_wait(Scope scope, double seconds)
+@cython.locals(entry=OpenSpan)
 cpdef OpenSpan open_pause(RunState state)
 cpdef SpanEnded span_event(Scope scope, name, double now, double seconds)
 @cython.locals(event=SpanEnded)

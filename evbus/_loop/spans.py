@@ -173,6 +173,15 @@ def count_as_data(scope: Scope, seconds: float) -> None:
     scope.count_as_data(seconds, -math.inf if pause is None else pause.began)
 
 
+def count_wait(scope: Scope, seconds: float) -> None:
+    """An inner loop has waited for its batch. A `data` span around that counts it when it ends."""
+    entry: OpenSpan | None = still_open(get_value(_newest, None))
+    while entry is not None and not (entry.name == "data" and entry.run == id(scope.state)):
+        entry = still_open(entry.outer)
+    if entry is None:
+        count_as_data(scope, seconds)
+
+
 def open_pause(state: RunState) -> OpenSpan | None:
     entry: OpenSpan | None = still_open(get_value(_newest, None))
     while entry is not None and not (entry.is_pause and entry.run == id(state)):

@@ -316,13 +316,44 @@ def test_a_wrong_stride_raises(run, stride):
 @loops
 @pytest.mark.parametrize(
     "counter",
-    [lambda i: 2048 * i, lambda i: 2 * i, lambda i: 5000 + i, lambda i: i // 4],
-    ids=["frames", "two environments", "resumed alone", "optimizer steps"],
+    [lambda i: 2048 * i, lambda i: 2 * i, lambda i: 5000 + i, lambda i: i // 4, lambda i: i // 2],
+    ids=["frames", "two environments", "resumed alone", "optimizer steps", "half as many"],
 )
 def test_a_second_axis_warns_once(run, loop, counter):
     with warns_once(r"far from its own.*stride="):
         for index in loop(run, 100):
             run.log({"reward": 1.0}, step=counter(index))
+
+
+def test_a_counter_that_has_resumed_alone_is_told_to_load_the_state(run):
+    with warns_once("; to resume, call run.load_state_dict"):
+        for index in run.steps(range(20)):
+            run.log({"loss": 1.0}, step=60 + index)
+
+
+def epochs(run, name, step):
+    for epoch in range(1, 5):
+        for _ in run.steps(range(20)):
+            run.log({"loss": 1.0})
+        for _ in run.steps(range(2), split="val"):
+            run.log({"loss": 1.0})
+        run.log({name: 2.0}, step=step(epoch))
+
+
+@pytest.mark.parametrize("name", ["train/loss", "val/loss"])
+def test_an_epochs_number_as_the_step_of_a_loops_name_warns_once(run, name):
+    with warns_once(f"'{name}' is logged at a loop's steps.*step=2 at step 40.*name of its own"):
+        epochs(run, name, lambda epoch: epoch)
+
+
+@pytest.mark.parametrize(
+    ("name", "step"),
+    [("epoch_loss", lambda e: e), ("val/loss", lambda e: 20 * e - 20), ("train/loss", lambda e: 1)],
+    ids=["a name of its own", "a late result", "one step"],
+)
+def test_other_past_steps_between_epochs_do_not_warn(run, points, name, step):
+    epochs(run, name, step)
+    assert points(run)[name][step(4)] == 2
 
 
 def test_a_second_axis_is_seen_in_rare_calls_and_through_a_wrong_stride(run):

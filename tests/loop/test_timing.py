@@ -134,6 +134,28 @@ def test_an_inner_iterator_that_is_kept_waits_only_while_it_fetches(run, clock, 
     assert times(points(run)) == {1: (2, 110, 112), 2: (4, 110, 114), 3: (8, 110, 118)}
 
 
+@pytest.mark.parametrize(
+    ("around", "expected"), [("span", (2, 10, 12)), ("paused", (0, 10, 10))], ids=str
+)
+def test_an_inner_wait_in_a_data_span_counts_once_and_in_a_pause_never(
+    run, clock, loader, points, around, expected
+):
+    inner = iter(run.steps(loader([2, 2])))
+    for _ in run.steps(range(2)):
+        clock.sleep(10)
+        with getattr(run, around)("data" if around == "span" else "refill"):
+            next(inner)
+    assert times(points(run)) == {1: expected, 2: expected}
+
+
+def test_looking_ahead_into_an_inner_loop_counts_its_wait_once(run, clock, loader, points):
+    batches = run.steps(iter(run.steps(loader([2, 2, 2]))), accumulate=3)
+    for _ in batches:
+        clock.sleep(10)
+        _ = batches.is_boundary
+    assert times(points(run)) == {1: (6, 30, 36)}
+
+
 Pair = collections.namedtuple("Pair", "ids x")
 Fields = dataclasses.make_dataclass("Fields", ["name", "x"])
 ITEMS = {
