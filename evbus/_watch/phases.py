@@ -18,10 +18,10 @@ class Phase:
         self._began: float | None = None
 
     def begin(self) -> None:
-        if self.name not in self._own_spans and open_pause(self._state) is None:
-            timer = current(self._state).timer
-            if timer is not None:
-                timer.enter(self)
+        scope = current(self._state)
+        if self.name not in self._own_spans and (scope.in_pass or not open_pause(self._state)):
+            if scope.timer is not None:
+                scope.timer.enter(self)
             self._began = self._state.clock()
 
     def end(self) -> None:

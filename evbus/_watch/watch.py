@@ -98,7 +98,7 @@ class Watch:
         self._done = 0  # updates, which stand for steps in a program with no loop
         self._counted: int | None = None  # the id of the first optimizer that stepped the model
         self._totals_at = -1  # the first watched step since the last multiple of `every`
-        self._backward_pass = -1
+        self._stepped_at = self._backward_pass = -1
         self._under_way: dict[int, Update | None] = {}  # by the optimizer's id
         self._hooks = modules.Hooks(), modules.Hooks()
         self._handles: list[Any] = []
@@ -139,6 +139,10 @@ class Watch:
     def _is_in_break(self) -> bool:
         return current(self._state).in_pass is not None or open_pause(self._state) is not None
 
+    def _is_before_training(self) -> bool:
+        """As a search for the learning rate is. Later, a pass may hold the rest of a step."""
+        return not self._state.has_trained and self._is_in_break()
+
     # The model.
 
     @compiling.traced_as(compiling.ignore)
@@ -168,11 +172,12 @@ class Watch:
 
     @_guarded
     def _take_output(self, name: str, tensor: Tensor, has_gradients: bool) -> None:
-        # Reentrant checkpointing has no gradients at first. Nor has `update_bn`, after the loop.
-        is_in_step = not self._is_in_loop or current(self._state).parent is not None
-        if (has_gradients or (self._model.training and is_in_step)) and not self._is_in_break():
-            number = self._step_number()
-            self._outputs.add(name, tensor, number, self._for_outputs.has(number))
+        if (has_gradients or self._model.training) and not self._is_in_break():
+            number, driver = self._step_number(), self._state.driver
+            # Reentrant checkpointing runs without gradients. So does `update_bn`, after the loop.
+            is_over = number == self._stepped_at and driver and driver.last_loop
+            if has_gradients or not is_over:
+                self._outputs.add(name, tensor, number, self._for_outputs.has(number))
 
     @_guarded
     def _publish_outputs(self) -> None:
@@ -198,7 +203,7 @@ class Watch:
     def _end_backward(self) -> None:
         self._backward.end()
         # The program may update the weights itself.
-        if not self._given and self._counted is None and not self._is_in_break():
+        if not self._given and self._counted is None and not self._is_before_training():
             number = self._step_number()
             if self._for_backward.has(number) and (found := self._parameters.find_all()):
                 self._parameters.begin(number, found, None)
@@ -236,16 +241,16 @@ class Watch:
 
     def _measure(self, optimizer: Optimizer) -> Update | None:
         self._outputs.publish()
-        if self._is_in_break():  # as a search for the learning rate may be
+        if self._is_before_training():
             return None
         if self._counted is None and self._parameters.held_by(optimizer):
             self._counted = id(optimizer)
             self._done -= not self._given and self._done > 0  # its backward pass has counted
-        number = self._step_number()
+        number = self._stepped_at = self._step_number()
         schedule = self._for_optimizers.setdefault(optimizer, _Schedule(self._every))
         if not (schedule.has(number) and (own := self._parameters.held_by(optimizer))):
             return None
-        if self._chosen:
+        if self._chosen and open_pause(self._state) is None:
             self._outputs.warn_of_gaps()
         # An optimizer that missed that step is measured later, when the others are not.
         if number // self._every != self._totals_at // self._every:

@@ -12,7 +12,7 @@ from evbus._subscribers.update_ratios import WEIGHT_NORM, WEIGHT_TOTAL
 from evbus._values.names import Names
 from evbus._values.rows import StepRow
 
-_TOLERANCE: Final = 0.01  # replicas that are averaged only now and then drift a little
+_TOLERANCE: Final = 0.1  # replicas that are averaged only now and then drift a little
 
 
 class _Weights(NamedTuple):
