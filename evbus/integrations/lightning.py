@@ -385,14 +385,16 @@ class EvbusLogger(_Adapter, _Logger):
             self._has_searched = True
             if (found := state.trainer_of(self, _TRAINERS)) is not None:
                 self._meet(found)
-        left_off = None if self._is_open else self._left_off
         run, trainer = self.experiment, self._trainer
         if trainer is None and self._has_ended:
             self._driver.log(metrics, step, reduce="last", across="first")
         elif trainer is None:  # Fabric, or a call before `fit`
             self._driver.train_from()
-            if left_off and step is None:  # which would else begin a new training, at step 0
+            left_off, self._left_off = self._left_off, None
+            if left_off and step is None and not run.step:  # it would begin a new training
                 run.load_state_dict(left_off)
+                if left_off == {"step": run.step}:  # the program had taken charge of the step
+                    run.step = run.step
             self._repeats.look(run, metrics, step)
             run.log(metrics, step, reduce="last", across="first")
         elif not trainer.sanity_checking:

@@ -514,9 +514,12 @@ def test_fabric_goes_on_after_finalize_from_where_it_was(tmp_path, how):
     for loss in logger.run.steps([1, 2, 3]) if how == "steps()" else [1, 2, 3]:
         fabric.log_dict({"train/loss": loss, "epoch": 0}, step=loss if how == "step=" else None)
     logger.finalize("success")
+    logger.experiment.print("testing")
     fabric.log_dict({"test/accuracy": 0.9, "epoch": 1})
+    fabric.log("test/f1", 0.8)
     logger.finalize("success")
     found = evbus.read(tmp_path)
+    assert found["test/f1"].steps == [4 if how == "counted" else 3]
     assert found["train/loss"].values == [1, 2, 3]
     assert (found["test/accuracy"].steps, found["test/accuracy"].values) == ([3], [0.9])
 
