@@ -9,7 +9,7 @@ cdef class Eta(Taker):
     cdef dict _breaks
     cdef LoopInfo _training
     cdef double _breaks_s, _second
-    cdef long long _window, _seen, _first, _step
+    cdef long long _window, _seen, _first, _step, _far_past
     cpdef long long stride(self) noexcept
     cdef int take(self, event) except -1
     @cython.locals(is_due=bint, is_last=bint)

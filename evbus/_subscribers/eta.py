@@ -9,9 +9,11 @@ from typing import Any, Final
 from evbus._bus.compact import LoopInfo, Measured
 from evbus._bus.dispatcher import Taker
 from evbus._bus.internal import Break, Emit, Handlers, Idle, LoopStarted, StepSet
+from evbus._subscribers.events import Line
 from evbus._subscribers.steps import StepReached
 from evbus._values import rules
 from evbus._values.names import ETA, Names
+from evbus.sinks._base import Note
 
 _RULE: Final = rules.rule("last", "first")
 _MAX_MARKS: Final = 512
@@ -49,6 +51,8 @@ class Eta(Taker):
         self._column = names.add(ETA).column(_RULE)
         self._window = window
         self._training: LoopInfo | None = None
+        # The program's own `total_steps` is wrong by far once this step has come.
+        self._far_past = -1 if total_steps is None else total_steps + max(total_steps // 4, window)
         self._restart(StepSet(0, False))
 
     def handlers(self) -> Handlers:
@@ -97,11 +101,21 @@ class Eta(Taker):
         self._seen += 1
         if self._seen == 1:  # the first step is all warm-up
             return
+        if before < self._far_past <= step:
+            self._say_overrun(step)
         is_last = self.total_steps is not None and before < self.total_steps <= step
         if is_due or is_last or self._seen <= 3:
             self._mark(step, event.time - self._breaks_s)
             if (left_s := self.left_s(step)) is not None:
                 self._emit(Measured(event.time, {self._column: left_s}))
+
+    def _say_overrun(self, step: int) -> None:
+        said = (
+            f"Step {step:,} is far past total_steps={self.total_steps}, so the ETA was wrong. It "
+            "is a value of run.step: if several batches make a step, pass accumulate= to steps()."
+        )
+        self._far_past = -1
+        self._emit(Line(Note("message", step, said)))
 
     def _mark(self, step: int, time: float) -> None:
         marks = self._marks

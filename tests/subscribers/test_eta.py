@@ -1,5 +1,7 @@
 import pytest
 
+from evbus.sinks import LogFile
+
 
 def train(
     run, clock, epochs, *, batches, step_s=0.1, first_s=0.0, val_s=0.0, val_every=1, save_every=None
@@ -94,3 +96,13 @@ def test_without_total_steps_there_is_no_eta(clock, make_run, points):
     run = make_run()
     train(run, clock, 1, batches=100)
     assert "time/eta" not in points(run)
+
+
+@pytest.mark.parametrize(("steps", "lines"), [(449, 0), (1600, 1)])
+def test_one_line_says_when_training_goes_far_past_its_total(make_run, tmp_path, steps, lines):
+    with make_run(total_steps=400, sinks=[LogFile()]) as run:
+        for _ in run.steps(range(steps)):
+            pass
+    said = "Step 500 is far past total_steps=400, so the ETA was wrong"
+    text = (tmp_path / "train.log").read_text()
+    assert text.count("far past") == text.count(said) == lines

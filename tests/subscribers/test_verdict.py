@@ -45,7 +45,12 @@ def train(clock, make_run, tmp_path):
 
 @pytest.mark.parametrize(
     ("names", "advice"),
-    [("", "around forward"), ("a", "No span stands out"), ("aaaaa", "Profile a")],
+    [
+        ("", "around forward"),
+        ("a", "No span stands out"),
+        ("aaaaa", "Profile a"),
+        (["data_fetch"] * 5, "name it 'data'"),
+    ],
 )
 def test_the_advice_fits_the_spans_that_there_are(clock, make_run, tmp_path, names, advice):
     with make_run() as run:

@@ -12,6 +12,7 @@ from evbus._subscribers.diagnosis.stragglers import Lag
 
 LEAST_STEPS: Final = 7  # after the warm-up
 
+_LOADING: Final = frozenset({"data", "dataloader", "fetch", "load", "loader", "loading"})
 _LEAST_S: Final = 0.1
 _LEAST_STEP_S: Final = 100e-6  # a shorter step is largely the timing of it
 _BOUND: Final = 0.25  # the share that makes waiting, or breaks, the verdict
@@ -145,6 +146,11 @@ def _compute_bound(evidence: Evidence, spent: Spent, usual: PerStep, of_step: st
     if spans[longest] < _BOUND * step_s:
         return f"{said} No span stands out, so put run.span(name) around any work that has none."
     each = text.duration(spans[longest])
+    if _LOADING.intersection(text.words(longest)):
+        return (
+            f"{said} The longest span is {text.one_line(longest)} ({each} a step). If it waits "
+            "for data, name it 'data', so that it is not counted as the model's."
+        )
     return f"{said} Profile {text.one_line(longest)}, the longest span ({each} a step)."
 
 
