@@ -17,6 +17,7 @@ cdef class Iteration:
     cdef bint _is_inner
     cdef long long _accumulate, _length, _position, _left_in_step
     cdef int _ask(self, Loop loop) except -1
+    cdef int _end_wait(self, Loop loop) except -1
     cdef _begin(self, Loop loop, item)
     @cython.locals(loop=Loop)
     cdef Loop _open(self)

@@ -41,7 +41,7 @@ class Iteration:
         self._sizer: Sizer | None = None
         self._position = self._left_in_step = 0
         self._is_inner = False  # to a step of its own thread or task, which then waits with it
-        self._asked_at = 0.0  # for the next item, in training time
+        self._asked_at = 0.0  # for the next item, in the loop's `model_time`
         self._items: Iterator[Any] = iter(())
         self._ahead: list[Any] | None = None  # the next item, or none, once `is_boundary` looked
 
@@ -63,19 +63,16 @@ class Iteration:
                     if loop.parent.is_closed and not loop.is_timed:
                         loop.find_new_parent()
                 self._ask(loop)
+            self._end_wait(loop)
         finally:
             self._items = iter(())  # a loader's workers live as long as its iterator
             loop.close(True)
 
     def is_boundary(self) -> bool:
         if self._left_in_step and self._length < self._position and self._ahead is None:
-            timeline = self.loop.timeline
-            began, timeline.looks_ahead = timeline.training_time(), timeline.looks_ahead + 1
-            try:
-                self._ahead = self._fetch()
-            finally:
-                timeline.looks_ahead -= 1
-            self.loop.count_as_data(timeline.training_time() - began, -math.inf)
+            began = self.loop.model_time()
+            self._ahead = self._fetch()
+            count_wait(self.loop, self.loop.model_time() - began)
             if not self._ahead:
                 self._left_in_step = 0
         return not self._left_in_step
@@ -83,11 +80,14 @@ class Iteration:
     def _ask(self, loop: Loop) -> None:
         loop.fetch()
         if self._is_inner:
-            self._asked_at = loop.timeline.training_time()
+            self._asked_at = loop.model_time()
+
+    def _end_wait(self, loop: Loop) -> None:
+        if self._is_inner:
+            count_wait(loop, loop.model_time() - self._asked_at)
 
     def _begin(self, loop: Loop, item: Any) -> None:
-        if self._is_inner and not loop.timeline.looks_ahead:
-            count_wait(loop.parent, loop.timeline.training_time() - self._asked_at)
+        self._end_wait(loop)
         self._position += 1
         left = self._left_in_step or self._accumulate
         self._left_in_step = 0 if self._position == self._length else left - 1

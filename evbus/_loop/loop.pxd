@@ -48,6 +48,7 @@ cdef class Loop(Scope):
     cpdef look_at_gradients(self)
     @cython.locals(size=cython.longlong)
     cpdef double size_of(self, batch) except? -1
+    cpdef double model_time(self) except? -1
     cpdef enter(self)
     @cython.locals(last=Scope)
     cpdef leave(self)

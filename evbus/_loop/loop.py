@@ -292,12 +292,14 @@ class Loop(Scope):
             self.state.axes.note_far_step(self.state.step, step)
 
     def count_as_data(self, seconds: float, paused_at: float) -> None:
-        if not self.in_batch:  # all of its wait counts already
-            return
+        if self.info.began >= paused_at and (self.in_batch or not self.is_timed):
+            self._moved_s += seconds
         if not self.is_timed:
             self.parent.count_as_data(seconds, paused_at)
-        elif self.info.began >= paused_at:
-            self._moved_s += seconds
+
+    def model_time(self) -> float:
+        """Until the next batch, a clock that leaves out breaks and what has counted as data."""
+        return self.timeline.training_time() - self._moved_s
 
     def enter(self) -> None:
         self.is_entered = True

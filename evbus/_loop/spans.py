@@ -174,7 +174,7 @@ def count_as_data(scope: Scope, seconds: float) -> None:
 
 
 def count_wait(scope: Scope, seconds: float) -> None:
-    """An inner loop has waited for its batch. A `data` span around that counts it when it ends."""
+    """A loader has been waited for within a batch. A `data` span around that will count it."""
     entry: OpenSpan | None = still_open(get_value(_newest, None))
     while entry is not None and not (entry.name == "data" and entry.run == id(scope.state)):
         entry = still_open(entry.outer)

@@ -149,7 +149,6 @@ class Timeline:
         self.edges = 0  # how often a training batch has begun or ended
         self.last_loop: tuple[int, float] | None = None  # its steps and its end, until the next
         self.inner_step = self.inner_batches = 0  # of `train` loops inside that one step
-        self.looks_ahead = 0  # calls of `is_boundary` that are fetching, and count that wait
         self.device_times: Any = None  # a `DeviceTimes`, once a device is in use
         # What the stall alert reads, from the bus's thread.
         self.progress_at: float = state.clock()

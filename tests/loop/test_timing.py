@@ -1,5 +1,6 @@
 """Times, spans and rates, on a clock that moves only when told."""
 
+import asyncio
 import collections
 import contextlib
 import dataclasses
@@ -125,6 +126,19 @@ def test_an_inner_train_loops_wait_is_the_steps_wait_for_data(run, clock, loader
     assert times(points(run)) == {1: (15, 440, 455), 2: (15, 440, 455)}
 
 
+def test_a_pause_in_an_inner_loader_is_left_out_once(run, clock, points):
+    def source():
+        clock.sleep(2)
+        with run.paused("refill"), run.span("data"):
+            clock.sleep(100)
+        yield
+
+    for _ in run.steps(range(1)):
+        for _ in run.steps(source()):
+            clock.sleep(10)
+    assert times(points(run)) == {1: (2, 10, 12)}
+
+
 def test_an_inner_iterator_that_is_kept_waits_only_while_it_fetches(run, clock, loader, points):
     inner = iter(run.steps(loader([2, 4, 8])))
     for _ in run.steps(range(3)):
@@ -154,6 +168,46 @@ def test_looking_ahead_into_an_inner_loop_counts_its_wait_once(run, clock, loade
         clock.sleep(10)
         _ = batches.is_boundary
     assert times(points(run)) == {1: (6, 30, 36)}
+
+
+@pytest.mark.parametrize("in_a_task", [False, True])
+def test_a_data_span_in_an_inner_loader_always_counts(run, clock, points, in_a_task):
+    def source():
+        for wait in 2, 4:
+            with run.span("data"):
+                clock.sleep(wait)
+            if wait == 2:
+                yield
+
+    def inner():
+        for _ in run.steps(source()):
+            clock.sleep(10)
+
+    for _ in run.steps(range(1)):
+        asyncio.run(asyncio.to_thread(inner)) if in_a_task else inner()
+    assert times(points(run)) == {1: (6, 10, 16)}
+
+
+@pytest.mark.parametrize(
+    ("around", "expected"),
+    [(None, (4, 20, 24)), ("span", (4, 20, 24)), ("paused", (2, 20, 22))],
+    ids=str,
+)
+def test_looking_ahead_counts_once_whatever_spans_there_are(run, clock, points, around, expected):
+    def source():
+        for _ in range(2):
+            with run.span("data"):
+                clock.sleep(1)
+            clock.sleep(1)
+            yield
+
+    batches = run.steps(source(), accumulate=2)
+    for _ in batches:
+        clock.sleep(10)
+        name = "data" if around == "span" else "refill"
+        with getattr(run, around)(name) if around else contextlib.nullcontext():
+            _ = batches.is_boundary
+    assert times(points(run)) == {1: expected}
 
 
 Pair = collections.namedtuple("Pair", "ids x")
