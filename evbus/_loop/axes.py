@@ -13,7 +13,6 @@ from evbus._core.warn import warn
 from evbus._values.points import Column, Series
 
 _ADVANCES: Final = 4  # of the named step, each at a later step of the loop
-_EPOCH_STEPS: Final = 8  # at the least
 
 
 class Axes:
@@ -47,12 +46,12 @@ class Axes:
         if self._has_warned or not shared:
             return
         (last_own, last_named), self._last_past = self._last_past, (own, named)
-        if last_own >= 0 and 0 < _EPOCH_STEPS * (named - last_named) <= own - last_own:
+        if last_own >= 0 and named == last_named + 1 and own > max(last_own + 1, 2 * named):
             self._has_warned = True
             warn(
-                f"{shared[0].name!r} is logged at a loop's steps and also at a slower count, such "
-                f"as step={named} at step {own}, which replaces the loop's early points; leave out "
-                "step=, and give a figure for the whole epoch a name of its own"
+                f"{shared[0].name!r} is logged at a loop's steps and also by epoch, such as "
+                f"step={named} at step {own}, so one curve has two axes and may lose early points; "
+                "leave out step=, and give a figure for the whole epoch a name of its own"
             )
 
 

@@ -9,6 +9,7 @@ from typing import Any, Final
 from evbus._bus.compact import LoopInfo, Measured
 from evbus._bus.dispatcher import Taker
 from evbus._bus.internal import Break, Emit, Handlers, Idle, LoopStarted, StepSet
+from evbus._core.checks import MAX_STEP
 from evbus._subscribers.events import Line
 from evbus._subscribers.steps import StepReached
 from evbus._values import rules
@@ -51,8 +52,10 @@ class Eta(Taker):
         self._column = names.add(ETA).column(_RULE)
         self._window = window
         self._training: LoopInfo | None = None
-        # The program's own `total_steps` is wrong by far once this step has come.
-        self._far_past = -1 if total_steps is None else total_steps + max(total_steps // 4, window)
+        # A loop that goes on after this step shows that the program's `total_steps` is wrong.
+        self._far_past = (
+            MAX_STEP if total_steps is None else total_steps + max(total_steps // 4, window)
+        )
         self._restart(StepSet(0, False))
 
     def handlers(self) -> Handlers:
@@ -101,7 +104,7 @@ class Eta(Taker):
         self._seen += 1
         if self._seen == 1:  # the first step is all warm-up
             return
-        if before < self._far_past <= step:
+        if event.by_loop and before >= self._far_past:
             self._say_overrun(step)
         is_last = self.total_steps is not None and before < self.total_steps <= step
         if is_due or is_last or self._seen <= 3:
@@ -111,10 +114,11 @@ class Eta(Taker):
 
     def _say_overrun(self, step: int) -> None:
         said = (
-            f"Step {step:,} is far past total_steps={self.total_steps}, so the ETA was wrong. It "
-            "is a value of run.step: if several batches make a step, pass accumulate= to steps()."
+            f"Step {step:,} is far past total_steps={self.total_steps}, so the ETA is wrong. Pass "
+            "the value that run.step will have at the end, counted over all epochs and attempts. "
+            "If several batches make one step, pass accumulate= to steps()."
         )
-        self._far_past = -1
+        self._far_past = MAX_STEP
         self._emit(Line(Note("message", step, said)))
 
     def _mark(self, step: int, time: float) -> None:

@@ -41,6 +41,7 @@ class StepReached:
 
     step: int
     time: float
+    by_loop: bool  # as opposed to a `log` call
 
 
 class Steps(Taker):
@@ -139,6 +140,7 @@ class Steps(Taker):
         if event.step == step and event.in_pass is None:
             self._reached.step = step
             self._reached.time = event.time
+            self._reached.by_loop = type(event) is StepBegan
             self._dispatcher.emit(self._reached)
 
     def _late_row(self, event: Any) -> OpenRow:

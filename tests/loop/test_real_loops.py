@@ -348,8 +348,13 @@ def test_an_epochs_number_as_the_step_of_a_loops_name_warns_once(run, name):
 
 @pytest.mark.parametrize(
     ("name", "step"),
-    [("epoch_loss", lambda e: e), ("val/loss", lambda e: 20 * e - 20), ("train/loss", lambda e: 1)],
-    ids=["a name of its own", "a late result", "one step"],
+    [
+        ("epoch_loss", lambda e: e),
+        ("val/loss", lambda e: 20 * e - 20),
+        ("train/loss", lambda e: 1),
+        ("val/loss", lambda e: 2 * e),
+    ],
+    ids=["a name of its own", "a late result", "one step", "the best so far"],
 )
 def test_other_past_steps_between_epochs_do_not_warn(run, points, name, step):
     epochs(run, name, step)

@@ -98,11 +98,13 @@ def test_without_total_steps_there_is_no_eta(clock, make_run, points):
     assert "time/eta" not in points(run)
 
 
-@pytest.mark.parametrize(("steps", "lines"), [(449, 0), (1600, 1)])
-def test_one_line_says_when_training_goes_far_past_its_total(make_run, tmp_path, steps, lines):
+@pytest.mark.parametrize(("steps", "stride", "lines"), [(500, 1, 0), (2, 399, 0), (1600, 1, 1)])
+def test_one_line_says_when_a_loop_overruns_its_total(make_run, tmp_path, steps, stride, lines):
     with make_run(total_steps=400, sinks=[LogFile()]) as run:
-        for _ in run.steps(range(steps)):
+        for _ in run.steps(range(steps), stride=stride):
             pass
-    said = "Step 500 is far past total_steps=400, so the ETA was wrong"
+        for label in range(1000):
+            run.log({"test/accuracy_by_class": 1.0}, step=label)
+    said = "Step 501 is far past total_steps=400, so the ETA is wrong"
     text = (tmp_path / "train.log").read_text()
     assert text.count("far past") == text.count(said) == lines
