@@ -222,7 +222,7 @@ class Watch:
         @compiling.not_traced
         def then_measure(*arguments: Any, **keywords: Any) -> Any:
             """The gradients are made inside the step, as in Lightning."""
-            if id(optimizer) in self._under_way and optimizer in self._given:
+            if id(optimizer) in self._under_way and self._is_timed(optimizer):
                 self._optimizer.end()
             loss = closure(*arguments, **keywords)
             self._begin_update(optimizer)
@@ -236,8 +236,15 @@ class Watch:
     def _begin_update(self, optimizer: Optimizer) -> None:
         if id(optimizer) not in self._under_way:  # else L-BFGS is trying other weights
             self._under_way[id(optimizer)] = self._measure(optimizer)
-        if optimizer in self._given:
+        if self._is_timed(optimizer):
             self._optimizer.begin()
+
+    def _is_timed(self, optimizer: Optimizer) -> bool:
+        """So is a later optimizer of the model, unless it steps within another's step."""
+        if optimizer in self._given:
+            return True
+        is_alone = len(self._under_way) == 1
+        return bool(self._given and is_alone and self._parameters.held_by(optimizer))
 
     def _measure(self, optimizer: Optimizer) -> Update | None:
         self._outputs.publish()
@@ -265,7 +272,7 @@ class Watch:
     def _end_update(self, optimizer: Optimizer) -> None:
         if id(optimizer) not in self._under_way:  # a subclass's step has called its parent's
             return
-        if optimizer in self._given:
+        if self._is_timed(optimizer):
             self._optimizer.end()
         if (update := self._under_way.pop(id(optimizer))) is not None:
             self._parameters.end(update)

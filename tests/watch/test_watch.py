@@ -352,6 +352,36 @@ def test_spans_are_timed_unless_the_program_has_its_own(clock, make_run, points)
         assert found[f"span/train/{name}"] == dict.fromkeys((1, 2, 3), seconds)
 
 
+def test_a_later_optimizer_of_the_model_is_timed_and_another_models_is_not(clock, make_run, points):
+    class Slow(torch.optim.SGD):
+        def step(self):
+            clock.sleep(self.defaults["lr"])
+
+    run, model = make_run(), Net()
+    first, later = Slow(model.head.parameters(), 1), Slow(model.parameters(), 2)
+    other = Slow(Net().parameters(), 4)
+    run.watch(model, first)
+    for optimizer in run.steps([first, later], size=1):
+        optimizer.step()
+        other.step()
+    assert points(run)["span/train/optimizer"] == {1: 1, 2: 2}
+
+
+def test_an_optimizer_that_steps_another_is_timed_as_a_whole(clock, make_run, points):
+    class Outer(torch.optim.SGD):
+        def step(self):
+            clock.sleep(1)
+            inner.step()
+            clock.sleep(2)
+
+    run, model = make_run(), Net()
+    outer, inner = Outer(model.parameters()), torch.optim.Adam(model.parameters())
+    run.watch(model, outer)
+    for _ in run.steps(range(2), size=1):
+        outer.step()
+    assert points(run)["span/train/optimizer"] == {1: 3, 2: 3}
+
+
 @pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.LBFGS])
 def test_gradients_that_a_closure_makes_are_seen(clock, make_run, points, kind):
     run, model, expected = make_run(), Net(), []
