@@ -27,6 +27,11 @@ def ends_step(trainer: Any) -> bool:
     return not trainer.fit_loop._should_accumulate()
 
 
+def is_at_epoch_end(trainer: Any) -> bool:
+    """What Lightning sends to its loggers then is the epoch's values."""
+    return trainer._logger_connector._first_loop_iter is None
+
+
 def is_from_self_log(trainer: Any, metrics: Mapping[str, Any]) -> bool:
     """The trainer keeps what it is about to send to its loggers. A direct call passes it by."""
     sent = trainer._logger_connector._logged_metrics
@@ -60,6 +65,18 @@ def without_step(values: list[Value]) -> tuple[list[Value], int | None]:
     """The other values, and the step that was logged with them. Reading it waits for its device."""
     steps = [int(value.tensor) for value in values if value.name == "step"]
     return [value for value in values if value.name != "step"], steps[-1] if steps else None
+
+
+def names_of_steps(trainer: Any) -> set[str]:
+    """That `self.log` has had for single training steps, without the split."""
+    results = trainer.fit_loop._results
+    of_steps = [each for each in results.values() if each.meta.logger and each.meta.on_step]
+    return {results._forked_name(each, True)[1].removeprefix("train/") for each in of_steps}
+
+
+def epoch_name(name: str, of_steps: set[str]) -> str:
+    """An epoch's value under a step's name would be averaged with the last step's."""
+    return f"{name}_epoch" if name.removeprefix("train/") in of_steps else name
 
 
 def trainer_of(logger: Any, trainer_types: tuple[type, ...]) -> Any:

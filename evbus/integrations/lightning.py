@@ -98,7 +98,7 @@ class EvbusCallback(_Adapter, _Callback):
         self._held: list[tuple[list[state.Value], int | None]] = []  # for it, with their weights
         self._size: int | None = None
         self._samples = 0  # in this epoch
-        self._is_accumulating = False
+        self._is_accumulating = self._adds_loss = False
         self._save_checkpoint: Any = None
         _unused.add(self)
 
@@ -181,6 +181,7 @@ class EvbusCallback(_Adapter, _Callback):
             if pl_module.automatic_optimization and trainer.accumulate_grad_batches > 1:
                 loss = loss * trainer.accumulate_grad_batches
             values.append(state.Value("loss", loss, "mean", None))
+            self._adds_loss = True
         values, named = state.without_step(values)
         if named is None and not self._held:
             self._log(values)
@@ -289,6 +290,9 @@ class EvbusCallback(_Adapter, _Callback):
 
     def _log_epoch(self, trainer: Any) -> None:
         values, named = state.without_step(list(self._logged.of_epoch(trainer)))
+        if values:
+            taken = state.names_of_steps(trainer) | ({"loss"} if self._adds_loss else set())
+            values = [each._replace(name=state.epoch_name(each.name, taken)) for each in values]
         if named is None:
             self._log(values, step=self._axis.step, n=self._samples, split="train")
         else:
@@ -315,7 +319,8 @@ class EvbusCallback(_Adapter, _Callback):
         if _is_fit(trainer):
             _weights.remember(trainer.lightning_module, self._weights_step)
         self._logged, self._save_checkpoint = state.Logged(), None
-        self._held, self._named, self._is_accumulating = [], None, False
+        self._held, self._named = [], None
+        self._is_accumulating = self._adds_loss = False
         self._close(error)
         if self._opened_with is None:
             self._driver.run.close()
@@ -420,6 +425,9 @@ class EvbusLogger(_Adapter, _Logger):
             self._has_begun = True
             driver.log(values, step if is_named else None, split=split, across="first")
             return
+        if is_self_log and split == "train" and state.is_at_epoch_end(trainer):
+            taken = state.names_of_steps(trainer)
+            values = {state.epoch_name(name, taken): each for name, each in values.items()}
         is_in_step = trainer.lightning_module._current_fx_name not in _AFTER_THE_STEP
         is_accumulating = split == "val" and not state.ends_step(trainer)
         is_in_step &= not is_accumulating  # the weights are still the last step's

@@ -456,6 +456,33 @@ def test_a_logged_step_is_the_axis_as_for_lightnings_loggers(tmp_path, kind, ste
     assert "rollbacks" not in (tmp_path / "run.json").read_text()
 
 
+@KINDS
+@pytest.mark.parametrize("names_step", [False, True])
+def test_an_epochs_value_stays_off_the_curve_of_the_steps(tmp_path, kind, names_step):
+    class Epochs(Model):
+        def training_step(self, x, batch_idx):
+            self.log("train/loss", 100.0, on_step=False, on_epoch=True)
+            self.log("accuracy", 1.0)
+            return self.loss(x) * 0 + 1
+
+        def on_train_epoch_end(self):
+            self.log("accuracy", 50.0)
+            if names_step:
+                self.log("step", float(self.current_epoch))
+
+    trainer_for(tmp_path, kind).fit(Epochs(), loader())
+    ours, ends = read(tmp_path), [0, 1] if names_step else [4, 8]
+    steps = dict.fromkeys(range(1, 9), 1)
+    assert (ours["train/accuracy"], ours["train/accuracy_epoch"]) == (
+        steps,
+        dict.fromkeys(ends, 50),
+    )
+    if kind == "logger":
+        assert ours["train/loss"] == dict.fromkeys(ends, 100)
+    else:
+        assert (ours["train/loss"], ours["train/loss_epoch"]) == (steps, dict.fromkeys(ends, 100))
+
+
 def test_times_the_eta_and_a_resume_follow_a_logged_step(tmp_path, clock):
     saver = pl.callbacks.ModelCheckpoint(tmp_path / "saved", "{epoch}", save_top_k=-1)
     model = OwnAxis()
