@@ -84,6 +84,7 @@ class Iteration:
 
     def _end_wait(self, loop: Loop) -> None:
         if self._is_inner:
+            loop.end_pass()  # one that the loader ran is a break, and no wait
             count_wait(loop, loop.model_time() - self._asked_at)
 
     def _begin(self, loop: Loop, item: Any) -> None:

@@ -174,11 +174,11 @@ def count_as_data(scope: Scope, seconds: float) -> None:
 
 
 def count_wait(scope: Scope, seconds: float) -> None:
-    """A loader has been waited for within a batch. A `data` span around that will count it."""
+    """A loader has been waited for within a batch. A `data` span of that batch will count it."""
     entry: OpenSpan | None = still_open(get_value(_newest, None))
     while entry is not None and not (entry.name == "data" and entry.run == id(scope.state)):
         entry = still_open(entry.outer)
-    if entry is None:
+    if entry is None or (scope.in_pass is not None and entry.began < scope.in_pass.began):
         count_as_data(scope, seconds)
 
 

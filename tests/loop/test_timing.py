@@ -459,3 +459,30 @@ def test_a_data_span_in_the_loader_counts_once(run, clock, points):
     found = points(run)
     assert times(found) == {1: (1, 4, 5), 2: (2, 4, 6)}
     assert found["span/train/data"] == {1: 1, 2: 2}
+
+
+def test_a_pass_in_an_inner_loader_is_no_wait_for_data(run, clock, points):
+    def load():
+        for split in ("first", "second"):
+            clock.sleep(2)
+            with run.batch(split=split):
+                clock.sleep(7)
+            yield
+
+    for _ in run.steps(range(1)):
+        for _ in run.steps(load()):
+            clock.sleep(10)
+    assert times(points(run)) == {1: (4, 20, 24)}
+
+
+def test_a_pass_inside_a_data_span_keeps_its_own_waits(run, clock, points, loader):
+    for _ in run.steps(range(1)):
+        with run.span("data"):
+            clock.sleep(1)
+            batches = run.steps(iter(loader([2, 2])), split="val", accumulate=2)
+            for _ in batches:
+                clock.sleep(10)
+                _ = batches.is_boundary
+    found = points(run)
+    assert (found["time/val/data"], found["time/val/model"]) == ({1: 2}, {1: 10})
+    assert times(found) == {1: (1, 0, 1)}
