@@ -17,7 +17,7 @@ _ADVANCES: Final = 4  # of the named step, each at a later step of the loop
 
 class Axes:
     def __init__(self) -> None:
-        self.of_loops: set[Series] = set()  # that have been logged inside one
+        self.of_loops: set[Series] = set()  # that have been logged inside one, at its steps
         # Each is the loop's step, and the one that was named.
         self._first = self._last = self._last_past = (-1, -1)
         self._advances = 0
@@ -40,13 +40,19 @@ class Axes:
                 self._has_warned = True
                 warn(_advice(own, named, keeps_pace=named - first_named == own - first_own))
 
+    def note_in_loop(self, columns: list[Column]) -> None:
+        self.of_loops.update([column.series for column in columns])
+
     def note_past_step(self, own: int, named: int, columns: list[Column]) -> None:
         """Outside a loop. An epoch's number does no harm, unless a loop logs one of these names."""
         shared = [column.series for column in columns if column.series in self.of_loops]
         if self._has_warned or not shared:
             return
         (last_own, last_named), self._last_past = self._last_past, (own, named)
-        if last_own >= 0 and named == last_named + 1 and own > max(last_own + 1, 2 * named):
+        epochs, steps = named - last_named, own - last_own
+        if last_own < 0 or not 0 < epochs < steps or own <= 2 * named:
+            return
+        if epochs == 1 or abs(own * epochs - named * steps) <= steps:  # or it is in proportion
             self._has_warned = True
             warn(
                 f"{shared[0].name!r} is logged at a loop's steps and also by epoch, such as "

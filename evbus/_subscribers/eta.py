@@ -115,8 +115,9 @@ class Eta(Taker):
     def _say_overrun(self, step: int) -> None:
         said = (
             f"Step {step:,} is far past total_steps={self.total_steps}, so the ETA is wrong. Pass "
-            "the value that run.step will have at the end, counted over all epochs and attempts. "
-            "If several batches make one step, pass accumulate= to steps()."
+            "the value that run.step will have at the end, counted over all epochs and attempts, "
+            "times any stride. If several batches of a steps() loop make one step, pass "
+            "accumulate=."
         )
         self._far_past = MAX_STEP
         self._emit(Line(Note("message", step, said)))

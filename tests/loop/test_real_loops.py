@@ -331,13 +331,14 @@ def test_a_counter_that_has_resumed_alone_is_told_to_load_the_state(run):
             run.log({"loss": 1.0}, step=60 + index)
 
 
-def epochs(run, name, step):
+def epochs(run, name, step, every=1):
     for epoch in range(1, 5):
         for _ in run.steps(range(20)):
             run.log({"loss": 1.0})
         for _ in run.steps(range(2), split="val"):
             run.log({"loss": 1.0})
-        run.log({name: 2.0}, step=step(epoch))
+        if epoch % every == 0:
+            run.log({name: 2.0}, step=step(epoch))
 
 
 @pytest.mark.parametrize("name", ["train/loss", "val/loss"])
@@ -346,13 +347,58 @@ def test_an_epochs_number_as_the_step_of_a_loops_name_warns_once(run, name):
         epochs(run, name, lambda epoch: epoch)
 
 
+@pytest.mark.parametrize("first", [0, 1])
+def test_so_does_every_second_epochs_number(run, first):
+    with warns_once(f"step={3 + first} at step 80"):
+        epochs(run, "train/loss", lambda epoch: epoch - 1 + first, every=2)
+
+
+def test_so_does_a_name_that_had_a_baseline_before_the_loop(run):
+    run.log({"loss": 9.0}, split="val")
+    with warns_once("'val/loss' is logged at a loop's steps"):
+        epochs(run, "val/loss", lambda epoch: epoch)
+
+
+def test_a_name_that_is_always_logged_by_epoch_does_not_warn(run, points):
+    for epoch in range(1, 5):
+        for _ in run.steps(range(20)):
+            pass
+        for _ in run.steps(range(epoch == 1), split="val"):
+            run.log({"accuracy": 1.0}, step=epoch)
+        run.log({"val/accuracy": 1.0}, step=epoch)
+    assert list(points(run)["val/accuracy"]) == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("names_step", [False, True])
+def test_an_epochs_figure_that_joins_the_last_steps_point_warns_once(run, names_step):
+    with warns_once("'train/loss' .* after it, at step 3, .* averaged; .*a name of its own"):
+        for _ in range(2):
+            for _ in run.steps(range(3)):
+                run.log({"loss": 1.0})
+            for _ in run.steps(range(2), split="val"):
+                run.log({"loss": 1.0})
+            run.log({"val/loss": 2.0, "train/loss": 2.0}, step=run.step if names_step else None)
+
+
+def test_values_after_a_loop_that_are_averaged_with_none_of_its_own_do_not_warn(run, points):
+    for index in run.steps(range(3)):
+        run.log({"loss": 1.0, **({"rare": 1.0} if index == 0 else {})})
+        run.log({"lr": 1.0}, reduce="last")
+    run.log({"epoch_loss": 2.0, "rare": 2.0}, split="train")
+    run.log({"lr": 2.0}, split="train", reduce="last")
+    run.log({"loss": 2.0}, step=4, split="train")
+    run.log({"loss": 2.0}, split="train")
+    found = points(run)
+    assert [found[f"train/{name}"][3] for name in ("loss", "rare", "lr")] == [1, 2, 2]
+
+
 @pytest.mark.parametrize(
     ("name", "step"),
     [
         ("epoch_loss", lambda e: e),
         ("val/loss", lambda e: 20 * e - 20),
         ("train/loss", lambda e: 1),
-        ("val/loss", lambda e: 2 * e),
+        ("val/loss", lambda e: [20, 20, 20, 40][e - 1]),
     ],
     ids=["a name of its own", "a late result", "one step", "the best so far"],
 )
