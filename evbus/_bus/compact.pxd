@@ -27,7 +27,7 @@ cdef class Logged(Compact):
     cdef public object values
     cdef public double weight
     cdef public LoopInfo result_of
-    cdef public bint awaits_weight
+    cdef public bint awaits_weight, in_loop
     cdef public long long named_by
 
 @cython.final

@@ -88,13 +88,14 @@ def stamp(event: Compact, time: float, in_pass: LoopInfo | None) -> None:
 class Logged(Compact):
     """`Metric`."""
 
-    __slots__ = ("awaits_weight", "columns", "named_by", "result_of", "values", "weight")
+    __slots__ = ("awaits_weight", "columns", "in_loop", "named_by", "result_of", "values", "weight")
 
     columns: list[Column]  # shared with other events
     values: Any  # packed; or a list, until its tensors have been read
     weight: float
     result_of: LoopInfo | None  # the loop whose `result()` includes it
     awaits_weight: bool  # from the `BatchEnd` that the program has yet to publish
+    in_loop: bool
     named_by: int  # the number of a background pass, if it names a step in one; else 0
 
     def public(self) -> events.Event:

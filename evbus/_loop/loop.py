@@ -131,7 +131,7 @@ class Scope:
         self.pause: Any = None  # the `OpenSpan` of one in which this `train` loop began
         # The number of the pass that this is in, if another task or thread does the training.
         self.background: int = 0 if parent is None else parent.background
-        self.logged: list[list[Column]] | None = None  # in a timed loop, its batch's first calls
+        self.logged: list[list[Column]] | None = None  # in a pass, the first calls of its batch
         self.timer: Any = None  # a `LoopTimer`, once a device is in use
         self.held_spans: list[Compact] | None = None  # a list while the loader runs
         # Loops that began here, and that outlast a single batch.
@@ -141,8 +141,6 @@ class Scope:
     def place(self, event: Logged, step: int) -> None:
         """Give a `log` call its step. `step` is -1 if the call names none."""
         state = self.state
-        if state.step == self.timeline.last_step and (step < 0 or step == state.step):
-            mistakes.look_for_blends(state, event.columns, self.timeline.last_columns)
         if step < 0:
             if state.bare_steps is None:
                 return
@@ -159,8 +157,6 @@ class Scope:
             state.step = step
             state.driver = self.timeline
             self.timeline.progress_at = event.time
-        elif step < state.step - _NEAR_STEPS:
-            state.axes.note_past_step(state.step, step, event.columns)
 
     def end_pass(self) -> None:
         """End a pass that `batch()` began here. One that is entered belongs to another task."""
@@ -214,7 +210,7 @@ class Loop(Scope):
         info.stride = parent.info.stride if isinstance(parent, Loop) else stride
         if info.is_pass:
             self.in_pass = info
-            state.has_evaluated = True
+            self.logged, state.has_evaluated = [], True
             if has_result and state.driver is not None and state.driver.trainer != self._owner:
                 self.background = info.number
             parent.open_pass = self
@@ -222,7 +218,6 @@ class Loop(Scope):
         self.result_of = info if has_result else None if info.is_pass else parent.result_of
         self.is_timed = drives or info.is_pass
         if self.is_timed:
-            self.logged = []
             info.data_time = self._column("time", "data", _DURATION)
             info.model_time = self._column("time", "model", _DURATION)
             info.step_time = self._column("time", "step", _STEP_TIME)
@@ -418,8 +413,6 @@ class Loop(Scope):
         ended = timeline.training_time() if until_now else self._mark
         if info.drives:
             timeline.last_loop = max(state.step - info.step, 0), ended
-            timeline.last_step = -1 if self.names_other_steps else state.step
-            timeline.last_columns = set().union(*self.logged or [])
         state.dispatcher.post(LoopEnded(info))
         if info.is_pass:
             if self.parent.open_pass is self:

@@ -37,16 +37,6 @@ def look_for_strays(state: RunState, split: str, calls: list[list[Column]]) -> N
         )
 
 
-def look_for_blends(state: RunState, columns: list[Column], of_batch: set[Column]) -> None:
-    """`columns` are logged after training's last batch, and at its step."""
-    blended = [each.series.name for each in columns if each in of_batch and each.rule.is_mean]
-    if blended and _is_first(state, "blends"):
-        warn(
-            f"{blended[0]!r} is logged by the loop's last batch and again after it, at step "
-            f"{state.step}, so the two are averaged; give an epoch's figure a name of its own"
-        )
-
-
 def stand_still(batches: int, step: int) -> None:
     warn(
         f"{batches} batches of an inner 'train' loop have all landed on step {step}, since only "

@@ -20,14 +20,14 @@ cdef class Recorder:
     cdef object _reject
     cdef Prefix _last_prefix
     cdef long long _looked_at
-    @cython.locals(weight=object, prefix=Prefix, named=cython.longlong, of_loop=bint)
+    @cython.locals(weight=object, prefix=Prefix)
     cpdef log(self, values, step, n, reduce, across, split, original=*)
     @cython.locals(event=Logged)
     cdef Logged _new_event(self, Scope scope)
     @cython.locals(prefix=Prefix)
     cdef Prefix _prefix(self, split)
     @cython.locals(has_rates=bint)
-    cdef _capture(self, Logged event, values, Prefix prefix, Rule rule, bint is_count, bint of_loop)
+    cdef _capture(self, Logged event, values, Prefix prefix, Rule rule, bint is_count)
     cdef _publish(self, Scope scope, Logged event, media, late_weight)
 
 cdef long long _whole(argument, value) except -1

@@ -60,12 +60,10 @@ class Recorder:
         if scope.size_doubt is not None and n is None and rule.is_mean:
             scope.weigh_in_doubt()
         event.original = original
-        named = -1 if step is None else _whole("step", step)
-        of_loop = scope.parent is not None and (named < 0 or named >= self._state.step // 2)
-        media = self._capture(event, values, prefix, rule, False, of_loop)
+        media = self._capture(event, values, prefix, rule, False)
         if scope.logged is not None and len(scope.logged) < _CALLS_TO_KEEP:
             scope.logged.append(event.columns)
-        scope.place(event, named)
+        scope.place(event, -1 if step is None else _whole("step", step))
         self._publish(scope, event, media, None if type(weight) is float else weight)
 
     def count(self, values: Any, across: Any) -> None:
@@ -73,7 +71,7 @@ class Recorder:
         event = self._new_event(scope)
         rule = parse("sum", across)
         prefix = scope.prefix_for_call(scope.prefix) if scope.may_evaluate else scope.prefix
-        self._publish(scope, event, self._capture(event, values, prefix, rule, True, False), None)
+        self._publish(scope, event, self._capture(event, values, prefix, rule, True), None)
 
     def publish(self, event: Any) -> None:
         """The four events that a loop publishes are recorded as the loop's calls would be."""
@@ -99,6 +97,7 @@ class Recorder:
         event.weight = 1.0
         event.awaits_weight = False
         event.named_by = 0
+        event.in_loop = scope.parent is not None
         return event
 
     def _prefix(self, split: Any) -> Prefix:
@@ -110,7 +109,7 @@ class Recorder:
         return prefix
 
     def _capture(
-        self, event: Logged, values: Any, prefix: Prefix, rule: Rule, is_count: bool, of_loop: bool
+        self, event: Logged, values: Any, prefix: Prefix, rule: Rule, is_count: bool
     ) -> dict[str, Media] | None:
         """Give the event its columns and values, which may be unread tensors. Gives any media."""
         if event.in_pass is not None or prefix.is_evaluation:
@@ -123,15 +122,9 @@ class Recorder:
                     if numbers is not None:
                         event.columns = known.columns
                         event.values = numbers
-                        if of_loop and not known.is_of_loop:
-                            known.is_of_loop = True
-                            self._state.axes.note_in_loop(known.columns)
                         return None
         flat = flatten(values, self._reject, not is_count, True)
-        media = _look_up(event, flat, prefix, rule, has_rates)
-        if of_loop:
-            self._state.axes.note_in_loop(event.columns)
-        return media
+        return _look_up(event, flat, prefix, rule, has_rates)
 
     def _publish(self, scope: Scope, event: Logged, media: Any, late_weight: Any) -> None:
         if media:

@@ -29,6 +29,6 @@ cdef class RunState:
 cdef class Timeline:
     cdef readonly RunState state
     cdef public double breaks_s, progress_at
-    cdef public long long edges, inner_step, inner_batches, last_step
-    cdef public object thread, trainer, last_loop, last_columns, device_times, scope, span
+    cdef public long long edges, inner_step, inner_batches
+    cdef public object thread, trainer, last_loop, device_times, scope, span
     cpdef double training_time(self) except? -1

@@ -17,7 +17,6 @@ from evbus._core.events import Alert
 from evbus._loop import owner
 from evbus._loop.axes import Axes
 from evbus._values.names import Names
-from evbus._values.points import Column
 
 try:
     import cython
@@ -149,8 +148,6 @@ class Timeline:
         self.trainer = owner.of_this_call()  # of its training loop, as other tasks may share it
         self.edges = 0  # how often a training batch has begun or ended
         self.last_loop: tuple[int, float] | None = None  # its steps and its end, until the next
-        self.last_step = -1  # of that loop
-        self.last_columns: set[Column] = set()  # that its last batch logged at that step
         self.inner_step = self.inner_batches = 0  # of `train` loops inside that one step
         self.device_times: Any = None  # a `DeviceTimes`, once a device is in use
         # What the stall alert reads, from the bus's thread.

@@ -27,6 +27,7 @@ from evbus._run.sinks import Sinks
 from evbus._subscribers import progress
 from evbus._subscribers.alerts.cut_short import CutShort
 from evbus._subscribers.alerts.limit import AlertGate
+from evbus._subscribers.alerts.mixed import Mixed
 from evbus._subscribers.alerts.model_parts import ModelParts
 from evbus._subscribers.alerts.nonfinite import Nonfinite
 from evbus._subscribers.alerts.skipped import Skipped
@@ -102,6 +103,7 @@ class Parts:
             Slowdown(alert),
             CutShort(alert, position),
             Skipped(alert),
+            Mixed(alert),
             Stall(emit, alert, clock, stall_after_s, lambda: whereabouts(home, eta.total_steps)),
             # From those to the run's rows, over all ranks.
             across,

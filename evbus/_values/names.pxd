@@ -9,7 +9,7 @@ cdef class KeySet:
     cdef readonly list keys, columns
     cdef readonly Rule rule
     cdef readonly bint has_rates
-    cdef bint is_of_loop, _had_only_numbers
+    cdef bint _had_only_numbers
     @cython.locals(index=Py_ssize_t, place=Py_ssize_t, deferred_type=object, unread=list, keys=list)
     cpdef read(self, dict values)
 

@@ -134,7 +134,6 @@ class KeySet:
         self.columns = columns  # with rates, each key has two
         self.rule = rule
         self.has_rates = has_rates
-        self.is_of_loop = False  # it has been logged inside one, at its steps
         self._had_only_numbers = True
 
     def read(self, values: dict[Any, Any]) -> Any:

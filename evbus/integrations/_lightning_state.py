@@ -7,7 +7,7 @@ say what was reduced, and reading it can sync the device or start a collective.
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 
@@ -67,16 +67,17 @@ def without_step(values: list[Value]) -> tuple[list[Value], int | None]:
     return [value for value in values if value.name != "step"], steps[-1] if steps else None
 
 
-def names_of_steps(trainer: Any) -> set[str]:
-    """That `self.log` has had for single training steps, without the split."""
-    results = trainer.fit_loop._results
-    of_steps = [each for each in results.values() if each.meta.logger and each.meta.on_step]
-    return {results._forked_name(each, True)[1].removeprefix("train/") for each in of_steps}
-
-
-def epoch_name(name: str, of_steps: set[str]) -> str:
-    """An epoch's value under a step's name would be averaged with the last step's."""
-    return f"{name}_epoch" if name.removeprefix("train/") in of_steps else name
+def epoch_names(names: Collection[str], results: Any, split: str, *also: str) -> dict[str, str]:
+    """An epoch's value gets a suffix if batches have its name too, or the two would be averaged."""
+    of_batches = [each for each in results.values() if each.meta.logger and each.meta.on_step]
+    taken = {results._forked_name(each, True)[1].removeprefix(f"{split}/") for each in of_batches}
+    own = {name.removeprefix(f"{split}/") for name in names}
+    renamed = {name: name for name in names}
+    for name in names:
+        if name.removeprefix(f"{split}/") in (*taken, *also):
+            while renamed[name].removeprefix(f"{split}/") in (*taken, *own):
+                renamed[name] += "_epoch"
+    return renamed
 
 
 def trainer_of(logger: Any, trainer_types: tuple[type, ...]) -> Any:

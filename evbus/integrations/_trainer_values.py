@@ -8,6 +8,7 @@ from typing import Any, Final
 
 _SPLITS: Final = ("eval", "val", "test")
 _POSITION: Final = ("epoch", "num_input_tokens_seen")  # the trainer adds them to every log
+POSITION_NAMES: Final = tuple(f"train/{key}" for key in _POSITION)
 
 
 def training_names(logs: Mapping[str, Any], *, is_training: bool) -> dict[str, Any]:

@@ -245,13 +245,16 @@ class EvbusCallback(_Adapter, _Callback):
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if not trainer.sanity_checking:
-            split, weighed = _split(trainer), list(self._logged.of_pass(trainer._results))
-            named = state.without_step([value for value, _ in weighed])[1]
+            split, results = _split(trainer), trainer._results
+            # Of several hooks that log one name, Lightning takes the last.
+            weighed = {each[0].name: each for each in self._logged.of_pass(results)}
+            named = state.without_step([value for value, _ in weighed.values()])[1]
+            names = state.epoch_names(weighed, results, split)
             results_of = None if _is_fit(trainer) and named is None else split
             self._driver.enter(split)
-            for value, weight in weighed:
-                if value.name != "step":
-                    self._log([value], results_of, step=named, n=weight)
+            for name, (value, weight) in weighed.items():
+                if name != "step":
+                    self._log([value._replace(name=names[name])], results_of, step=named, n=weight)
             self._driver.stop(split)
 
     on_test_start = on_validation_start
@@ -291,8 +294,9 @@ class EvbusCallback(_Adapter, _Callback):
     def _log_epoch(self, trainer: Any) -> None:
         values, named = state.without_step(list(self._logged.of_epoch(trainer)))
         if values:
-            taken = state.names_of_steps(trainer) | ({"loss"} if self._adds_loss else set())
-            values = [each._replace(name=state.epoch_name(each.name, taken)) for each in values]
+            added, results = ["loss"] * self._adds_loss, trainer.fit_loop._results
+            names = state.epoch_names([each.name for each in values], results, "train", *added)
+            values = [each._replace(name=names[each.name]) for each in values]
         if named is None:
             self._log(values, step=self._axis.step, n=self._samples, split="train")
         else:
@@ -417,6 +421,9 @@ class EvbusLogger(_Adapter, _Logger):
         else:
             is_named = step not in (None, done, trainer.global_step)
         epoch = values.pop("epoch", None) if is_self_log else None
+        if is_self_log and state.is_at_epoch_end(trainer):
+            names = state.epoch_names(values, trainer._results or {}, split)
+            values = {names[name]: value for name, value in values.items()}
         if not _is_fit(trainer):
             driver = self._callbacks[0]._driver if self._callbacks else self._driver
             if not (self._has_begun or self._callbacks):
@@ -425,9 +432,6 @@ class EvbusLogger(_Adapter, _Logger):
             self._has_begun = True
             driver.log(values, step if is_named else None, split=split, across="first")
             return
-        if is_self_log and split == "train" and state.is_at_epoch_end(trainer):
-            taken = state.names_of_steps(trainer)
-            values = {state.epoch_name(name, taken): each for name, each in values.items()}
         is_in_step = trainer.lightning_module._current_fx_name not in _AFTER_THE_STEP
         is_accumulating = split == "val" and not state.ends_step(trainer)
         is_in_step &= not is_accumulating  # the weights are still the last step's

@@ -11,6 +11,7 @@ from evbus import Run, Text
 from evbus.integrations import _weights
 from evbus.integrations._driver import Driver, Target
 from evbus.integrations._trainer_values import (
+    POSITION_NAMES,
     batch_sizes,
     evaluation_names,
     speed_keys,
@@ -108,7 +109,9 @@ class EvbusCallback(TrainerCallback):
         if "summary/loss" in named:
             self._driver.log(_absolute(named), split="summary", n=steps, across="first")
         else:
+            reached = {name: named.pop(name) for name in POSITION_NAMES if name in named}
             run.log(_absolute(named), run.step, n=steps, across="first")
+            run.log(_absolute(reached), run.step, reduce="last", across="first")
         if "loss" in logs:
             self._logged_at = run.step
         if not speed_keys(logs):  # else they are those of an evaluation that had no batches

@@ -156,8 +156,12 @@ def test_ctrl_c_ends_the_demo_quietly(jobs):  # noqa: F811
     [process], metrics = job.ranks, job.folder / "run" / "metrics.jsonl"
     until(lambda: process.code is not None or (metrics.exists() and metrics.stat().st_size))
     process.send(signal.SIGINT)
-    assert (process.wait(), process.err) == (130, "")
-    assert job.read().status == "interrupted"
+    assert process.wait() == 130
+    record = job.read()
+    # The signal may land in a validation, which must then be reported. Nothing else is said.
+    cut_short = [alert.text for alert in record.alerts if alert.kind == "cut_short"]
+    assert process.err == "".join(f"evbus [cut_short] {text}\n" for text in cut_short)
+    assert record.status == "interrupted"
 
 
 @pytest.mark.parametrize(

@@ -483,6 +483,36 @@ def test_an_epochs_value_stays_off_the_curve_of_the_steps(tmp_path, kind, names_
         assert (ours["train/loss"], ours["train/loss_epoch"]) == (steps, dict.fromkeys(ends, 100))
 
 
+@KINDS
+def test_a_name_that_two_hooks_log_has_no_blend_of_them(tmp_path, kind):
+    class Twice(Model):
+        def training_step(self, x, batch_idx):
+            self.log("loss", 1.0, on_step=True, on_epoch=True)
+            return self.loss(x)
+
+        def validation_step(self, x, batch_idx):
+            self.log("auc", 1.0)
+            self.log("f1", 2.0, on_step=True, on_epoch=False)
+
+        def on_validation_epoch_end(self):
+            self.log_dict({"auc": 50.0, "f1": 60.0})
+
+        def on_train_epoch_end(self):
+            self.log("loss", 70.0)
+
+        test_step, on_test_epoch_end = validation_step, on_validation_epoch_end
+
+    trainer = trainer_for(tmp_path, kind, max_epochs=1)
+    trainer.fit(model := Twice(), loader(), loader(8))
+    trainer.test(model, loader(8), verbose=False)
+    ours = read(tmp_path)
+    for split in ("val", "test"):
+        found = [ours[f"{split}/{name}"] for name in ("auc", "f1", "f1_epoch")]
+        assert found == [{4: 50}, {4: 2}, {4: 60}]
+    assert ours["train/loss_epoch"] == {4: 1}
+    assert ours["train/loss" if kind == "logger" else "train/loss_epoch_epoch"] == {4: 70}
+
+
 def test_times_the_eta_and_a_resume_follow_a_logged_step(tmp_path, clock):
     saver = pl.callbacks.ModelCheckpoint(tmp_path / "saved", "{epoch}", save_top_k=-1)
     model = OwnAxis()

@@ -330,6 +330,14 @@ def test_a_model_is_watched_through_the_callbacks_run(tmp_path):
     assert curve(tmp_path, "train/grad_norm_total") == wanted
 
 
+def test_a_log_within_a_step_leaves_the_epoch_as_the_trainer_has_it(tmp_path):
+    trainer = make(tmp_path, logging_strategy="epoch")
+    trainer.model.register_forward_hook(lambda *_: trainer.log({"aux": 1.0}))
+    trainer.train()
+    assert curve(tmp_path, "train/epoch")[5] == 1
+    assert evbus.read(tmp_path).alerts == []
+
+
 def test_an_evaluation_with_no_batches_is_not_a_wait_for_data(tmp_path, clock):
     """As when sentence-transformers has an evaluator and no dataset."""
     trainer = make(tmp_path, clock=clock, eval_strategy="steps", eval_steps=2)

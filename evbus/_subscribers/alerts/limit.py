@@ -13,7 +13,7 @@ from evbus._core.events import Alert
 from evbus._subscribers.events import Ending
 
 KINDS: Final = frozenset(
-    {"nonfinite", "spike", "slowdown", "stall", "straggler", "cut_short", "skipped"}
+    {"nonfinite", "spike", "slowdown", "stall", "straggler", "cut_short", "skipped", "mixed"}
 )
 
 _BURST: Final = 5

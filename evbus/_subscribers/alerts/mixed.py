@@ -1,0 +1,107 @@
+# cython: boundscheck=False, wraparound=False, initializedcheck=False
+"""`mixed`: an epoch's figure is logged under a name that the steps have too.
+
+It is then averaged with the last step's value, or with `step=epoch` it replaces an early one.
+"""
+
+from __future__ import annotations
+
+from array import array
+from typing import Any, Final
+
+from evbus._bus.compact import Logged, StepBegan
+from evbus._bus.dispatcher import Taker
+from evbus._bus.internal import Handlers, StepSet
+from evbus._core import text
+from evbus._core.events import Alert
+from evbus._subscribers.alerts.limit import Raise
+from evbus._values.packed import unpack
+from evbus._values.points import Series
+
+_NEAR_STEPS: Final = 8
+_MAX_CALLS: Final = 64  # of a step
+_ROUNDING: Final = 1e-6  # as between a float32 and the float that it was made from
+_FIX: Final = "give a figure for the whole epoch a name of its own"
+
+
+class Mixed(Taker):
+    def __init__(self, alert: Raise) -> None:
+        self._alert = alert
+        self._calls: list[Logged] = []  # that a training loop has made for its latest step
+        self._highest = array("q", [0])  # step, by series
+        self._went_back = (-1, -1)  # the last time that a name did so: from which step, to which
+        self._reported: set[Series] = set()
+
+    def handlers(self) -> Handlers:
+        return {Logged: self, StepBegan: self, StepSet: self}
+
+    def take(self, event: Any) -> None:
+        if type(event) is Logged:
+            self._take_call(event)
+        elif type(event) is StepBegan:
+            self._begin_step(event)
+        else:
+            del self._calls[:]
+
+    def _begin_step(self, event: StepBegan) -> None:
+        if event.in_pass is None:
+            del self._calls[:]
+
+    def _take_call(self, event: Logged) -> None:
+        if event.in_pass is None:
+            self._follow_calls(event)
+        for column in event.columns:
+            if column.index >= len(self._highest):
+                known = [self._highest[index] for index in range(len(self._highest))]
+                self._highest = array("q", known + [0] * (column.index + 1))
+            highest = self._highest[column.index]
+            if event.step > highest:
+                self._highest[column.index] = event.step
+            elif event.step < min(highest // 2, highest - _NEAR_STEPS):
+                self._go_back(column.series, highest, event.step)
+
+    def _go_back(self, series: Series, highest: int, step: int) -> None:
+        """A late result goes back too, but an epoch's number rises by one, or in proportion."""
+        (last_highest, last_step), self._went_back = self._went_back, (highest, step)
+        epochs, steps = step - last_step, highest - last_highest
+        if last_step < 0 or not 0 < epochs < steps or series in self._reported:
+            return
+        if epochs == 1 or abs(highest * epochs - step * steps) <= steps:
+            said = (
+                f"also by epoch, such as step={step} after step {highest}, so one curve has two "
+                f"axes and may lose early points; leave out step=, and {_FIX}"
+            )
+            self._report([series], highest, said)
+
+    def _follow_calls(self, event: Logged) -> None:
+        if event.in_loop:
+            if len(self._calls) < _MAX_CALLS:
+                self._calls.append(event)
+        elif self._calls:
+            if event.moves_step and event.step > self._calls[0].step:
+                del self._calls[:]
+            elif event.weight:
+                self._compare(event)
+
+    def _compare(self, event: Logged) -> None:
+        of_step = {}
+        for call in self._calls:
+            if call.step == event.step:
+                for column, value in zip(call.columns, unpack(call.values), strict=True):
+                    of_step[column.series] = value
+        differing = []
+        for column, value in zip(event.columns, unpack(event.values), strict=True):
+            is_watched = column.rule.is_mean and column.rule.is_logged
+            differs = abs(of_step.get(column.series, value) - value) > _ROUNDING * abs(value)
+            if is_watched and differs and column.series not in self._reported:
+                differing.append(column.series)
+        if differing:
+            said = f"again after step {event.step}, where the two values are averaged; {_FIX}"
+            self._report(differing, event.step, said)
+
+    def _report(self, names: list[Series], step: int, said: str) -> None:
+        self._reported.update(names)
+        words = f"{text.one_line(names[0].name)} is logged at training's steps and {said}"
+        if len(names) > 1:
+            words += f", as for {', '.join([text.one_line(each.name) for each in names[1:4]])}"
+        self._alert(Alert(kind="mixed", step=step, text=words))

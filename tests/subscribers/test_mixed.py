@@ -1,0 +1,158 @@
+"""An epoch's figure under a step's name gets one alert, and any other value gets none."""
+
+import pytest
+import torch
+
+import evbus
+
+
+@pytest.fixture
+def alerts(run, tmp_path):
+    def read():
+        run.close()
+        found = evbus.read(tmp_path).alerts
+        assert {alert.kind for alert in found} <= {"mixed"}
+        return [alert.text for alert in found]
+
+    return read
+
+
+def with_steps(run):
+    for _ in run.steps(range(3)):
+        run.log({"loss": torch.tensor(1.0), "lr": 0.1})
+
+
+def with_batch(run):
+    for _ in range(3):
+        with run.batch():
+            run.log({"loss": 1.0})
+
+
+def with_accumulation(run):
+    for index in run.steps(range(6), accumulate=2):
+        if index % 2 == 0:
+            run.log({"loss": 1.0})
+
+
+def with_an_inner_loop(run):
+    for _ in run.steps(range(3)):
+        for _ in run.steps(range(2)):
+            run.log({"loss": 1.0})
+
+
+@pytest.mark.parametrize("train", [with_steps, with_batch, with_accumulation, with_an_inner_loop])
+@pytest.mark.parametrize("names_step", [False, True])
+def test_a_figure_that_joins_the_last_steps_point(run, alerts, train, names_step):
+    for _ in range(2):
+        train(run)
+        for _ in run.steps(range(2), split="val"):
+            run.log({"loss": 1.0})
+        figures = {"train/lr": 0.1, "val/loss": 2.0, "train/loss": 2.0}
+        run.log(figures, step=run.step if names_step else None)
+    assert alerts() == [
+        "train/loss is logged at training's steps and again after step 3, where the two values "
+        "are averaged; give a figure for the whole epoch a name of its own"
+    ]
+
+
+def test_one_alert_names_the_others_of_the_call(run, alerts):
+    with_steps(run)
+    run.log({"loss": 2.0, "lr": 0.2}, split="train")
+    [said] = alerts()
+    assert said.endswith("as for train/lr")
+
+
+def test_values_that_are_averaged_with_none_of_the_loops(run, alerts, points):
+    for index in run.steps(range(3)):
+        run.log({"loss": 1.0, **({"rare": 1.0} if index < 2 else {})})
+        run.log({"lr": 1.0}, reduce="last")
+    run.log({"epoch_loss": 2.0, "rare": 2.0}, split="train")
+    run.log({"lr": 2.0}, split="train", reduce="last")
+    run.log({"loss": 2.0}, split="train", n=0)
+    run.log({"rare": 2.0}, step=2, split="train")
+    for value in (2.0, 4.0):
+        run.log({"loss": value}, step=4, split="train")
+    found = points(run)
+    assert (found["train/rare"], found["train/lr"][3]) == ({1: 1, 2: 2, 3: 2}, 2)
+    assert found["train/loss"] == {1: 1, 2: 1, 3: 1, 4: 3}
+    assert alerts() == []
+
+
+@pytest.mark.parametrize("goes_back", [True, False])
+def test_a_value_that_replaces_the_last_steps(run, alerts, points, goes_back):
+    with_steps(run)
+    if goes_back:
+        run.load_state_dict({"step": 0})
+    else:
+        run.log({"other": 1.0}, step=4)
+    run.log({"train/loss": 2.0}, step=3)
+    assert points(run)["train/loss"][3] == 2
+    assert alerts() == []
+
+
+def epochs(run, name, step, every=1):
+    for epoch in range(1, 5):
+        for _ in run.steps(range(20)):
+            run.log({"loss": 1.0})
+        for _ in run.steps(range(2), split="val"):
+            run.log({"loss": 1.0})
+        if epoch % every == 0:
+            run.log({name: 2.0}, step=step(epoch))
+
+
+@pytest.mark.parametrize("name", ["train/loss", "val/loss"])
+def test_an_epochs_number_as_the_step(run, alerts, name):
+    run.log({"loss": 9.0}, split="val")
+    epochs(run, name, lambda epoch: epoch)
+    [said] = alerts()
+    assert said.startswith(f"{name} is logged at training's steps and also by epoch")
+    assert "step=2 after step 40" in said
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_every_second_epochs_number(run, alerts, first):
+    epochs(run, "train/loss", lambda epoch: epoch - 1 + first, every=2)
+    [said] = alerts()
+    assert f"step={3 + first} after step 80" in said
+
+
+def test_an_epochs_number_in_a_program_with_no_loop(run, alerts):
+    for epoch in range(4):
+        for index in range(20):
+            run.log({"loss": 1.0}, step=20 * epoch + index)
+        run.log({"loss": 2.0}, step=epoch)
+    [said] = alerts()
+    assert "step=1 after step 39" in said
+
+
+@pytest.mark.parametrize(
+    ("name", "step"),
+    [
+        ("epoch_loss", lambda e: e),
+        ("val/loss", lambda e: 20 * e - 20),
+        ("train/loss", lambda e: 1),
+        ("val/loss", lambda e: [20, 20, 20, 40][e - 1]),
+    ],
+    ids=["a name of its own", "a late result", "one step", "the best so far"],
+)
+def test_other_past_steps_between_epochs(run, alerts, points, name, step):
+    epochs(run, name, step)
+    assert points(run)[name][step(4)] == 2
+    assert alerts() == []
+
+
+def test_a_name_that_is_always_logged_by_epoch(run, alerts):
+    for _ in run.steps(range(1), split="val"):
+        run.log({"accuracy": 0.0})
+    for epoch in range(1, 30):
+        for _ in run.steps(range(20)):
+            pass
+        run.log({"val/accuracy": 1.0}, step=epoch)
+    assert alerts() == []
+
+
+def test_a_second_fold_with_no_loop(run, alerts):
+    for steps in (50, 100):
+        for step in range(steps):
+            run.log({"loss": 1.0}, step=step)
+    assert alerts() == []
