@@ -1,5 +1,7 @@
 """An epoch's figure under a step's name gets one alert, and any other value gets none."""
 
+import random
+
 import pytest
 import torch
 
@@ -50,8 +52,8 @@ def test_a_figure_that_joins_the_last_steps_point(run, alerts, train, names_step
         figures = {"train/lr": 0.1, "val/loss": 2.0, "train/loss": 2.0}
         run.log(figures, step=run.step if names_step else None)
     assert alerts() == [
-        "train/loss is logged at training's steps and again after step 3, where the two values "
-        "are averaged; give a figure for the whole epoch a name of its own"
+        "train/loss is logged at training's steps and outside the loop at step 3, where the two "
+        "are averaged; give any other figure, such as an epoch's, a name of its own"
     ]
 
 
@@ -154,5 +156,41 @@ def test_a_name_that_is_always_logged_by_epoch(run, alerts):
 def test_a_second_fold_with_no_loop(run, alerts):
     for steps in (50, 100):
         for step in range(steps):
+            run.log({"loss": 1.0}, step=step)
+    assert alerts() == []
+
+
+@pytest.mark.parametrize("has_loop", [True, False])
+@pytest.mark.parametrize("seed", range(20))
+def test_folds_and_rollbacks_with_names_at_several_paces(run, alerts, seed, has_loop):
+    rng = random.Random(seed)
+    paces = {f"train/every_{pace}": pace for pace in [1, *rng.sample(range(2, 40), 3)]}
+    step = 0
+    for _ in range(6):
+        start = rng.choice([0, rng.randint(0, step)])
+        steps = range(start + 1, start + rng.randint(20, 300))
+        if has_loop:
+            run.load_state_dict({"step": start})
+        for step in run.steps(steps) if has_loop else steps:
+            for name, pace in paces.items():
+                if step % pace == 0:
+                    run.log({name: 1.0}, step=None if has_loop else step)
+    assert alerts() == []
+
+
+def test_one_alert_names_all_that_a_call_logs_by_epoch(run, alerts):
+    for epoch in range(1, 5):
+        for _ in run.steps(range(20)):
+            run.log({"loss": 1.0, "accuracy": 1.0})
+        run.log({"loss": 2.0, "accuracy": 0.5}, step=epoch, split="train")
+    [said] = alerts()
+    assert said.startswith("train/loss is")
+    assert said.endswith("as for train/accuracy")
+
+
+@pytest.mark.parametrize("second", [20, 49])
+def test_two_rollbacks_that_look_like_epochs(run, alerts, second):
+    for start, end in [(0, 100), (19, 300), (second, 310)]:
+        for step in range(start + 1, end + 1):
             run.log({"loss": 1.0}, step=step)
     assert alerts() == []

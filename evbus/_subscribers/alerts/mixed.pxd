@@ -2,20 +2,22 @@ cimport cython
 from evbus._bus.compact cimport Logged, StepBegan
 from evbus._bus.dispatcher cimport Taker
 from evbus._values.packed cimport unpack
-from evbus._values.points cimport Column
+from evbus._values.points cimport Column, Series
 
 cdef long long _NEAR_STEPS
 cdef Py_ssize_t _MAX_CALLS
 
 cdef class Mixed(Taker):
-    cdef object _alert, _went_back
+    cdef object _alert
+    cdef dict _went_back
     cdef list[Logged] _calls
     cdef long long[::1] _highest
     cdef set _reported
     cdef int take(self, event) except -1
     cdef int _begin_step(self, StepBegan event) except -1
-    @cython.locals(column=Column, highest=cython.longlong)
+    @cython.locals(column=Column, has_gone_back=cython.bint)
     cdef int _take_call(self, Logged event) except -1
+    cdef bint _is_epoch(self, Series series, step) except -1
     cdef int _follow_calls(self, Logged event) except -1
     @cython.locals(call=Logged, column=Column)
     cdef _compare(self, Logged event)

@@ -21,7 +21,7 @@ from evbus._values.points import Series
 _NEAR_STEPS: Final = 8
 _MAX_CALLS: Final = 64  # of a step
 _ROUNDING: Final = 1e-6  # as between a float32 and the float that it was made from
-_FIX: Final = "give a figure for the whole epoch a name of its own"
+_FIX: Final = "give any other figure, such as an epoch's, a name of its own"
 
 
 class Mixed(Taker):
@@ -29,7 +29,7 @@ class Mixed(Taker):
         self._alert = alert
         self._calls: list[Logged] = []  # that a training loop has made for its latest step
         self._highest = array("q", [0])  # step, by series
-        self._went_back = (-1, -1)  # the last time that a name did so: from which step, to which
+        self._went_back: dict[Series, tuple[int, int]] = {}  # last, from which step to which
         self._reported: set[Series] = set()
 
     def handlers(self) -> Handlers:
@@ -50,28 +50,42 @@ class Mixed(Taker):
     def _take_call(self, event: Logged) -> None:
         if event.in_pass is None:
             self._follow_calls(event)
+        has_gone_back = False
         for column in event.columns:
             if column.index >= len(self._highest):
                 known = [self._highest[index] for index in range(len(self._highest))]
                 self._highest = array("q", known + [0] * (column.index + 1))
-            highest = self._highest[column.index]
-            if event.step > highest:
+            if event.step > self._highest[column.index]:
                 self._highest[column.index] = event.step
-            elif event.step < min(highest // 2, highest - _NEAR_STEPS):
-                self._go_back(column.series, highest, event.step)
+            elif event.step < self._highest[column.index]:
+                has_gone_back = True
+        if has_gone_back:
+            self._go_back(event)
 
-    def _go_back(self, series: Series, highest: int, step: int) -> None:
-        """A late result goes back too, but an epoch's number rises by one, or in proportion."""
-        (last_highest, last_step), self._went_back = self._went_back, (highest, step)
-        epochs, steps = step - last_step, highest - last_highest
-        if last_step < 0 or not 0 < epochs < steps or series in self._reported:
-            return
-        if epochs == 1 or abs(highest * epochs - step * steps) <= steps:
+    def _go_back(self, event: Logged) -> None:
+        names = [each.series for each in event.columns if self._is_epoch(each.series, event.step)]
+        if names:
+            highest = self._highest[names[0].index]
             said = (
-                f"also by epoch, such as step={step} after step {highest}, so one curve has two "
-                f"axes and may lose early points; leave out step=, and {_FIX}"
+                f"also by epoch, such as step={event.step} after step {highest}, so one curve has "
+                f"two axes and may lose early points; leave out step=, and {_FIX}"
             )
-            self._report([series], highest, said)
+            self._report(names, highest, said)
+
+    def _is_epoch(self, series: Series, step: int) -> bool:
+        """A late result goes back too, but an epoch's number rises by one, or in proportion."""
+        highest = self._highest[series.index]
+        if step >= highest or series in self._reported:
+            return False
+        last_highest, last_step = self._went_back.pop(series, (highest, step))
+        epochs, steps = step - last_step, highest - last_highest
+        if epochs > 0 and steps == 0:  # it goes on from there, as after a rollback
+            self._highest[series.index] = step
+            return False
+        self._went_back[series] = highest, step
+        is_far = _is_far(last_step, last_highest) and _is_far(step, highest)
+        is_in_proportion = abs(highest * epochs - step * steps) <= steps
+        return is_far and 0 < epochs < steps and (epochs == 1 or is_in_proportion)
 
     def _follow_calls(self, event: Logged) -> None:
         if event.in_loop:
@@ -96,7 +110,7 @@ class Mixed(Taker):
             if is_watched and differs and column.series not in self._reported:
                 differing.append(column.series)
         if differing:
-            said = f"again after step {event.step}, where the two values are averaged; {_FIX}"
+            said = f"outside the loop at step {event.step}, where the two are averaged; {_FIX}"
             self._report(differing, event.step, said)
 
     def _report(self, names: list[Series], step: int, said: str) -> None:
@@ -105,3 +119,7 @@ class Mixed(Taker):
         if len(names) > 1:
             words += f", as for {', '.join([text.one_line(each.name) for each in names[1:4]])}"
         self._alert(Alert(kind="mixed", step=step, text=words))
+
+
+def _is_far(step: int, highest: int) -> bool:
+    return step < min(highest // 2, highest - _NEAR_STEPS)
