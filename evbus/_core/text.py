@@ -7,7 +7,7 @@ import math
 import os
 import re
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
 # Control characters (bar newline and tab), bidirectional overrides and lone surrogates.
@@ -92,6 +92,12 @@ def duration(seconds: float) -> str:
 def counted(count: int, noun: str) -> str:
     """`1 row`, `1,200 rows`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(items: Sequence[str], most: int) -> str:
+    """`a, b, c`, or `a, b and 7 more`."""
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + more
 
 
 def describe(error: BaseException) -> str:

@@ -89,9 +89,8 @@ def put_first(store: Any, key: str, line: str) -> str:
 
 def named(ranks: Iterable[int]) -> str:
     """`rank 2`, or `ranks 2, 5`."""
-    listed = [str(rank) for rank in ranks]
-    more = f" and {len(listed) - 16:,} more" if len(listed) > 16 else ""
-    return f"rank{'s' * (len(listed) != 1)} {', '.join(listed[:16])}{more}"
+    numbers = [str(rank) for rank in ranks]
+    return f"rank{'s' * (len(numbers) != 1)} {text.listed(numbers, 16)}"
 
 
 class Link:

@@ -91,11 +91,10 @@ class Sinks:
     def configure(self, config: Mapping[str, Any]) -> None:
         earlier = self.info.config
         changed = [key for key in config if repr(earlier.get(key, ...)) != repr(config[key])]
-        more = f" and {len(changed) - _NAMED_KEYS:,} more" if len(changed) > _NAMED_KEYS else ""
-        keys = text.one_line(", ".join(changed[:_NAMED_KEYS]))
         self.info = dataclasses.replace(self.info, config=config)
         if changed:
-            self._tell(f"The config has new values for {keys}{more}.")
+            keys = text.one_line(text.listed(changed, _NAMED_KEYS))
+            self._tell(f"The config has new values for {keys}.")
 
     def expect(self, total_steps: int) -> None:
         self.info = dataclasses.replace(self.info, total_steps=total_steps)

@@ -209,5 +209,4 @@ class Findings:
 def _not_finite(norms: dict[Part, float]) -> str:
     """The last in the model come first, since the backward pass gets to those first."""
     names = [part.name for part, norm in reversed(norms.items()) if not math.isfinite(norm)]
-    more = text.counted(len(names) - _NAMED, "more parameter") if len(names) > _NAMED else ""
-    return ", ".join(names[:_NAMED]) + (more and f" and {more}")
+    return text.listed(names, _NAMED)

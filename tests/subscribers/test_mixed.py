@@ -64,6 +64,14 @@ def test_one_alert_names_the_others_of_the_call(run, alerts):
     assert said.endswith("as for train/lr")
 
 
+def test_one_alert_counts_the_names_that_it_has_no_room_for(run, alerts):
+    for _ in run.steps(range(3)):
+        run.log(dict.fromkeys("abcdef", 1.0))
+    run.log(dict.fromkeys("abcdef", 2.0), split="train")
+    [said] = alerts()
+    assert said.endswith("as for train/b, train/c, train/d and 2 more")
+
+
 def test_values_that_are_averaged_with_none_of_the_loops(run, alerts, points):
     for index in run.steps(range(3)):
         run.log({"loss": 1.0, **({"rare": 1.0} if index < 2 else {})})

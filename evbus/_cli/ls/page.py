@@ -168,9 +168,8 @@ def _footer(
     if len(runs) > 1 and (name := next(filter(best.direction, results), None)):
         lines += _best(runs, name, screen)
     if left_out:
-        titles = ", ".join(left_out[:_MOST_NAMED])
-        more = f" and {len(left_out) - _MOST_NAMED:,} more" if len(left_out) > _MOST_NAMED else ""
-        lines += screen.paragraph([], f"No room for {titles}{more}. A pipe gets every column.", DIM)
+        titles = text.listed(left_out, _MOST_NAMED)
+        lines += screen.paragraph([], f"No room for {titles}. A pipe gets every column.", DIM)
     return lines
 
 

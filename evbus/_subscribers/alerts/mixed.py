@@ -18,6 +18,7 @@ from evbus._subscribers.alerts.limit import Raise
 from evbus._values.packed import unpack
 from evbus._values.points import Series
 
+_NAMED: Final = 3
 _NEAR_STEPS: Final = 8
 _MAX_CALLS: Final = 64  # of a step
 _ROUNDING: Final = 1e-6  # as between a float32 and the float that it was made from
@@ -115,10 +116,10 @@ class Mixed(Taker):
 
     def _report(self, names: list[Series], step: int, said: str) -> None:
         self._reported.update(names)
-        words = f"{text.one_line(names[0].name)} is logged at training's steps and {said}"
+        words = f"{names[0].name} is logged at training's steps and {said}"
         if len(names) > 1:
-            words += f", as for {', '.join([text.one_line(each.name) for each in names[1:4]])}"
-        self._alert(Alert(kind="mixed", step=step, text=words))
+            words += f", as for {text.listed([each.name for each in names[1:]], _NAMED)}"
+        self._alert(Alert(kind="mixed", step=step, text=text.one_line(words)))
 
 
 def _is_far(step: int, highest: int) -> bool:
