@@ -335,3 +335,24 @@ def test_the_example_stops(tmp_path):
     first = next(alert for alert in history.alerts if alert.kind == "nonfinite")
     assert first.step <= stopped < 100_000
     assert history.status == "failed"
+
+
+@pytest.mark.parametrize(
+    ("kind", "loss", "seconds"), [("nonfinite", NAN, 1), ("spike", 1e3, 1), ("slowdown", 1, 9)]
+)
+def test_a_rollback_hides_an_alert_however_late_the_bus_finds_it(
+    make_run, tmp_path, monkeypatch, clock, kind, loss, seconds
+):
+    def train_badly_from(first, steps):
+        for _ in run.steps(range(steps)):
+            clock.sleep(seconds if run.step >= first else 1)
+            run.log({"loss": loss if run.step >= first else 1 + run.step % 2 / 100})
+
+    monkeypatch.setattr(dispatcher, "_TICK_S", 3600)
+    with make_run() as run:
+        clock.sleep(-1e6)  # so all of this is long past when the bus wakes
+        train_badly_from(101, 160)
+        run.load_state_dict({"step": 50})
+        train_badly_from(201, 210)
+    assert brief(evbus.read(tmp_path).alerts) == [(kind, 201)]
+    assert brief(evbus.read(tmp_path, before_rollback=1).alerts) == [(kind, 101)]

@@ -23,7 +23,10 @@ _GATHER_S: Final = 30.0  # before the count of what was held back is said
 
 
 class Raise(Protocol):
-    """Raises an alert, and says whether the limit let it through."""
+    """Raises an alert, and says whether the limit let it through.
+
+    One about rows takes their time. The bus may get to them after a rollback, which hides by time.
+    """
 
     def __call__(self, alert: Alert, *, is_repeat: bool = False) -> bool: ...
 

@@ -41,7 +41,7 @@ class Nonfinite:
     def _take(self, event: OwnRows) -> None:
         for step, values in sorted(self._newly_bad(event.rows).items()):
             words = text.one_line(_words(step, values) + self._origin_at(step))
-            alert = Alert(kind="nonfinite", step=step, text=words)
+            alert = Alert(kind="nonfinite", step=step, text=words, time=event.rows[-1].time)
             self._alert(alert, is_repeat=self._reported.issuperset(values))
             self._reported.update(values)
 

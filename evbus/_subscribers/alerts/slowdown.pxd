@@ -12,5 +12,5 @@ cdef class Slowdown:
     cdef double _seconds, _baseline, _limit_s, _trained_s
     cdef bint _is_warm
     cdef _take_rows(self, list[StepRow] rows)
-    cdef _end_block(self, double mean)
+    cdef _end_block(self, double mean, double time)
     cdef _remember(self, list means)

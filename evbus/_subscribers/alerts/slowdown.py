@@ -73,15 +73,15 @@ class Slowdown:
             if self._first_slow < 0 and seconds > self._limit_s:
                 self._first_slow = row.step
             if self._steps == _BLOCK:
-                self._end_block(self._seconds / _BLOCK)
+                self._end_block(self._seconds / _BLOCK, row.time)
                 self._steps, self._seconds, self._first_slow = 0, 0.0, -1
 
-    def _end_block(self, mean: float) -> None:
+    def _end_block(self, mean: float, time: float) -> None:
         if not self._is_warm:
             self._is_warm = True
         elif mean > self._limit_s:
             self._stretch = self._stretch or _Stretch(self._first_slow)
-            self._extend(self._stretch, mean)
+            self._extend(self._stretch, mean, time)
         elif self._stretch is None:
             self._remember([mean])
         else:  # it was only a hiccup
@@ -98,7 +98,7 @@ class Slowdown:
             self._limit_s = _SLOW * self._baseline
             self._until_review = len(self._recent) // 2
 
-    def _extend(self, stretch: _Stretch, mean: float) -> None:
+    def _extend(self, stretch: _Stretch, mean: float, time: float) -> None:
         stretch.means.append(mean)
         stretch.seconds += mean * _BLOCK
         is_steep = mean > _STEEP * self._baseline
@@ -113,7 +113,7 @@ class Slowdown:
                 f"steps have been {now / was:.1f} times slower since step {stretch.step}: "
                 f"{text.duration(now)}, up from {text.duration(was)}"
             )
-            self._alert(Alert(kind="slowdown", step=stretch.step, text=words))
+            self._alert(Alert(kind="slowdown", step=stretch.step, text=words, time=time))
             self._recent.clear()  # the new pace is the baseline, so it is said once
             self._stretch, self._until_review = None, 0
             self._remember([*stretch.means])

@@ -19,4 +19,4 @@ cdef class Spike:
     cdef _take_rows(self, list[StepRow] rows)
     @cython.locals(value=double, is_far=bint, is_ordinary=bint)
     cdef int _follow(self, Curve curve, StepRow row, Py_ssize_t place) except -1
-    cdef bint _climb(self, Curve curve, Point point) except? -1
+    cdef bint _climb(self, Curve curve, Point point, double time) except? -1

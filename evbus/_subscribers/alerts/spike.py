@@ -101,7 +101,7 @@ class Spike:
         curve.turns += (rise > 0.0) != curve.was_up
         curve.was_up = rise > 0.0
         is_far = rise > _SUSPECT * curve.bar and curve.count >= _WARM_UP
-        is_ordinary = not (is_far and self._climb(curve, row.point(place)))
+        is_ordinary = not (is_far and self._climb(curve, row.point(place), row.time))
         curve.bar *= _DECAY
         if curve.bar < curve.floor:
             curve.bar = curve.floor
@@ -113,7 +113,7 @@ class Spike:
         curve.last = value
         curve.last_weight = row.block.weights[row.start + place]
 
-    def _climb(self, curve: Curve, point: Point) -> bool:
+    def _climb(self, curve: Curve, point: Point, time: float) -> bool:
         """Judge a rise that is far above the bar. True if it is part of a spike."""
         if curve.climbed_at != curve.count - 1:
             is_dip = curve.before_last > curve.last  # leaving a dip is no climb
@@ -124,7 +124,7 @@ class Spike:
         if is_whole_batch and _is_spike(curve, point.value - curve.base):
             words = f"{text.one_line(point.series.name)} jumped from {text.number(curve.base)} "
             words += f"to {text.number(point.value)} at step {point.step}"
-            alert = Alert(kind="spike", step=point.step, text=words)
+            alert = Alert(kind="spike", step=point.step, text=words, time=time)
             self._alert(alert, is_repeat=curve.was_reported)
             curve.was_reported = True
             curve.usual = math.inf  # the rest of this climb is the same spike
