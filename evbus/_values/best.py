@@ -14,7 +14,10 @@ _HIGHEST: Final = re.compile(
     r"acc(uracy|uracies)?|top|f|precision|recall|au(ro|pr)?c|m?ap|m?iou|dice|psnr|ssim|ndcg|mrr"
     r"|(sacre)?bleu|rouge(.|lsum)?|chrf|meteor|spearmanr?|pearsonr?|reward|return"
 )
-_NO_RESULT: Final = frozenset({"scale", "weight", "coef", "std", "norm"})  # as in `loss_scale`
+# No loss ends in these, though many end in another score's name, as `loss_dice` does.
+_ENDS_IN_A_SCORE: Final = re.compile(r"(.*[^a-z])?(accuracy|precision|recall|au(ro|pr)?c|f1)")
+# As in `loss_scale`. `neg` may turn a loss round, or stand for the negative samples.
+_NO_RESULT: Final = frozenset({"scale", "weight", "coef", "std", "variance", "norm", "neg"})
 _MEASURED: Final = ("time/", "rate/", "span/", "device/", "system/", "layers/")
 
 
@@ -24,6 +27,8 @@ def direction(name: str) -> Literal["min", "max"] | None:
     words = re.findall("[a-z]+", name.lower())
     if name.startswith(_MEASURED) or not _NO_RESULT.isdisjoint(words):
         return None
+    if _ENDS_IN_A_SCORE.fullmatch(name.lower()):
+        return "max"
     for part in re.findall("[A-Za-z0-9]+", name):  # in `BinaryF1Score`, the last word tells
         words += text.words(part.removesuffix("Score"))[-1:]
     if any(map(_LOWEST.fullmatch, words)):  # first, for `top1_error` and `reward_loss`

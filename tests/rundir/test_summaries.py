@@ -122,6 +122,16 @@ def test_the_best_of_a_language_models_score_is_its_highest(name):
     assert f"best   {name} 3 at step 1" in summary
 
 
+def test_a_loss_word_does_not_turn_a_score_round():
+    best = {"Loss/accuracy": "2", "error_detection_f1": "2", "loss_dice": "1", "f1_loss": "1"}
+    names = [*best, "losses/explained_variance", "neg_mean_squared_error"]  # which have none
+    with evbus.Run(None, sinks=[sink := CaptureSink()]) as run:
+        for step in 1, 2:
+            run.log(dict.fromkeys(names, step), step)
+    [found] = [note.data["best"] for note in sink.notes if note.kind == "summary"]
+    assert {name: said[-1] for name, said in found.items()} == best
+
+
 def test_names_in_camel_case_have_a_best_value():
     names = ["MulticlassAccuracy", "BinaryF1Score", "mIoU", "MeanSquaredError", "DiceCoefLoss"]
     names += ["RewardStd", "FPs", "topK"]  # which have none
