@@ -168,6 +168,12 @@ class Columns(Mapping[str, Series]):
         row = part.last_row
         return Point(int(part.step[row]), float(part.time[row]), part.table.item(row, places[part]))
 
+    def unfinished(self, name: str) -> list[tuple[int, float]]:
+        """The steps and times of the points that only a killed attempt's draft has."""
+        axis = self._axis(name)
+        is_draft = np.concatenate([part.line for part in self._places[name]])[axis.order] < 0
+        return list(zip(axis.steps[is_draft].tolist(), axis.times[is_draft].tolist(), strict=True))
+
     def _axis(self, name: str) -> _Axis:
         parts = tuple(self._places[name])
         if parts not in self._axes:

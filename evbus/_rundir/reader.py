@@ -16,6 +16,7 @@ from evbus._rundir import lines, lock, manifest
 from evbus._rundir.columns import Columns, Tables
 from evbus._rundir.history import History
 from evbus._rundir.view import View
+from evbus._values.names import timed_split
 
 # A killed attempt's unfinished rows count as the first lines, so any finished point replaces them.
 _DRAFTS_FROM: Final = -(2**52)
@@ -79,7 +80,8 @@ class Reader:
         is_shown = view.shows(*np.array(self._alert_places, float).reshape(-1, 3).T)
         alerts = [self._alerts[index] for index in is_shown.nonzero()[0]]
         shown = run if attempt is None else attempts[attempt - 1]
-        return History(path, Columns(self._tables, view), shown, run, alerts)
+        series = Columns(self._tables, view)
+        return History(path, series, shown, run, alerts + _killed_passes(series))
 
     def _start_over(self) -> None:
         self._metrics_scan = Scan(self._path / lines.NAME)
@@ -103,6 +105,21 @@ class Reader:
                 self._alert_places.append(place)
             else:
                 scan.skip(number)
+
+
+def _killed_passes(series: Columns) -> list[Alert]:
+    """The alerts that the process could not raise itself."""
+    found = []
+    for name in series:
+        if (split := timed_split(name)) not in (None, "train"):
+            for step, time in series.unfinished(name):
+                words = (
+                    f"the process was killed during the {split!r} pass at step {step}, whose "
+                    "values cover only its first batches; evaluate that step again before you "
+                    "compare it with others"
+                )
+                found.append(Alert(kind="cut_short", step=step, text=words, time=time))
+    return found
 
 
 def _killed(attempts: list[manifest.Manifest]) -> list[int]:

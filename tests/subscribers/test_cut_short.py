@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from signal import SIGINT, SIGTERM
+from signal import SIGINT, SIGKILL, SIGTERM
 
 import pytest
 
@@ -111,3 +111,32 @@ def test_a_signal_in_a_pass_is_said_on_the_console_and_survives_a_resume(tmp_pat
     history = evbus.read(program.folder / "run")
     assert history["val/loss"].values == [1.0]
     assert [said in alert.text for alert in history.alerts] == [True]
+
+
+@pytest.mark.parametrize(
+    ("resumed_at", "evaluates", "is_said"),
+    [(37, False, True), (37, True, False), (30, False, False)],
+)
+def test_a_kill_in_a_pass_is_said_for_as_long_as_its_point_stands(
+    tmp_path, resumed_at, evaluates, is_said
+):
+    with programs(tmp_path) as launch:
+        program = launch("""
+            run = train(start())
+            for loss in run.steps(range(100), split="val"):
+                run.log({"loss": loss})
+                if loss == 2:
+                    while not os.path.exists("run/unfinished-1.jsonl"):
+                        time.sleep(0.02)
+                    ready(), idle()
+        """).send(SIGKILL)
+        program.wait()
+    [alert] = program.read().alerts
+    assert (alert.kind, alert.step) == ("cut_short", 37)
+    assert "killed during the 'val' pass at step 37" in alert.text
+    with evbus.Run(program.folder / "run", sinks=[]) as run:
+        run.load_state_dict({"step": resumed_at})
+        if evaluates:
+            validate(run)
+        train(run)
+    assert program.read().alerts == [alert] * is_said

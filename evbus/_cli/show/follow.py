@@ -40,8 +40,9 @@ def follow(runs: Iterator[Overview], screen: Screen, *, as_json: bool) -> None:
 
 
 def _print_news(run: Overview, before: Overview | None, screen: Screen) -> None:
-    known = set(map(id, before.history.alerts if before else []))  # the reader keeps its alerts
-    screen.print(page.alert_lines([a for a in run.history.alerts if id(a) not in known], screen))
+    known = {(a, a.time) for a in before.history.alerts} if before else set()
+    new = [a for a in run.history.alerts if (a, a.time) not in known]
+    screen.print(page.alert_lines(new, screen))
     names = run.names if run.patterns else run.singles[:_VALUES_A_LINE]
     values = [f"{name} {value_of(name, run.last[name].value)}" for name in names]
     screen.print([[("  ".join([f"step {run.step:,}", *values]), PLAIN)]])
