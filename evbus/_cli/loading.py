@@ -44,6 +44,12 @@ def last_points(history: History) -> dict[str, Point]:
     return {name: history._series.last(name) for name in history}
 
 
+def attempts(history: History) -> list[Mapping[str, Any]]:
+    """Those that are shown."""
+    shown = history._shown
+    return list(shown["attempts"] if shown is history._manifest else [shown])
+
+
 def described(attempts: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
     """The attempt whose times and verdict are shown.
 
@@ -52,10 +58,16 @@ def described(attempts: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
     for attempt in attempts[::-1]:
         if attempt.get("status") != "finished":
             break
-        is_judged = verdict(attempt)["kind"] != "unknown"
-        if is_judged or "replaces_from" in attempt or stored_step_s([attempt]) is not None:
+        if has_trained(attempt):
             return attempt
     return attempts[-1] if attempts else {}
+
+
+def has_trained(attempt: Mapping[str, Any]) -> bool:
+    """As opposed to only adding results. Of evbus 0.1's first attempts, only the verdict tells."""
+    if "training" in attempt or "replaces_from" in attempt or stored_step_s([attempt]) is not None:
+        return True
+    return verdict(attempt)["kind"] not in ("unknown", "failed")
 
 
 def diagnosis(attempt: Mapping[str, Any]) -> dict[str, Any]:

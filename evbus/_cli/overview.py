@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, Final
 
@@ -43,10 +43,12 @@ class Overview:
         )
         # Names that the user has chosen are listed one by one.
         self.singles, self.families = (self.names, []) if patterns else apart(self.names)
+        self.attempts = loading.attempts(history)
         self.described = loading.described(self.attempts)
         self.diagnosis = loading.diagnosis(self.described)
-        verdict, last = self.diagnosis["verdict"], {name: self.last[name].value for name in history}
-        self.trouble = trouble.find(self.status, history.error, verdict, last, history.alerts)
+        last = {name: point.value for name, point in self.last.items()}
+        self.trouble = trouble.find(self.status, history.error, self.attempts, last, history.alerts)
+        self.outcome = trouble.outcome(self.status, self.trouble)
         self.wall_s: float = self.diagnosis["wall_s"] or sum(self.diagnosis["parts"].values())
 
     def curve(self, name: str) -> tuple[Ints, Floats]:
@@ -63,8 +65,8 @@ class Overview:
         """A step's mean amount over its typical time, as in the closing summary."""
         if name not in self.history or STEP_TIME not in self.history:
             return self.typical(name)
-        _, seconds, amounts = amounts_of(self.history, name)
-        amounts, step_s = amounts[np.isfinite(amounts)], _typical(seconds)
+        steps, seconds, amounts = amounts_of(self.history, name)
+        amounts, step_s = amounts[np.isfinite(amounts)], _typical(self.history, steps, seconds)
         return float(amounts.mean()) / step_s if step_s and len(amounts) else None
 
     @cached_property
@@ -81,12 +83,6 @@ class Overview:
             return stored
         rest = "" if stored["kind"] == "unknown" else f"\n{stored['text']}"
         return {**stored, "kind": self.trouble.kind, "text": self.trouble.text + rest}
-
-    @cached_property
-    def attempts(self) -> list[Mapping[str, Any]]:
-        """Those that are shown."""
-        shown = self.history._shown
-        return list(shown["attempts"] if shown is self.history._manifest else [shown])
 
     @cached_property
     def elapsed_s(self) -> float | None:
@@ -164,18 +160,25 @@ def amounts_of(history: History, rate: str) -> tuple[Ints, Floats, Floats]:
 
 
 def typical(history: History, name: str) -> float | None:
-    return _typical(loading.arrays(history, name)[2]) if name in history else None
+    if name not in history:
+        return None
+    steps, _, values = loading.arrays(history, name)
+    return _typical(history, steps, values)
 
 
-def _typical(values: Floats) -> float | None:
-    """The median of the means of several stretches, after the warm-up.
+def _typical(history: History, steps: Ints, values: Floats) -> float | None:
+    """The median of the means of several stretches, after each attempt's warm-up.
 
     A plain median would miss a loader that stalls at every fourth batch, and a plain mean would
     count one long hiccup.
     """
-    values = values[np.isfinite(values)]
+    steps, values = steps[np.isfinite(values)], values[np.isfinite(values)]
     if not len(values):
         return None
-    values = values[min(math.ceil(len(values) * _WARM_UP_SHARE), len(values) - 1) :]
+    resumes = [each.get("replaces_from", math.inf) for each in loading.attempts(history)[1:]]
+    starts = np.minimum.accumulate([math.inf, *reversed(resumes)])[::-1]  # a later one hides others
+    by_attempt = np.split(values, steps.searchsorted(starts))
+    warm = np.concatenate([each[math.ceil(len(each) * _WARM_UP_SHARE) :] for each in by_attempt])
+    values = warm if len(warm) else values[-1:]
     stretches = np.array_split(values, min(_STRETCHES, len(values)))
     return statistics.median(float(stretch.mean()) for stretch in stretches)

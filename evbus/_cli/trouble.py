@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Final, NamedTuple
 
+from evbus._cli import loading
 from evbus._core import cause, text
 from evbus._core.events import Alert
 from evbus._subscribers.prominence import main_loss
@@ -18,7 +19,7 @@ _UNEXPLAINED: Final = {
 
 
 class Trouble(NamedTuple):
-    kind: str  # `failed`, `interrupted`, `killed` or `diverged`
+    kind: str  # `failed`, `interrupted`, `killed`, `diverged`, or `finished` for an evaluation
     text: str  # with the user's own text in it, not yet escaped
     has_diverged: bool  # which may also have come before a failure
 
@@ -26,26 +27,45 @@ class Trouble(NamedTuple):
 def find(
     status: str,
     error: cause.Cause | None,
-    verdict: Mapping[str, Any],
+    attempts: Sequence[Mapping[str, Any]],
     last: Mapping[str, float],
     alerts: Iterable[Alert] = (),
 ) -> Trouble | None:
-    """`verdict` is the one that the run stored, and `last` has each name's last value."""
-    diverged = _divergence(verdict, last)
+    """`last` has each name's last value."""
+    diverged = _divergence(loading.verdict(loading.described(attempts)), last)
     texts = (alert.text for alert in alerts if alert.kind == "nonfinite")
     origins = (re.search(r"(at step \d+, )?it began in .*", said) for said in texts)
     if diverged and (origin := next(filter(None, origins), None)):  # which `watch` has found
         diverged += f" {origin[0][0].upper()}{origin[0][1:]}."
-    if error:
-        kind = "interrupted" if status == "interrupted" else "failed"
-        where = f"at step {error['step']:,}" if error["step"] else "before its first step"
-        where += f" on rank {error['rank']}" if error["rank"] else ""
-        ended = f"{kind.capitalize()} {where}: {cause.describe(error).rstrip()}"
-    elif status in _UNEXPLAINED:
-        kind, ended = status, _UNEXPLAINED[status]
+    if ended := _ending(status, error):
+        kind = "failed" if error and status != "interrupted" else status
     else:
-        return Trouble("diverged", diverged, True) if diverged else None
-    return Trouble(kind, f"{ended}\n{diverged}" if diverged else ended, bool(diverged))
+        kind = "diverged" if diverged else status
+        ended = _end_of_training(attempts) if status == "finished" else ""
+    said = "\n".join(filter(None, [ended, diverged]))
+    return Trouble(kind, said, bool(diverged)) if said else None
+
+
+def outcome(status: str, found: Trouble | None) -> str:
+    """The status for people, in which `diverged` takes the place of `finished`."""
+    return found.kind if found and status == "finished" else status
+
+
+def _ending(status: str, error: cause.Cause | None) -> str:
+    if not error:
+        return _UNEXPLAINED.get(status, "")
+    where = f"at step {error['step']:,}" if error["step"] else "before its first step"
+    where += f" on rank {error['rank']}" if error["rank"] else ""
+    how = "Interrupted" if status == "interrupted" else "Failed"
+    return f"{how} {where}: {cause.describe(error).rstrip()}"
+
+
+def _end_of_training(attempts: Sequence[Mapping[str, Any]]) -> str:
+    """An evaluation that has finished must not hide that the training before it did not."""
+    for each in filter(loading.has_trained, reversed(attempts)):
+        ended = _ending(each.get("status", ""), cause.stored(each.get("error")))
+        return ended and f"Attempt {each.get('attempt')} was the last to train. {ended}"
+    return ""
 
 
 def _divergence(verdict: Mapping[str, Any], last: Mapping[str, float]) -> str:

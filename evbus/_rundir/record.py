@@ -91,7 +91,7 @@ class Record(Sink):
         trace.save(self._directory, self.attempt, encode())
 
     def describe_training(self, training: Mapping[str, Any]) -> None:
-        self._manifest["training"] = training
+        self._set(training=training)
         self.save()
 
     def diagnose(self, diagnosis: Mapping[str, Any]) -> None:

@@ -12,6 +12,7 @@ import shutil
 import subprocess
 import sys
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -99,6 +100,7 @@ def test_a_later_evaluation_does_not_hide_the_trainings_time_and_verdict(command
     attempt("train", 60, lambda step: 10.0**step)
     attempt("val", 2, lambda step: 1)
     out = command("show", tmp_path)[1]
+    assert out.splitlines()[0].endswith("diverged")
     assert "attempt 1 of 2" in out
     assert re.search(r"model +1m 00s", out)
     assert "grew from 1 to" in out
@@ -120,6 +122,25 @@ def test_a_training_with_no_loop_is_still_diverged_after_an_evaluation(command, 
     with make_run() as run:
         run.log({"val/acc": 0.5}, 19)
     assert "1 run: 1 diverged" in command("ls", tmp_path)[1]
+
+
+@pytest.mark.parametrize("has_loop", [True, False])
+def test_a_later_evaluation_does_not_hide_that_training_failed(command, tmp_path, has_loop):
+    def attempt(done, split, error=None):
+        with suppress(MemoryError), evbus.Run(tmp_path, sinks=[]) as run:
+            run.step = done
+            for step in run.steps(range(10), split=split) if has_loop else range(10):
+                run.log({f"{split}/loss": 1}, None if has_loop else done + step + 1)
+            if error:
+                raise error
+        return command("ls", tmp_path)[1] + command("show", tmp_path)[1]
+
+    attempt(0, "train", MemoryError("in training"))
+    assert "last to train" not in attempt(5, "test", MemoryError("in the test"))
+    said = "Attempt 1 was the last to train. Failed at step 10: MemoryError: in training"
+    assert attempt(5, "test").count(said) == 2
+    assert evbus.read(tmp_path).status == "finished"
+    assert "MemoryError" not in attempt(5, "train")
 
 
 def test_a_nan_in_a_part_of_the_loss_is_no_divergence(command, tmp_path):
@@ -273,6 +294,19 @@ def test_fail_slower_counts_a_stall_at_each_epoch(command, tmp_path):
     a = write(tmp_path / "a", [{"time/train/step": 0.1}] * 400)
     b = write(tmp_path / "b", ([{"time/train/step": 5}] + [{"time/train/step": 0.1}] * 49) * 8)
     assert command("compare", a, b, "--fail-slower", 50)[0] == 1
+
+
+@pytest.mark.parametrize("starts", [(0, 50, 100, 150), (0, 110, 50, 100, 150)])
+def test_no_attempts_warm_up_counts(command, tmp_path, clock, starts):
+    for name, each in {"once": [(0, 200)], "resumed": [(start, 50) for start in starts]}.items():
+        for start, steps in each:
+            with evbus.Run(tmp_path / name, sinks=[]) as run:
+                run.step = start
+                for index in run.steps(range(steps), size=10):
+                    clock.sleep(50 if index == 0 else 1)
+    status, out, _ = command("compare", tmp_path / "once", tmp_path / "resumed", "--fail-slower", 1)
+    assert status == 0
+    assert re.search(r"samples a second +10 +10\n", out)
 
 
 def test_fail_slower_needs_step_times_and_a_percentage(command, tmp_path):

@@ -80,3 +80,13 @@ def test_what_is_no_divergence(verdict, losses):
 
 def test_an_empty_batch_is_no_divergence(verdict):
     assert verdict([NAN] * 20, n=0).startswith("compute_bound.")
+
+
+def test_a_loss_that_was_nan_before_a_resume_did_not_become_so_after_it(make_run, tmp_path):
+    for done in 0, 40:
+        with make_run() as run:
+            run.step = done
+            for _ in run.steps(range(50)):
+                run.log({"loss": NAN if run.step > 30 else 1.0})
+    said = json.loads((tmp_path / "run.json").read_text())["diagnosis"]["verdict"]["text"]
+    assert said.startswith("train/loss was already NaN at step 41 and did not recover.")

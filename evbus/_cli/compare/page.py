@@ -73,7 +73,7 @@ def page(a: Overview, b: Overview, screen: Screen) -> list[Line]:
 def _runs(a: Overview, b: Overview) -> list[_Row]:
     def column(run: Overview) -> list[Piece]:
         return [
-            styled(run.status),
+            styled(run.outcome),
             (f"{run.step:,}", PLAIN),
             _MISSING if run.elapsed_s is None else (duration(run.elapsed_s), PLAIN),
             (f"{len(run.history.alerts):,}", PLAIN),

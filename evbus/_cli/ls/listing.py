@@ -44,8 +44,7 @@ def gather(directories: Sequence[str]) -> list[Listed]:
         title = str(entry.path.relative_to(folders[0]) if is_inside else entry.path)
         fields |= {"path": title, "status": entry.status, "step": entry.step}
         fields |= {"age": _age_s(entry, now), "pace": pace}
-        verdict = loading.verdict(loading.described(entry.attempts))
-        found = trouble.find(entry.status, entry.error, verdict, entry.last)
+        found = trouble.find(entry.status, entry.error, entry.attempts, entry.last)
         runs.append(Listed(title, entry, found, fields))
     return runs
 

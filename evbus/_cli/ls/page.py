@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, Final, NamedTuple
 
-from evbus._cli import configs, overview
+from evbus._cli import configs, overview, trouble
 from evbus._cli.ls.listing import Listed
 from evbus._cli.screen import GAP, Screen
 from evbus._core import text
@@ -90,12 +90,10 @@ def page(
 
 
 def _status(run: Listed, screen: Screen) -> Piece:
-    """The cause takes the place of `failed`, as `diverged` takes that of `finished`."""
-    said, style = overview.styled(run.entry.status)
+    """The cause takes the place of `failed`."""
+    said, style = overview.styled(trouble.outcome(run.entry.status, run.trouble))
     if error := run.entry.error:
         said = error["type"] or error["signal"] or said
-    elif run.trouble and said == "finished":
-        said, style = overview.styled(run.trouble.kind)
     return screen.fit(said, _STATUS_CELLS), style
 
 
@@ -159,10 +157,7 @@ def _with_note(line: Line, run: Listed, screen: Screen) -> list[Line]:
 def _footer(
     runs: list[Listed], results: list[str], left_out: list[str], screen: Screen
 ) -> list[Line]:
-    kinds = Counter(
-        run.trouble.kind if run.trouble and run.entry.status == "finished" else run.entry.status
-        for run in runs
-    )
+    kinds = Counter(trouble.outcome(run.entry.status, run.trouble) for run in runs)
     counts = ", ".join(f"{count:,} {kind}" for kind, count in kinds.most_common())
     lines = screen.paragraph([], f"{text.counted(len(runs), 'run')}: {counts}.")
     if len(runs) > 1 and (name := next(filter(best.direction, results), None)):

@@ -40,7 +40,7 @@ def build(history: History, name: str, say: Callable[[str], None]) -> page.Page:
         findings = {title: bodies.pop(title) for title in ("Time", "Alerts")}
     return page.Page(
         name=name,
-        pills=page.pill(run.status),
+        pills=page.pill(run.outcome),
         about=" · ".join(_facts(history)),
         figures=list(_figures(run, curves)),
         lead=_lead(run.trouble, run.diagnosis["verdict"], history),

@@ -95,9 +95,8 @@ def _read(index: int, name: str, entry: many.Entry, overlay: charts.Overlay) -> 
     whole = overview.Overview(name, history, [])
     found = whole.trouble
     drawn = page.Drawn(name, axes.of_run(history), bool(found and found.has_diverged))
-    kind = found.kind if found and whole.status == "finished" else whole.status
     wall_s = float(drawn.axes["time"]["amounts"][-1]) if "time" in drawn.axes else None
-    problem = found.text if found else ""
+    kind, problem = whole.outcome, found.text if found else ""
     return _Run(index, name, entry, drawn, kind, problem, whole.step_s, wall_s, history.alerts)
 
 

@@ -97,7 +97,7 @@ def _brief(lines: list[Line], screen: Screen) -> list[Line]:
 
 
 def _page(run: Overview, screen: Screen, room: _Room) -> list[Line]:
-    status, style = styled(run.status)
+    status, style = styled(run.outcome)
     status = screen.fit(status, 16)
     title = screen.fit(run.title, screen.width - len(status) - 2)
     lines: list[Line] = [[(title, BOLD), ("  ", PLAIN), (status, style)]]

@@ -56,7 +56,8 @@ def _divergence(meters: Meters) -> str:
         lasting = sum(point.step >= since for point in points)
         has_recovered = any(p.step < since and not math.isfinite(p.value) for p in points)
         if lasting >= _LASTING or not has_recovered:
-            return f"{name} became {text.number(value)} at step {since:,} and did not recover"
+            began = "became" if since > loss.first_step else "was already"  # as after a resume
+            return f"{name} {began} {text.number(value)} at step {since:,} and did not recover"
     elif all(p.value > _EXPLODED * max(abs(loss.first_value), 1.0) for p in points[-_LASTING:]):
         first = text.number(loss.first_value)
         return f"{name} grew from {first} to {text.number(last)} by step {points[-1].step:,}"
