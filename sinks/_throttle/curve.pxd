@@ -8,7 +8,7 @@ cdef Py_ssize_t _BLOCK
 cdef class Held(Point):
     cdef public double time
     cdef public double interval
-    cdef public bint is_alone
+    cdef public bint is_alone, is_partial
     cdef public str kind
     cpdef bint is_apart(self) except? -1
     cpdef absorb(self, Held later)

@@ -30,11 +30,12 @@ _RETURN: Final = 0.85
 class Held(Point):
     """A point, or several that are reduced to one, which the sink does not have yet."""
 
-    __slots__ = ("interval", "is_alone", "kind", "time")
+    __slots__ = ("interval", "is_alone", "is_partial", "kind", "time")
 
     time: float
     interval: float
     is_alone: bool  # a whole interval has passed since the point before it
+    is_partial: bool  # its step is still open, so a sum is still far too low
     # `vital` for a first, last, evaluation or first non-finite point; `spike`; or `ordinary`.
     kind: str
 
@@ -52,6 +53,7 @@ def hold(row: StepRow, place: int) -> Held:
     held.time = row.time
     held.interval = 0.0
     held.is_alone = False
+    held.is_partial = row.is_partial
     held.kind = "ordinary"
     return held
 
@@ -140,6 +142,8 @@ class Curve:
             self._judge(newest, newest, most_out_of_turn)
             if is_last:
                 newest.kind = "vital"
+            elif newest.is_partial and newest.kind == "spike":
+                newest.kind = "ordinary"  # until it is judged again, as it settles
         goes = not self.is_newest_sent and newest.is_apart()
         if self._open is not None and (goes or self._open.interval != newest.interval):
             self._end_interval()

@@ -467,3 +467,13 @@ def test_a_runs_media_passes_the_throttle(make_run):
     run.close()
     assert [row.step for row in sink.rows if row.media] == [1, 2, 3, 4, 5]
     assert list(sink.points("loss")) == [1, 4, 5]
+
+
+def test_half_a_steps_sum_is_no_spike(make_run):
+    rng, sink = random.Random(0), CaptureSink()
+    with make_run(sinks=[Throttled(sink, every_steps=50)]) as run:
+        for _ in run.steps(range(200), accumulate=2):
+            run.count({"tokens": rng.randint(1000, 1010)})
+            if run.step > 50:
+                run.flush()
+    assert list(sink.points("train/tokens")) == [1, 50, 99, 100]
