@@ -11,7 +11,9 @@ from evbus._subscribers.events import MergedRows
 from evbus._values.names import Names
 from evbus._values.points import Column, Point, is_finite, new_point
 from evbus._values.rows import StepRow
+from evbus.sinks._base import Note
 
+_NEVER: Final = 2**62  # as a step
 _FIRST_SIZE: Final = 64  # a ring grows to `window` points only as they come
 
 
@@ -23,6 +25,7 @@ class Window:
         self.first_step = first_step
         self.first_value = 0.0  # the first that is finite, once there is one
         self.count = 0
+        self.undone_from = _NEVER  # the step of a rollback that has come since the newest point
         self._size = size
         self._ring = array("d", bytes(24 * min(size, _FIRST_SIZE)))  # value, weight and step
         self._at = 0  # where the newest begins
@@ -58,6 +61,7 @@ class Window:
         self._ring[at + 1] = weight
         self._ring[at + 2] = step
         self._at = at
+        self.undone_from = _NEVER
 
     def last(self) -> float:
         return self._ring[self._at]
@@ -79,6 +83,10 @@ class Window:
             new_point(series, rule, cells[at], cells[at + 1], int(cells[at + 2]))
             for at in range(0, len(cells), 3)
         ]
+
+    def is_undone(self) -> bool:
+        """Whether a rollback has hidden its newest point."""
+        return self._ring[self._at + 2] >= self.undone_from
 
     def totals(self) -> tuple[float, float]:
         """Over the run's finite points: the sum of value times weight, and of the weights."""
@@ -105,7 +113,7 @@ class Meters:
         self._windows: list[Window] = []  # by series; None for one that has no point yet
 
     def handlers(self) -> Handlers:
-        return {MergedRows: self._take}
+        return {MergedRows: self._take, Note: self._roll_back}
 
     def find(self, name: str) -> Window | None:
         series = self._names.series.get(name)
@@ -127,6 +135,11 @@ class Meters:
 
     def first_step(self, name: str) -> int:
         return window.first_step if (window := self.find(name)) else 0
+
+    def _roll_back(self, note: Note) -> None:
+        if note.kind == "rollback":
+            for window in self.windows():
+                window.undone_from = min(window.undone_from, note.step)
 
     def _take(self, event: MergedRows) -> None:
         if not event.is_repeat:

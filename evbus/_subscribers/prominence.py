@@ -20,6 +20,7 @@ _SCHEDULED: Final = re.compile(
     r"(time)?steps?|epochs?|it|iters?|iterations?|updates?|idx|index|seen|consumed|total|elapsed"
     r"|lrs?|learning|momentum|betas?|decay|wd|scaler?|temperature|eps|epsilon|coeff?|schedule"
 )
+_EVALUATIONS: Final = frozenset({"val", "valid", "validation", "test", "eval"})
 _MEASUREMENTS: Final = frozenset({"norm", "per", "ms", "time"})  # as in `grad_norm_total`
 
 
@@ -49,6 +50,12 @@ def is_scheduled(name: str) -> bool:
     words = text.words(name)
     is_measured = is_result(name) or not _MEASUREMENTS.isdisjoint(words)
     return not is_measured and any(map(_SCHEDULED.fullmatch, words))
+
+
+@lru_cache(maxsize=MAX_NAMES)
+def names_an_evaluation(name: str) -> bool:
+    """As `val_acc` and `Accuracy/test` do, in a script that logs once an epoch."""
+    return not _EVALUATIONS.isdisjoint(text.words(name))
 
 
 @lru_cache(maxsize=8)

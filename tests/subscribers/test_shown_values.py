@@ -6,6 +6,7 @@ import re
 import pytest
 
 from evbus.sinks import Console, LogFile
+from evbus.testing import CaptureSink
 from tests.subscribers.test_progress import Notes
 
 
@@ -100,6 +101,30 @@ def test_a_shorter_second_fold_is_summed_up_by_itself(make_run):
             for _ in run.steps(range(steps)):
                 run.log({"loss": loss + run.step % 2})
     assert recent_loss(notes) == "1.5"
+
+
+@pytest.mark.parametrize(("back_to", "last"), [(20, 4), (0, None)])
+@pytest.mark.parametrize("others", [1, 70])
+def test_a_result_that_a_rollback_has_hidden_is_not_recent(make_run, back_to, last, others):
+    with make_run(sinks=[notes := CaptureSink()]) as run:
+        for score in 5, 4, 9:
+            for _ in run.steps(range(10)):
+                run.log({"loss": 1})
+            run.log({"val/score": score})
+        run.load_state_dict({"step": back_to})
+        for _ in run.steps(range(15)):
+            run.log({f"{'x' * n}loss": 1 for n in range(others)})
+    [numbers] = [note.data["numbers"] for note in notes.notes if note.kind == "summary"]
+    assert numbers.get("val/score") == last
+
+
+@pytest.mark.parametrize("name", ["val_acc", "valid/acc", "Accuracy/test", "evalLoss"])
+def test_a_result_that_is_logged_by_epoch_is_no_mean_of_the_epochs(make_run, name):
+    with make_run(sinks=[notes := Notes()]) as run:
+        for epoch, value in enumerate([1, 5, 3, 9], 1):
+            run.log({"loss": value, name: value}, epoch)
+    said = " ".join(notes.texts("summary")[0].split())
+    assert (number(said, "loss"), number(said, name)) == ("4.5", "9")
 
 
 def test_a_late_point_is_one_of_the_recent_ones(make_run):
