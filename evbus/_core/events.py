@@ -1,4 +1,3 @@
-# cython: binding=True
 """The typed events."""
 
 from __future__ import annotations
@@ -15,15 +14,6 @@ else:
 
     def dataclass_transform(**_):
         return lambda cls: cls
-
-
-try:
-    import cython
-except ModuleNotFoundError:
-    from evbus._core import no_cython as cython
-
-if not cython.compiled:  # compiled code gets this from the .pxd, with no Python call
-    set_field = object.__setattr__
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True)
@@ -55,7 +45,8 @@ def _refuse(event: Event, name: str, value: object = None) -> None:
 
 Event.__setattr__ = Event.__delattr__ = _refuse  # type: ignore[method-assign, assignment]
 
-# A loop makes the next three at every step. They spell out their `__init__` so that it is compiled.
+# A loop makes the next three at every step. Their `__init__` writes to `__dict__`, which is quicker
+# than a frozen dataclass's. It must stay Python, or `torch.compile` could not trace it.
 _NOW: Any = inspect.signature(Event).parameters["time"].default
 
 
@@ -66,9 +57,9 @@ class StepStart(Event):
     split: str = "train"
 
     def __init__(self, *, time: float = _NOW, step: int, split: str = "train") -> None:
-        set_field(self, "time", _unix_time() if time is _NOW else time)
-        set_field(self, "step", step)
-        set_field(self, "split", split)
+        own = self.__dict__
+        own["time"] = _unix_time() if time is _NOW else time
+        own["step"], own["split"] = step, split
 
 
 class BatchEnd(Event):
@@ -81,10 +72,9 @@ class BatchEnd(Event):
     def __init__(
         self, *, time: float = _NOW, step: int, split: str = "train", size: int | None = None
     ) -> None:
-        set_field(self, "time", _unix_time() if time is _NOW else time)
-        set_field(self, "step", step)
-        set_field(self, "split", split)
-        set_field(self, "size", size)
+        own = self.__dict__
+        own["time"] = _unix_time() if time is _NOW else time
+        own["step"], own["split"], own["size"] = step, split, size
 
 
 class Metric(Event):
@@ -96,9 +86,9 @@ class Metric(Event):
     def __init__(
         self, *, time: float = _NOW, values: Mapping[str, Any], step: int | None = None
     ) -> None:
-        set_field(self, "time", _unix_time() if time is _NOW else time)
-        set_field(self, "values", values)
-        set_field(self, "step", step)
+        own = self.__dict__
+        own["time"] = _unix_time() if time is _NOW else time
+        own["values"], own["step"] = values, step
 
 
 class Span(Event):

@@ -60,6 +60,17 @@ def test_spans_leave_one_graph_and_warn_once(run, points):
     ]
 
 
+def test_events_can_be_made_in_a_whole_graph(run):
+    def model(x):
+        run.publish(evbus.StepStart(step=1, time=1.0))
+        run.publish(evbus.Metric(values={"x": x}, time=1.0))
+        run.publish(evbus.BatchEnd(step=1, time=1.0))
+        return x + 1
+
+    with pytest.warns(RuntimeWarning, match="record nothing"):
+        assert torch.compile(model, backend="eager", fullgraph=True)(torch.ones(())) == 2
+
+
 class Block(nn.Module):
     def __init__(self, run, meter):
         super().__init__()
