@@ -178,7 +178,10 @@ def _typical(history: History, steps: Ints, values: Floats) -> float | None:
     resumes = [each.get("replaces_from", math.inf) for each in loading.attempts(history)[1:]]
     starts = np.minimum.accumulate([math.inf, *reversed(resumes)])[::-1]  # a later one hides others
     by_attempt = np.split(values, steps.searchsorted(starts))
-    warm = np.concatenate([each[math.ceil(len(each) * _WARM_UP_SHARE) :] for each in by_attempt])
-    values = warm if len(warm) else values[-1:]
+    values = np.concatenate([_after_warm_up(each) for each in by_attempt])
     stretches = np.array_split(values, min(_STRETCHES, len(values)))
     return statistics.median(float(stretch.mean()) for stretch in stretches)
+
+
+def _after_warm_up(values: Floats) -> Floats:
+    return values[min(math.ceil(len(values) * _WARM_UP_SHARE), len(values) - 1) :]

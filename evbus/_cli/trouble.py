@@ -19,9 +19,10 @@ _UNEXPLAINED: Final = {
 
 
 class Trouble(NamedTuple):
-    kind: str  # `failed`, `interrupted`, `killed`, `diverged`, or `finished` for an evaluation
+    kind: str  # `failed`, `interrupted`, `killed` or `diverged`
     text: str  # with the user's own text in it, not yet escaped
     has_diverged: bool  # which may also have come before a failure
+    is_earlier: bool = False  # it ended the training, and an evaluation has finished since
 
 
 def find(
@@ -38,34 +39,36 @@ def find(
     if diverged and (origin := next(filter(None, origins), None)):  # which `watch` has found
         diverged += f" {origin[0][0].upper()}{origin[0][1:]}."
     if ended := _ending(status, error):
-        kind = "failed" if error and status != "interrupted" else status
-    else:
-        kind = "diverged" if diverged else status
-        ended = _end_of_training(attempts) if status == "finished" else ""
-    said = "\n".join(filter(None, [ended, diverged]))
-    return Trouble(kind, said, bool(diverged)) if said else None
+        said = f"{ended.text}\n{diverged}" if diverged else ended.text
+        return Trouble(ended.kind, said, bool(diverged))
+    if diverged:
+        return Trouble("diverged", diverged, True)
+    return _end_of_training(attempts) if status == "finished" else None
 
 
 def outcome(status: str, found: Trouble | None) -> str:
     """The status for people, in which `diverged` takes the place of `finished`."""
-    return found.kind if found and status == "finished" else status
+    return found.kind if found and status == "finished" and not found.is_earlier else status
 
 
-def _ending(status: str, error: cause.Cause | None) -> str:
+def _ending(status: str, error: cause.Cause | None) -> Trouble | None:
     if not error:
-        return _UNEXPLAINED.get(status, "")
+        return Trouble(status, _UNEXPLAINED[status], False) if status in _UNEXPLAINED else None
+    kind = "interrupted" if status == "interrupted" else "failed"
     where = f"at step {error['step']:,}" if error["step"] else "before its first step"
     where += f" on rank {error['rank']}" if error["rank"] else ""
-    how = "Interrupted" if status == "interrupted" else "Failed"
-    return f"{how} {where}: {cause.describe(error).rstrip()}"
+    return Trouble(kind, f"{kind.capitalize()} {where}: {cause.describe(error).rstrip()}", False)
 
 
-def _end_of_training(attempts: Sequence[Mapping[str, Any]]) -> str:
+def _end_of_training(attempts: Sequence[Mapping[str, Any]]) -> Trouble | None:
     """An evaluation that has finished must not hide that the training before it did not."""
-    for each in filter(loading.has_trained, reversed(attempts)):
-        ended = _ending(each.get("status", ""), cause.stored(each.get("error")))
-        return ended and f"Attempt {each.get('attempt')} was the last to train. {ended}"
-    return ""
+    for number, each in reversed([*enumerate(attempts, 1)]):
+        if loading.has_trained(each):
+            if ended := _ending(each.get("status", ""), cause.stored(each.get("error"))):
+                said = f"Attempt {number} was not resumed. {ended.text}"
+                return Trouble(ended.kind, said, False, is_earlier=True)
+            break
+    return None
 
 
 def _divergence(verdict: Mapping[str, Any], last: Mapping[str, float]) -> str:

@@ -114,9 +114,9 @@ def _killed_passes(series: Columns) -> list[Alert]:
         if (split := timed_split(name)) not in (None, "train"):
             for step, time in series.unfinished(name):
                 words = (
-                    f"the process was killed during the {split!r} pass at step {step}, whose "
-                    "values cover only its first batches; evaluate that step again before you "
-                    "compare it with others"
+                    f"the {split!r} pass at step {step} was still open when the process was "
+                    "killed, so its values may cover only its first batches; evaluate that step "
+                    "again before you compare it with others"
                 )
                 found.append(Alert(kind="cut_short", step=step, text=words, time=time))
     return found

@@ -2,14 +2,11 @@ cimport cython
 from evbus._values.points cimport Column, Point, is_finite, new_point
 from evbus._values.rows cimport StepRow
 
-cdef long long _NEVER
-
 @cython.final
 cdef class Window:
     cdef readonly Column column
     cdef readonly long long first_step, count
-    cdef readonly double first_value
-    cdef public long long undone_from
+    cdef readonly double first_value, time
     cdef long long _bad_since
     cdef double[::1] _ring
     cdef Py_ssize_t _size, _at

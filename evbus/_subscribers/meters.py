@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+import math
 from array import array
 from typing import Final
 
@@ -13,7 +14,6 @@ from evbus._values.points import Column, Point, is_finite, new_point
 from evbus._values.rows import StepRow
 from evbus.sinks._base import Note
 
-_NEVER: Final = 2**62  # as a step
 _FIRST_SIZE: Final = 64  # a ring grows to `window` points only as they come
 
 
@@ -25,7 +25,7 @@ class Window:
         self.first_step = first_step
         self.first_value = 0.0  # the first that is finite, once there is one
         self.count = 0
-        self.undone_from = _NEVER  # the step of a rollback that has come since the newest point
+        self.time = 0.0  # of the newest point, or NaN once a rollback has hidden that
         self._size = size
         self._ring = array("d", bytes(24 * min(size, _FIRST_SIZE)))  # value, weight and step
         self._at = 0  # where the newest begins
@@ -61,10 +61,13 @@ class Window:
         self._ring[at + 1] = weight
         self._ring[at + 2] = step
         self._at = at
-        self.undone_from = _NEVER
 
     def last(self) -> float:
         return self._ring[self._at]
+
+    def roll_back(self, step: int, time: float) -> None:
+        if self._ring[self._at + 2] >= step and self.time < time:
+            self.time = math.nan
 
     def nonfinite_since(self) -> tuple[int, float] | None:
         """The step from which no point is finite, however long ago that was, and its value."""
@@ -83,10 +86,6 @@ class Window:
             new_point(series, rule, cells[at], cells[at + 1], int(cells[at + 2]))
             for at in range(0, len(cells), 3)
         ]
-
-    def is_undone(self) -> bool:
-        """Whether a rollback has hidden its newest point."""
-        return self._ring[self._at + 2] >= self.undone_from
 
     def totals(self) -> tuple[float, float]:
         """Over the run's finite points: the sum of value times weight, and of the weights."""
@@ -139,7 +138,7 @@ class Meters:
     def _roll_back(self, note: Note) -> None:
         if note.kind == "rollback":
             for window in self.windows():
-                window.undone_from = min(window.undone_from, note.step)
+                window.roll_back(note.step, note.data["time"])
 
     def _take(self, event: MergedRows) -> None:
         if not event.is_repeat:
@@ -161,3 +160,4 @@ class Meters:
                     windows[column.index] = window
                 else:
                     window.add(column, row.step, value, weight)
+                window.time = row.time

@@ -55,7 +55,7 @@ def is_scheduled(name: str) -> bool:
 @lru_cache(maxsize=MAX_NAMES)
 def names_an_evaluation(name: str) -> bool:
     """As `val_acc` and `Accuracy/test` do, in a script that logs once an epoch."""
-    return not _EVALUATIONS.isdisjoint(text.words(name))
+    return not (name.startswith("train/") or _EVALUATIONS.isdisjoint(text.words(name)))
 
 
 @lru_cache(maxsize=8)

@@ -8,7 +8,7 @@ from typing import Any, Final
 
 from evbus._core import text
 from evbus._subscribers import prominence
-from evbus._subscribers.meters import Meters, Window
+from evbus._subscribers.meters import Meters
 from evbus._values.names import ETA, STEP_TIME
 from evbus._values.points import Column, Point, is_finite, reduced
 from evbus._values.rows import StepRow
@@ -178,12 +178,8 @@ def _count_steps(stretches: dict[Column, list[Point]]) -> int:
 
 
 def latest(meters: Meters) -> Values:
-    """For each name, of its points within a window of steps from its newest."""
-    windows = {
-        window.column: window
-        for window in meters.windows()
-        if not window.is_undone() or _standing(window)
-    }
+    """For each name, of its points within a window of steps from its newest, unless hidden."""
+    windows = {window.column: window for window in meters.windows() if is_finite(window.time)}
     first, rest = _in_order(list(windows))
     timed = times.points() if (times := meters.find(STEP_TIME)) else []
     stride = max(timed[-1].step - timed[-2].step, 1) if len(timed) > 1 else 1
@@ -191,20 +187,13 @@ def latest(meters: Meters) -> Values:
     stretches = {}
     for column in first:
         reach = 1 if column.is_evaluation else meters.size * stride
-        stretches[column] = _near_newest(_standing(windows[column]), reach, reached)
+        stretches[column] = _near_newest(windows[column].points(), reach, reached)
     values, steps = Values(), _count_steps(stretches)
     for column in first:
         values.add(column, stretches[column], steps)
     for column in rest:
-        window = windows[column]
-        values.add_last(
-            column, _standing(window)[-1].value if window.is_undone() else window.last()
-        )
+        values.add_last(column, windows[column].last())
     return values
-
-
-def _standing(window: Window) -> list[Point]:
-    return [point for point in window.points() if point.step < window.undone_from]
 
 
 def _near_newest(points: list[Point], reach: int, reached: float) -> list[Point]:

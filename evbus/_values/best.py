@@ -14,10 +14,11 @@ _HIGHEST: Final = re.compile(
     r"acc(uracy|uracies)?|top|f|precision|recall|au(ro|pr)?c|m?ap|m?iou|dice|psnr|ssim|ndcg|mrr"
     r"|(sacre)?bleu|rouge(.|lsum)?|chrf|meteor|spearmanr?|pearsonr?|reward|return"
 )
-# No loss ends in these, though many end in another score's name, as `loss_dice` does.
-_ENDS_IN_A_SCORE: Final = re.compile(r"(.*[^a-z])?(accuracy|precision|recall|au(ro|pr)?c|f1)")
-# As in `loss_scale`. `neg` may turn a loss round, or stand for the negative samples.
-_NO_RESULT: Final = frozenset({"scale", "weight", "coef", "std", "variance", "norm", "neg"})
+# These outweigh an earlier word, as in `losses/explained_variance`. But `loss_f1` is a loss.
+_ENDS_IN_A_SCORE: Final = re.compile(
+    r"(.*[^a-z])?(accuracy|explained_variance)|(?!.*loss)(.*[^a-z])?(precision|recall|auc|f1)"
+)
+_NO_RESULT: Final = frozenset({"scale", "weight", "coef", "std", "norm"})  # as in `loss_scale`
 _MEASURED: Final = ("time/", "rate/", "span/", "device/", "system/", "layers/")
 
 

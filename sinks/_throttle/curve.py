@@ -35,7 +35,7 @@ class Held(Point):
     time: float
     interval: float
     is_alone: bool  # a whole interval has passed since the point before it
-    is_partial: bool  # its step is still open, so a sum is still far too low
+    is_partial: bool  # a sum whose step is still open, and which is far too low as yet
     # `vital` for a first, last, evaluation or first non-finite point; `spike`; or `ordinary`.
     kind: str
 
@@ -53,7 +53,7 @@ def hold(row: StepRow, place: int) -> Held:
     held.time = row.time
     held.interval = 0.0
     held.is_alone = False
-    held.is_partial = row.is_partial
+    held.is_partial = row.is_partial and held.rule.reduce == "sum"
     held.kind = "ordinary"
     return held
 

@@ -136,10 +136,12 @@ def test_a_later_evaluation_does_not_hide_that_training_failed(command, tmp_path
         return command("ls", tmp_path)[1] + command("show", tmp_path)[1]
 
     attempt(0, "train", MemoryError("in training"))
-    assert "last to train" not in attempt(5, "test", MemoryError("in the test"))
-    said = "Attempt 1 was the last to train. Failed at step 10: MemoryError: in training"
-    assert attempt(5, "test").count(said) == 2
+    assert "not resumed" not in attempt(5, "test", MemoryError("in the test"))
+    said = "Attempt 1 was not resumed. Failed at step 10: MemoryError: in training"
+    assert attempt(5, "test").count(said) == 3  # in ls, and in show's head and its verdict
     assert evbus.read(tmp_path).status == "finished"
+    for status in "finished", "failed":
+        assert "1 run: 1 finished" in command("ls", tmp_path, "-w", f"status={status}")[1]
     assert "MemoryError" not in attempt(5, "train")
 
 

@@ -123,11 +123,11 @@ def test_the_best_of_a_language_models_score_is_its_highest(name):
 
 
 def test_a_loss_word_does_not_turn_a_score_round():
-    best = {"Loss/accuracy": "2", "error_detection_f1": "2", "loss_dice": "1", "f1_loss": "1"}
-    names = [*best, "losses/explained_variance", "neg_mean_squared_error"]  # which have none
+    best = dict.fromkeys(["Loss/accuracy", "losses/explained_variance", "error_detection_f1"], "2")
+    best |= dict.fromkeys(["loss_dice", "loss_f1", "f1_loss", "variance_loss", "neg_loss"], "1")
     with evbus.Run(None, sinks=[sink := CaptureSink()]) as run:
         for step in 1, 2:
-            run.log(dict.fromkeys(names, step), step)
+            run.log(dict.fromkeys(best, step), step)
     [found] = [note.data["best"] for note in sink.notes if note.kind == "summary"]
     assert {name: said[-1] for name, said in found.items()} == best
 

@@ -477,3 +477,13 @@ def test_half_a_steps_sum_is_no_spike(make_run):
             if run.step > 50:
                 run.flush()
     assert list(sink.points("train/tokens")) == [1, 50, 99, 100]
+
+
+def test_a_flush_sends_a_spike_of_the_open_step(make_run):
+    rng, sink = random.Random(0), CaptureSink()
+    with make_run(sinks=[Throttled(sink, every_steps=50)]) as run:
+        for _ in run.steps(range(80)):
+            run.log({"loss": 500 if run.step == 80 else rng.random()})
+            if run.step == 80:
+                run.flush()
+                assert sink.points("train/loss")[80] == 500

@@ -356,3 +356,14 @@ def test_a_rollback_hides_an_alert_however_late_the_bus_finds_it(
         train_badly_from(201, 210)
     assert brief(evbus.read(tmp_path).alerts) == [(kind, 201)]
     assert brief(evbus.read(tmp_path, before_rollback=1).alerts) == [(kind, 101)]
+
+
+def test_a_rollback_hides_the_count_of_the_alerts_that_were_held_back(make_run, tmp_path):
+    with make_run() as run:
+        for index in run.steps(range(40)):
+            run.log({"loss": NAN if index % 2 else 1})
+        run.load_state_dict({"step": 1})
+        for _ in run.steps(range(50)):
+            run.log({"loss": 1})
+    assert evbus.read(tmp_path).alerts == []
+    assert "held back" in evbus.read(tmp_path, before_rollback=1).alerts[-1].text

@@ -133,7 +133,7 @@ def test_a_kill_in_a_pass_is_said_for_as_long_as_its_point_stands(
         program.wait()
     [alert] = program.read().alerts
     assert (alert.kind, alert.step) == ("cut_short", 37)
-    assert "killed during the 'val' pass at step 37" in alert.text
+    assert "'val' pass at step 37 was still open when the process was killed" in alert.text
     with evbus.Run(program.folder / "run", sinks=[]) as run:
         run.load_state_dict({"step": resumed_at})
         if evaluates:

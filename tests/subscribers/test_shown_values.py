@@ -103,19 +103,30 @@ def test_a_shorter_second_fold_is_summed_up_by_itself(make_run):
     assert recent_loss(notes) == "1.5"
 
 
-@pytest.mark.parametrize(("back_to", "last"), [(20, 4), (0, None)])
-@pytest.mark.parametrize("others", [1, 70])
-def test_a_result_that_a_rollback_has_hidden_is_not_recent(make_run, back_to, last, others):
+@pytest.mark.parametrize(
+    ("back_to", "new", "last"), [(20, None, None), (0, None, None), (0, 7, 7), (30, None, 9)]
+)
+def test_a_result_that_a_rollback_has_hidden_is_not_recent(make_run, back_to, new, last):
+    def train(steps):
+        for _ in run.steps(range(steps)):
+            run.log({"loss": 1})
+
     with make_run(sinks=[notes := CaptureSink()]) as run:
         for score in 5, 4, 9:
-            for _ in run.steps(range(10)):
-                run.log({"loss": 1})
+            train(10)
             run.log({"val/score": score})
+        train(5)
         run.load_state_dict({"step": back_to})
-        for _ in run.steps(range(15)):
-            run.log({f"{'x' * n}loss": 1 for n in range(others)})
+        run.log({} if new is None else {"val/score": new})
+        run.flush()
+        train(15)
     [numbers] = [note.data["numbers"] for note in notes.notes if note.kind == "summary"]
     assert numbers.get("val/score") == last
+
+
+def test_a_value_loss_of_training_is_no_evaluation(shown):
+    for said in shown(lambda run: run.log({"val_loss": run.step % 2})):
+        assert number(said, "val_loss") == "0.5"
 
 
 @pytest.mark.parametrize("name", ["val_acc", "valid/acc", "Accuracy/test", "evalLoss"])

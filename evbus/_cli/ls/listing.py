@@ -114,7 +114,7 @@ def _has(run: Listed, key: str, wanted: str) -> bool:
     if key == "status" and run.trouble:  # as the table shows it, or by its kind
         error = run.entry.error
         shown = [run.trouble.kind, *([error["type"], error["signal"]] if error else [])]
-        return wanted in shown or wanted == run.entry.status != "finished"
+        return wanted in (*shown, trouble.outcome(run.entry.status, run.trouble))
     if key not in run.fields:
         return False
     value = run.fields[key]

@@ -70,7 +70,9 @@ class Limit:
                 self._counted_at[kind] = self._clock()
                 more = text.counted(held.count, "more alert")
                 words = f"held back {more} of this kind; the latest: {held.latest.text}"
-                said.append(Alert(kind=kind, step=held.latest.step, text=words))
+                said.append(
+                    Alert(kind=kind, step=held.latest.step, text=words, time=held.latest.time)
+                )
         return said
 
 
