@@ -37,7 +37,6 @@ class Tracker(Sink):
 
     _NAME: ClassVar[str]
     _PER_MINUTE: ClassVar[int]  # values
-    _IS_SERVICES_LIMIT: ClassVar[bool] = True  # so it also holds for a backlog and a replay
     _PER_NAME: ClassVar[int | None] = None
     _ENDS_BEFORE_ATEXIT: ClassVar[bool] = True  # the SDK does, with a run that the program started
 
@@ -46,6 +45,7 @@ class Tracker(Sink):
         client: Client,
         *,
         is_given: bool,
+        is_limited: bool,
         doubt_s: float,
         place: Sequence[str | None] | None,
         every_steps: int | None,
@@ -55,9 +55,10 @@ class Tracker(Sink):
         """The client runs in a child process, unless the remote run `is_given` by the program.
 
         If that child dies, the values of its last `doubt_s` seconds are sent again. A resume
-        rejoins only in the same `place`, such as a project, and never with None.
+        rejoins only in the same `place`, such as a project, and never with None. If a service
+        `is_limited` to `_PER_MINUTE`, that also holds for a backlog and a replay.
         """
-        self._client, self._is_given = client, is_given
+        self._client, self._is_given, self._is_limited = client, is_given, is_limited
         self._doubt_s = 0.0 if is_given else doubt_s
         self._place = None if place is None else list(place)
         self._thinning = partial(
@@ -81,12 +82,13 @@ class Tracker(Sink):
             self._folder = os.getcwd()
         self._row_time = 0.0
         self._throttle = self._new_throttle()
-        self._outbox = Outbox(self._PER_MINUTE if self._IS_SERVICES_LIMIT else None, self._doubt_s)
+        self._outbox = Outbox(self._PER_MINUTE if self._is_limited else None, self._doubt_s)
         self._next_burst, self._backoff = Deadline(0), Backoff()
         self._outage: str | None = None
         self._untold: Exception | None = None  # the first fault since the last tick
         self._id = self._recall()
         self._is_rejoined = self._id is not None  # and it may yet prove to train from the start
+        self._has_left_step_0 = False
         self._join()
 
     def write(self, rows: Sequence[Row]) -> None:
@@ -96,6 +98,7 @@ class Tracker(Sink):
                 self._outbox.add(self._throttle.take(second))
             self._send_all(ends=False)
         else:
+            self._has_left_step_0 = self._has_left_step_0 or any(r.step and r.values for r in rows)
             self._outbox.add(self._throttle.take(rows))
             self._burst()
 
@@ -237,7 +240,10 @@ class Tracker(Sink):
         if self._link is None:
             outbox.resend()
             self._join()
-        # Until a rejoined run shows what it does, its config may belong to a new remote run.
+        # Until a rejoined run shows what it does, its config and its baseline at step 0 may belong
+        # to a new remote run.
+        if self._is_rejoined and not self._has_left_step_0:
+            return
         if self._config is not self._sent_config and not self._is_rejoined:
             sent, entries = dict(flatten(self._sent_config)), flatten(self._config)
             if changed := {k: v for k, v in entries if k not in sent or sent[k] != v}:

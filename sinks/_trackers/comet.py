@@ -69,6 +69,7 @@ class Comet(Tracker):
         super().__init__(
             CometClient(settings, experiment),
             is_given=experiment is not None,
+            is_limited=settings is None or settings.online,
             doubt_s=_DOUBT_S if settings and settings.online else math.inf,  # an archive comes last
             place=place,
             every_steps=every_steps,

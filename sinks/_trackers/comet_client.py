@@ -38,6 +38,7 @@ class CometClient(Client):
     ENVIRONMENT: ClassVar = {
         "COMET_DISABLE_AUTO_LOGGING": "1",
         "COMET_ERROR_TRACKING_ENABLE": "false",
+        "COMET_MESSAGE_BATCH_PARAMETERS_INTERVAL": "2",  # seconds. It would hold a config for 60.
     }
 
     def __init__(self, settings: Settings | None, experiment: Any) -> None:

@@ -31,7 +31,6 @@ class MLflow(Tracker):
 
     _NAME = "mlflow"
     _PER_MINUTE = 12_000  # our choice, to spare a server that many runs share
-    _IS_SERVICES_LIMIT = False
     _ENDS_BEFORE_ATEXIT = False
 
     def __init__(
@@ -65,6 +64,7 @@ class MLflow(Tracker):
         super().__init__(
             client,
             is_given=run is not None,
+            is_limited=False,
             doubt_s=0,  # the server has answered for all that was sent
             # Not the address, which may hold a password. Another store will not know the run's id.
             place=None if client.run_id else (client.experiment or client.experiment_id,),

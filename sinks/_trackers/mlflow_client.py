@@ -51,7 +51,9 @@ class MLflowClient(Client):
             self._entities, self._client = sdk.entities, sdk.MlflowClient(self.uri)
             run = self._find(start.earlier_id) or self._create(start)
         self._id = str(run.info.run_id)
-        self._must_reopen = run.info.status != "RUNNING" and not self.is_given
+        self._found = run.info
+        self._is_ended = run.info.status != "RUNNING" and not self.is_given
+        self._is_reopened = False
         self._params: dict[str, str] = dict(run.data.params)
         self._tagged = set(run.data.tags)
         return self._id
@@ -123,9 +125,11 @@ class MLflowClient(Client):
             raise TrackerError(f"MLflow did not take {name!r}: {self.reason(error)}") from None
 
     def disconnect(self, status: str | None, time: float) -> None:
-        if status is None:
-            return
         with self._asking("end the run"):
+            if status is None:
+                if self._is_reopened:
+                    self._client.set_terminated(self._id, self._found.status, self._found.end_time)
+                return
             self._client.set_tag(self._id, sdks.STATUS, status, synchronous=True)
             if not self.is_given:
                 state = _STATES.get(status, "KILLED")
@@ -133,9 +137,9 @@ class MLflowClient(Client):
 
     def _log(self, what: str, **batch: list[Any]) -> None:
         with self._asking(f"take {what}"):
-            if self._must_reopen:
+            if self._is_ended and not self._is_reopened:
                 self._client.update_run(self._id, status="RUNNING")
-                self._must_reopen = False
+                self._is_reopened = True
             self._client.log_batch(self._id, **batch, synchronous=True)
 
     @contextmanager

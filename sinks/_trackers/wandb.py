@@ -78,6 +78,7 @@ class WandB(Tracker):
         super().__init__(
             WandBClient(arguments, run),
             is_given=run is not None,
+            is_limited=is_online or run is not None,
             doubt_s=_DOUBT_S if is_online else math.inf,  # offline, its files are buffered
             place=place,
             every_steps=every_steps,

@@ -107,6 +107,18 @@ def test_tensorboard_is_rebuilt_and_never_overwritten(export, tmp_path):
         assert [event.value for event in events.Scalars(name)] == pytest.approx(series.values)
 
 
+def test_an_archive_waits_for_no_rate_limit(run, export, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr("evbus.sinks._trackers.outbox._MINUTE_S", math.inf)
+    for step in range(1300):
+        run.log(dict.fromkeys("abcdefghij", step), step)
+    run.close()
+    export("comet", "-o", tmp_path / "out")
+    (archive,) = map(Archive, (tmp_path / "out").glob("*.zip"))
+    names = [each["metric"]["metricName"] for each in archive.payloads("metric_msg")]
+    assert sum(len(name) == 1 for name in names) == 13_000
+
+
 @pytest.mark.usefixtures("trained")
 def test_comet_gets_an_archive_or_fills_in_an_experiment_with_no_torch(tmp_path):
     program = """if True:

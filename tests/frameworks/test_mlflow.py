@@ -8,6 +8,7 @@ import shutil
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import mlflow
@@ -121,6 +122,24 @@ def test_a_resume_rejoins_and_a_fresh_start_does_not(client, make_run):
         [(1, 3), (2, 3)],
     )
     assert first.info.status == second.info.status == "FINISHED"
+
+
+@pytest.mark.parametrize("step", [0, 7])
+def test_what_comes_before_a_fresh_start_leaves_the_old_run_as_it_ended(client, make_run, step):
+    for trial in 1, 2:
+        with suppress(KeyError), make_run(sinks=[MLflow("e")]) as run:
+            run.log({"val/acc": trial}, step)
+            assert run.flush()
+            run.step = 0
+            for _ in run.steps(range(2)):
+                run.log({"loss": trial})
+            if trial == 1:
+                raise KeyError
+    first, second = runs(client)
+    assert (first.info.status, second.info.status) == ("FAILED", "FINISHED")
+    assert first.info.end_time <= second.info.start_time
+    if step == 0:
+        assert [series(client, each, "val/acc") for each in (first, second)] == [[(0, 1)], [(0, 2)]]
 
 
 def test_the_programs_own_run_stays_open(client, make_run):
