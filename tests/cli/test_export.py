@@ -109,7 +109,7 @@ def test_tensorboard_is_rebuilt_and_never_overwritten(export, tmp_path):
 
 def test_an_archive_waits_for_no_rate_limit(run, export, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setattr("evbus.sinks._trackers.outbox._MINUTE_S", math.inf)
+    monkeypatch.setattr("evbus.sinks._trackers.base._BURST_GAP_S", -1)  # so that a wait raises
     for step in range(1300):
         run.log(dict.fromkeys("abcdefghij", step), step)
     run.close()
