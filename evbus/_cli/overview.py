@@ -18,6 +18,7 @@ from evbus._core.styles import BOLD, CYAN, GREEN, RED, YELLOW, Piece
 from evbus._rundir import summary
 from evbus._rundir.arrays import Floats, Ints
 from evbus._rundir.history import History
+from evbus._rundir.view import first_hidden
 from evbus._values import best
 from evbus._values.names import STEP_TIME
 
@@ -172,12 +173,11 @@ def _typical(history: History, steps: Ints, values: Floats) -> float | None:
     A plain median would miss a loader that stalls at every fourth batch, and a plain mean would
     count one long hiccup.
     """
-    steps, values = steps[np.isfinite(values)], values[np.isfinite(values)]
+    is_finite = np.isfinite(values)
+    steps, values = steps[is_finite], values[is_finite]
     if not len(values):
         return None
-    resumes = [each.get("replaces_from", math.inf) for each in loading.attempts(history)[1:]]
-    starts = np.minimum.accumulate([math.inf, *reversed(resumes)])[::-1]  # a later one hides others
-    by_attempt = np.split(values, steps.searchsorted(starts))
+    by_attempt = np.split(values, steps.searchsorted(first_hidden(loading.attempts(history))[1:]))
     values = np.concatenate([_after_warm_up(each) for each in by_attempt])
     stretches = np.array_split(values, min(_STRETCHES, len(values)))
     return statistics.median(float(stretch.mean()) for stretch in stretches)

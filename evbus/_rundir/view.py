@@ -13,6 +13,12 @@ from evbus._rundir.arrays import Floats, Mask
 _TIME_ROUNDING_S = 1e-6
 
 
+def first_hidden(attempts: Sequence[Mapping[str, Any]]) -> Floats:
+    """By attempt's number, the step where a later one took over. The last has just begun."""
+    cuts = [float(each.get("replaces_from", math.inf)) for each in attempts]
+    return np.minimum.accumulate([math.inf, math.inf, *reversed(cuts)])[::-1]
+
+
 class View:
     """All attempts, each up to where a later one took over; or `only` one, whole.
 
@@ -26,9 +32,7 @@ class View:
         before_rollback: int | None = None,
     ) -> None:
         self._only = only
-        cuts = [float(each.get("replaces_from", math.inf)) for each in attempts]
-        # By attempt, the first step that is hidden. The last entry is for one that has just begun.
-        self._limits = np.minimum.accumulate([math.inf, math.inf, *reversed(cuts)])[::-1]
+        self._limits = first_hidden(attempts)
         self._until = math.inf
         self._rollbacks: dict[int, tuple[Floats, Floats]] = {}
         for number, each in enumerate(attempts, 1):
