@@ -81,7 +81,9 @@ class Reader:
         alerts = [self._alerts[index] for index in is_shown.nonzero()[0]]
         shown = run if attempt is None else attempts[attempt - 1]
         series = Columns(self._tables, view)
-        return History(path, series, shown, run, alerts + _killed_passes(series))
+        if self._drafts:
+            alerts += _killed_passes(series)
+        return History(path, series, shown, run, alerts)
 
     def _start_over(self) -> None:
         self._metrics_scan = Scan(self._path / lines.NAME)
