@@ -52,7 +52,6 @@ class MLflowClient(Client):
             run = self._find(start.earlier_id) or self._create(start)
         self._id = str(run.info.run_id)
         self._found = run.info
-        self._is_ended = run.info.status != "RUNNING" and not self.is_given
         self._is_reopened = False
         self._params: dict[str, str] = dict(run.data.params)
         self._tagged = set(run.data.tags)
@@ -137,7 +136,7 @@ class MLflowClient(Client):
 
     def _log(self, what: str, **batch: list[Any]) -> None:
         with self._asking(f"take {what}"):
-            if self._is_ended and not self._is_reopened:
+            if self._found.status != "RUNNING" and not (self.is_given or self._is_reopened):
                 self._client.update_run(self._id, status="RUNNING")
                 self._is_reopened = True
             self._client.log_batch(self._id, **batch, synchronous=True)
