@@ -7,9 +7,16 @@ from signal import SIGINT, SIGKILL, SIGTERM
 import pytest
 
 import evbus
-from tests.children import programs
+from tests.children import programs, until
 
 LOSSES = [1.0, 2.0, 3.0, 4.0, 5.0]
+WAITS_IN_A_PASS = """
+    run = train(start())
+    for loss in run.steps(range(100), split="val"):
+        run.log({"loss": loss})
+        if loss == 2:
+            ready(), idle()
+"""
 
 
 def validate(run, source=LOSSES, fail_at=None, split="val"):
@@ -95,13 +102,7 @@ def test_a_break_in_a_run_that_finishes_raises_no_alert(tmp_path):
 @pytest.mark.parametrize("number", [SIGINT, SIGTERM])
 def test_a_signal_in_a_pass_is_said_on_the_console_and_survives_a_resume(tmp_path, number):
     with programs(tmp_path) as launch:
-        program = launch("""
-            run = train(start())
-            for loss in run.steps(range(100), split="val"):
-                run.log({"loss": loss})
-                if loss == 2:
-                    ready(), idle()
-        """).send(number)
+        program = launch(WAITS_IN_A_PASS).send(number)
         assert program.wait() == -number
     said = "the 'val' pass at step 37 ended after 3 of 100 batches"
     assert f"evbus [cut_short] {said}" in program.err
@@ -121,16 +122,9 @@ def test_a_kill_in_a_pass_is_said_for_as_long_as_its_point_stands(
     tmp_path, resumed_at, evaluates, is_said
 ):
     with programs(tmp_path) as launch:
-        program = launch("""
-            run = train(start())
-            for loss in run.steps(range(100), split="val"):
-                run.log({"loss": loss})
-                if loss == 2:
-                    while not os.path.exists("run/unfinished-1.jsonl"):
-                        time.sleep(0.02)
-                    ready(), idle()
-        """).send(SIGKILL)
-        program.wait()
+        program = launch(WAITS_IN_A_PASS).until_ready()
+        until((program.folder / "run" / "unfinished-1.jsonl").exists)
+        program.send(SIGKILL).wait()
     [alert] = program.read().alerts
     assert (alert.kind, alert.step) == ("cut_short", 37)
     assert "'val' pass at step 37 was still open when the process was killed" in alert.text
