@@ -62,6 +62,8 @@ class Image(Media):
             data, layout = picture, "HWC" if _has_bands(picture) else "HW"
         wanted = "a tensor, an array, a PIL image, a matplotlib figure, or a list of one size"
         array = arrays.snapshot(data, "Image", wanted)
+        if layout is None and array.ndim == 3 and _is_list_of_planes(data):
+            layout = "NHW"  # three or four of them are no colours
         self._batch = _as_nhwc(array, layout)
         self._range = _value_range(value_range, array.dtype)
 
@@ -249,6 +251,10 @@ def _drawn(data: Any) -> Any:
 
 def _has_bands(picture: Any) -> bool:
     return getattr(picture, "mode", "RGBA").startswith("RGB")
+
+
+def _is_list_of_planes(data: Any) -> bool:
+    return isinstance(data, (list, tuple)) and hasattr(data[0], "shape")
 
 
 def _as_nhwc(array: NDArray[Any], layout: str | None) -> NDArray[Any]:

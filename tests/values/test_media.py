@@ -91,6 +91,13 @@ def test_a_batch_is_a_grid():
         assert grid[::4, ::8].tolist() == [[1, 2, 3], [4, 5, 0]]
 
 
+@pytest.mark.parametrize("full", [np.full, torch.full])
+def test_a_list_of_three_grey_images_is_a_grid_too(full):
+    planes = [full((2, 6), shade) for shade in (1, 2, 3)]
+    assert shown(Image(planes))[::4, ::8].tolist() == [[1, 2], [3, 0]]
+    assert shown(Image(planes, layout="CHW"))[0, 0].tolist() == [1, 2, 3]
+
+
 def test_later_changes_do_not_show():
     tensor, array = torch.zeros(2, 2), np.zeros(4)
     figure = Figure((1, 0.5), dpi=20, facecolor="red")
