@@ -16,9 +16,11 @@ _HIGHEST: Final = re.compile(
 )
 # These outweigh an earlier word, as in `losses/explained_variance`. But `loss_f1` is a loss.
 _ENDS_IN_A_SCORE: Final = re.compile(
-    r"(.*[^a-z])?(accuracy|explained_variance)|(?!.*loss)(.*[^a-z])?(precision|recall|auc|f1)"
+    r"(.*[^a-z])?(accuracy|explained_variance|neg_(\w+_error|log_loss))"
+    r"|(?!.*loss)(.*[^a-z])?(precision|recall|auc|f1)"
 )
 _NO_RESULT: Final = frozenset({"scale", "weight", "coef", "std", "norm"})  # as in `loss_scale`
+_KIND_OF_LOSS: Final = re.compile(r"(?<![^/])[a-z]+_loss$")  # but `scale_loss` is a loss
 _MEASURED: Final = ("time/", "rate/", "span/", "device/", "system/", "layers/")
 
 
@@ -26,7 +28,8 @@ _MEASURED: Final = ("time/", "rate/", "span/", "device/", "system/", "layers/")
 def direction(name: str) -> Literal["min", "max"] | None:
     """By the words in the name. None where they don't tell, as for a learning rate."""
     words = re.findall("[a-z]+", name.lower())
-    if name.startswith(_MEASURED) or not _NO_RESULT.isdisjoint(words):
+    about = re.findall("[a-z]+", _KIND_OF_LOSS.sub("", name.lower()))
+    if name.startswith(_MEASURED) or not _NO_RESULT.isdisjoint(about):
         return None
     if _ENDS_IN_A_SCORE.fullmatch(name.lower()):
         return "max"
