@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import statistics
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, Final
@@ -15,7 +16,7 @@ from evbus._cli import families, loading, trouble
 from evbus._cli.errors import CommandError
 from evbus._core import text
 from evbus._core.styles import BOLD, CYAN, GREEN, RED, YELLOW, Piece
-from evbus._rundir import summary
+from evbus._rundir import many, summary
 from evbus._rundir.arrays import Floats, Ints
 from evbus._rundir.history import History
 from evbus._rundir.view import first_hidden
@@ -150,6 +151,14 @@ def key_results(names: list[str]) -> list[str]:
     judged = [name for name in singles if best.direction(name)]
     judged.sort(key=lambda name: not name.startswith(("val", "eval", "test")))
     return judged or [*singles, *(name for family in found for name in family.members)]
+
+
+def results_to_compare(names: list[str], runs: list[many.Entry], most: int) -> list[str]:
+    """The first few key results. One run with names of its own must not take every place."""
+    held = Counter(name for run in runs for name in run.summaries)
+    results = key_results(sorted(names, key=held.__getitem__, reverse=True))
+    commonest = max(results, key=held.__getitem__, default="")
+    return [*results[: most - 1], commonest] if commonest in results[most:] else results[:most]
 
 
 def amounts_of(history: History, rate: str) -> tuple[Ints, Floats, Floats]:

@@ -313,3 +313,17 @@ def test_to_pandas_has_a_row_for_each_run(runs):
     assert list(frame.columns[-3:]) == ["val/loss", "lr", "last.step"]
     assert frame.loc["oom", "error"] == "OutOfMemoryError: CUDA out of memory"
     assert frame["val/loss"].idxmin() == "run2"
+
+
+@pytest.mark.parametrize(
+    ("shared", "columns"),
+    [
+        ("val/loss", ["val/loss", "test/loss", "test/acc"]),
+        ("train/loss", ["test/loss", "test/acc", "train/loss"]),
+    ],
+)
+def test_one_runs_own_results_do_not_take_every_column(command, tmp_path, shared, columns):
+    write(tmp_path / "a", [dict.fromkeys(["test/loss", "test/acc", "test/f1", "test/auc"], 1)])
+    for name in "bc":
+        write(tmp_path / name, [{shared: 2}])
+    assert command("ls", tmp_path)[1].splitlines()[0].split()[5:] == columns

@@ -59,7 +59,8 @@ def as_json(runs: list[Listed], names: list[str]) -> str:
 def page(
     runs: list[Listed], names: list[str], screen: Screen, are_chosen: bool, sort: str | None
 ) -> list[Line]:
-    results = names if are_chosen else overview.key_results(names)[:_MOST_RESULTS]
+    entries = [run.entry for run in runs]
+    results = names if are_chosen else overview.results_to_compare(names, entries, _MOST_RESULTS)
     if sort is not None and any(sort in run.entry.summaries for run in runs):
         results = list(dict.fromkeys([sort, *results]))
     ranks = [_ASKED_FOR] * len(results) if are_chosen else [_FIRST_RESULT]

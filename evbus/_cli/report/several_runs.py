@@ -56,7 +56,7 @@ def build(paths: list[tuple[str, Path]], name: str, say: Callable[[str], None]) 
         runs.append(_read(index, title, entry, overlay))
     curves = overlay.charts()
     names = overview.ordered({name: 0 for run in runs for name in run.entry.summaries})
-    results = overview.key_results(names)[:_RESULTS]
+    results = overview.results_to_compare(names, [run.entry for run in runs], _RESULTS)
     sound = [run for run in runs if run.kind != "damaged"]  # the others would make every key differ
     differences = configs.differences(run.entry.config for run in sound)
     raised = [(run.label(), alert) for run in runs for alert in run.alerts]
