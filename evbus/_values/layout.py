@@ -157,13 +157,18 @@ def _batch_axes(item: Any) -> tuple[int, ...]:
     return axes if isinstance(axes, tuple) and len(axes) > 1 else ()
 
 
-def is_packed(batch: Any) -> bool:
-    """A padding-free batch has no mask, and its positions start again with each sequence."""
+def packed_sequences(batch: Any) -> int:
+    """A padding-free batch is one row with no mask, whose positions start again with each sequence.
+
+    It is 0 for any other batch, and -1 where counting would wait for a device.
+    """
     try:
         positions, mask = _member(batch, "position_ids"), _member(batch, "attention_mask")
-        return mask is None and positions.is_cpu and int((positions[0] == 0).sum()) > 1
+        if mask is not None or positions.shape[:-1] != (1,):
+            return 0
+        return int((positions == 0).sum()) if positions.is_cpu else -1
     except Exception:
-        return False
+        return 0
 
 
 def _member(item: Any, name: str) -> Any:

@@ -73,6 +73,10 @@ class Sizer:
 
     def _look_over(self, batch: Any, expected: int) -> int:
         found = Layout(batch, self._is_numbered)
+        has_loader = expected > 0 and not found.is_stated
+        sequences = 0 if found.is_stated else layout.packed_sequences(batch)
+        if sequences and has_loader and self._full > 1:
+            return self._size_of_packed(sequences, expected)
         counts: Counts = {}
         for field in found.fields:
             counts.update(field)
@@ -82,7 +86,6 @@ class Sizer:
         for place, count in found.others.items():
             counts.setdefault(place, count)
 
-        has_loader = expected > 0 and not found.is_stated
         confirmed = self._ask_loader(counts, expected) if has_loader else None
         if confirmed is not None:
             place, size, is_settled = confirmed, counts[confirmed], True
@@ -94,7 +97,7 @@ class Sizer:
             size = counts[place]
             if has_loader and size < 0:
                 self._reason, self._have_differed = _NO_TENSOR, True  # any batch may be short
-            elif size == 1 and not found.is_stated and layout.is_packed(batch):
+            elif size == 1 and sequences > 1:
                 self._reason, self._have_differed = _PACKED, True
             elif has_loader and 1 < expected < size:
                 self._reason = _disagreement(size, expected)
@@ -110,6 +113,15 @@ class Sizer:
         self._count, self._expected, self._size = counts[place], expected, size
         self._follows = self._have_differed and not (has_loader and self._is_exact)
         return size
+
+    def _size_of_packed(self, sequences: int, expected: int) -> int:
+        """A collate function has joined the loader's samples, which may be packed themselves."""
+        self._type = None
+        if 0 < sequences <= expected:
+            return sequences
+        if not self._is_exact:
+            self.doubt = _PACKED
+        return expected
 
     def _ask_loader(self, counts: Counts, expected: int) -> Place | None:
         """The place that holds the loader's count, or did so before this shorter batch."""

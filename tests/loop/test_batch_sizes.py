@@ -210,16 +210,29 @@ def flattened(clips):
     return {"input_ids": torch.cat(clips)[None], "position_ids": positions[None]}
 
 
+@pytest.mark.parametrize(("dataset", "expected"), [(CLIPS[:7], [4, 3]), (Stream(), SIZES)])
+def test_a_packed_row_counts_the_samples_that_the_loader_joined(run, dataset, expected):
+    assert sizes(run, DataLoader(dataset, batch_size=4, collate_fn=flattened)) == expected
+
+
+def test_a_packed_row_on_a_device_is_not_read(run):
+    def on_device(clips):
+        return {key: tensor.to("meta") for key, tensor in flattened(clips).items()}
+
+    assert sizes(run, loader(on_device)) == SIZES
+    run.step = 1
+    assert warns_once(run, DataLoader(Stream(), batch_size=4, collate_fn=on_device)) == [4, 4, 4]
+
+
 @pytest.mark.parametrize(
     "source",
     [
-        DataLoader(Stream(), batch_size=4, collate_fn=flattened),
         DataLoader(CLIPS, batch_sampler=[range(4), range(2)], collate_fn=flattened),
         list(loader(flattened)),
         [{**batch, "attention_mask": None} for batch in loader(flattened)],
         DataLoader(Stream(), batch_size=4, collate_fn=torch.cat),
     ],
-    ids=["stream", "sampler", "list", "empty mask", "concatenated"],
+    ids=["sampler", "list", "empty mask", "concatenated"],
 )
 def test_samples_that_are_joined_into_one_tensor_warn(run, source):
     warns_once(run, source)
