@@ -113,7 +113,17 @@ def test_the_closing_summarys_best_covers_earlier_attempts_and_no_hidden_point(t
     assert "best   train/loss 2 at step 2" in summary
 
 
-@pytest.mark.parametrize("name", ["sts_spearman_cosine", "rewards/accuracies", "rougeLsum"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "sts_spearman_cosine",
+        "rewards/accuracies",
+        "rougeLsum",
+        "eval/matthews_correlation",
+        "exact_match",
+        "pass@1",
+    ],
+)
 def test_the_best_of_a_language_models_score_is_its_highest(name):
     with evbus.Run(None, sinks=[sink := CaptureSink()]) as run:
         for step, score in enumerate([2, 3, 1]):
