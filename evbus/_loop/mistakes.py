@@ -37,6 +37,14 @@ def look_for_strays(state: RunState, split: str, calls: list[list[Column]]) -> N
         )
 
 
+def watch_without_loop(state: RunState) -> None:
+    if _is_first(state, "watch"):
+        warn(
+            "watch has no loop to tell it the step, so it records an update at the last step that "
+            "was logged before it; take the batches from run.steps(), or use run.batch()"
+        )
+
+
 def stand_still(batches: int, step: int) -> None:
     warn(
         f"{batches} batches of an inner 'train' loop have all landed on step {step}, since only "

@@ -16,7 +16,7 @@ from torch.optim.optimizer import (
 )
 
 from evbus._core import checks, text
-from evbus._loop import backward, compiling
+from evbus._loop import backward, compiling, mistakes
 from evbus._loop.loop import current
 from evbus._loop.spans import open_pause
 from evbus._loop.state import RunState
@@ -99,6 +99,7 @@ class Watch:
         self._counted: int | None = None  # the id of the first optimizer that stepped the model
         self._totals_at = -1  # the first watched step since the last multiple of `every`
         self._stepped_at = self._backward_pass = -1
+        self._forward_at: int | None = None  # the run's step at the last forward pass
         self._under_way: dict[int, Update | None] = {}  # by the optimizer's id
         self._hooks = modules.Hooks(), modules.Hooks()
         self._handles: list[Any] = []
@@ -136,6 +137,13 @@ class Watch:
         self._is_in_loop = self._is_in_loop or current(self._state).parent is not None
         return self._state.step if self._is_in_loop else self._done + 1
 
+    def _check_step(self) -> None:
+        """With no loop, only a `log` since the forward pass is sure to have named this step."""
+        state = self._state
+        is_named = state.driver is not None and state.bare_steps is None and not self._is_in_loop
+        if is_named and self._forward_at in (None, state.step):
+            mistakes.watch_without_loop(state)
+
     def _is_in_break(self) -> bool:
         return current(self._state).in_pass is not None or open_pause(self._state) is not None
 
@@ -164,6 +172,7 @@ class Watch:
         if backward.is_in_backward():
             return
         self._forward.end()
+        self._forward_at = self._state.step
         self._outputs.publish()
         if self._given or self._counted is None:
             for tensor in modules.tensors_in(output):
@@ -206,6 +215,7 @@ class Watch:
         if not self._given and self._counted is None and not self._is_before_training():
             number = self._step_number()
             if self._for_backward.has(number) and (found := self._parameters.find_all()):
+                self._check_step()
                 self._parameters.begin(number, found, None)
             self._done += 1
 
@@ -257,6 +267,7 @@ class Watch:
         schedule = self._for_optimizers.setdefault(optimizer, _Schedule(self._every))
         if not (schedule.has(number) and (own := self._parameters.held_by(optimizer))):
             return None
+        self._check_step()
         if self._chosen and open_pause(self._state) is None:
             self._outputs.warn_of_gaps()
         # An optimizer that missed that step is measured later, when the others are not.

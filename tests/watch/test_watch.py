@@ -426,6 +426,37 @@ def test_with_no_loop_every_counts_the_optimizers_steps(run, points, is_given):
     assert [*points(run)["train/grad_norm_total"]] == [2, 5]  # these count from 0
 
 
+@pytest.mark.parametrize("is_given", [True, False])
+def test_steps_that_are_named_only_after_their_update_get_one_warning(run, is_given):
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    run.watch(model, optimizer if is_given else None, every=2)
+
+    def train_and_log():
+        for step, tokens in enumerate(batches(6), 1):
+            (loss := loss_of(model, tokens)).backward()
+            optimizer.step()
+            run.log({"loss": loss}, step)
+
+    with pytest.warns(RuntimeWarning, match=r"no loop .* run\.steps") as warned:
+        train_and_log()
+    assert len(warned) == 1
+
+
+@pytest.mark.parametrize("is_set", [True, False])
+def test_a_step_that_is_named_before_its_update_has_its_norms(run, points, is_set):
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    run.watch(model, optimizer, every=2)
+    for step, tokens in enumerate(batches(6), 1):
+        if is_set:
+            run.step = step
+        (loss := loss_of(model, tokens)).backward()
+        run.log({"loss": loss}, step)
+        optimizer.step()
+    assert [*points(run)["train/grad_norm_total"]] == [2, 4, 6]
+
+
 def test_updates_that_miss_the_multiples_are_still_watched(run, points):
     model = Net()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
