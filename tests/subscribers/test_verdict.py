@@ -46,7 +46,7 @@ def train(clock, make_run, tmp_path):
 @pytest.mark.parametrize(
     ("names", "advice"),
     [
-        ("", "around forward"),
+        ("", "To time its parts"),
         ("a", "No span stands out"),
         ("aaaaa", "Profile a"),
         (["data_fetch"] * 5, "name it 'data'"),

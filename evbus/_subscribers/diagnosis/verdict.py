@@ -142,7 +142,7 @@ def _compute_bound(evidence: Evidence, spent: Spent, usual: PerStep, of_step: st
         said += "." if spans else ", and with no spans a rank with a slow model cannot be seen."
     longest = max(spans, key=spans.__getitem__, default=None)
     if longest is None:
-        return f"{said} Put run.span(name) around forward, backward and the optimizer."
+        return f"{said} To time its parts, use run.span(name) or run.watch(model, optimizer)."
     if spans[longest] < _BOUND * step_s:
         return f"{said} No span stands out, so put run.span(name) around any work that has none."
     each = text.duration(spans[longest])
