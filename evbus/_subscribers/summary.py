@@ -27,7 +27,9 @@ def summary_note(
     directory: Path | None,
 ) -> Note:
     wall_s, overhead_s, step_s, parts, spans, _, verdict = diagnosis
-    is_timed = any(seconds for name, seconds in parts.items() if name != "other")
+    # A framework's finished results are logged in a pass that has no batch, and times nothing.
+    has_clock = any(name.startswith(("time/", "span/")) for name in meters.names())
+    is_timed = has_clock and any(seconds for name, seconds in parts.items() if name != "other")
     sections = {
         "pace": wording.pace(_usual_paces(meters, step_s), "train").split("  "),
         "time": _shares(parts, wall_s) if is_timed else [],

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any, Final
 
 _SPLITS: Final = ("eval", "val", "test")
-_POSITION: Final = ("epoch", "num_input_tokens_seen")  # the trainer adds them to every log
-POSITION_NAMES: Final = tuple(f"train/{key}" for key in _POSITION)
+POSITION_KEYS: Final = ("epoch", "num_input_tokens_seen")  # the trainer adds them to every log
+POSITION_NAMES: Final = tuple(f"train/{key}" for key in POSITION_KEYS)
 
 
 def training_names(logs: Mapping[str, Any], *, is_training: bool) -> dict[str, Any]:
@@ -16,7 +16,7 @@ def training_names(logs: Mapping[str, Any], *, is_training: bool) -> dict[str, A
     is_summary = "train_loss" in logs and "train_runtime" in logs and "loss" not in logs
     named = {}
     for key, value in logs.items():
-        if key in _POSITION and (is_summary or not is_training):
+        if key in POSITION_KEYS and (is_summary or not is_training):
             continue
         head, _, rest = str(key).partition("_")
         if rest and head in _SPLITS:
@@ -45,7 +45,7 @@ def evaluation_names(metrics: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     return split, {
         f"{folder}/{str(key).removeprefix(f'{prefix}_').removeprefix(f'{split}_')}": value
         for key, value in metrics.items()
-        if key not in _POSITION
+        if key not in POSITION_KEYS
     }
 
 

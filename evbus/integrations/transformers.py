@@ -8,9 +8,11 @@ from typing import Any
 from transformers import TrainerCallback
 
 from evbus import Run, Text
+from evbus._core.warn import warn
 from evbus.integrations import _weights
 from evbus.integrations._driver import Driver, Target
 from evbus.integrations._trainer_values import (
+    POSITION_KEYS,
     POSITION_NAMES,
     batch_sizes,
     evaluation_names,
@@ -38,7 +40,7 @@ class EvbusCallback(TrainerCallback):
         self._evaluation: dict[str, Any] | None = None  # the logs of the one under way
         self._size: float | None = None
         self._lacking = self._batches = self._logged_at = 0
-        self._awaits_log = self._is_unfinished = False
+        self._awaits_log = self._is_unfinished = self._has_warned = False
 
     @property
     def run(self) -> Run:
@@ -95,7 +97,7 @@ class EvbusCallback(TrainerCallback):
         if not logs:
             return
         if self._evaluation is not None:
-            self._evaluation.update(logs)
+            self._keep_for_evaluation(self._evaluation, logs)
             return
         if self._awaits_log:
             self._end_step()
@@ -147,6 +149,17 @@ class EvbusCallback(TrainerCallback):
     @property
     def _is_training(self) -> bool:
         return self._driver.is_guarded
+
+    def _keep_for_evaluation(self, kept: dict[str, Any], logs: Mapping[str, Any]) -> None:
+        repeated = [key for key in logs if key in kept and key not in POSITION_KEYS]
+        if repeated and not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"{repeated[0]!r} is logged for each batch of an evaluation, so only the last is "
+                "kept, and the first is taken for training's; in compute_loss, log only if "
+                "model.training, and return an evaluation's values from compute_metrics"
+            )
+        kept.update(logs)
 
     def _end_step(self) -> None:
         self._awaits_log = False

@@ -24,6 +24,7 @@ from transformers.trainer_utils import EvalLoopOutput
 
 import evbus
 from evbus.integrations.transformers import EvbusCallback
+from evbus.testing import CaptureSink
 from tests.children import until
 from tests.jobs import free_port
 
@@ -359,3 +360,24 @@ def test_a_loader_of_whole_generations_counts_a_share_for_each_batch(tmp_path, c
     trainer.train()
     assert curve(tmp_path, "rate/train/samples") == {1: 4 / 3, 2: 4 / 3}
     assert evbus.read(tmp_path).config["train_batch_size"] == 4
+
+
+def test_an_evaluation_after_training_claims_no_time_of_its_own(tmp_path):
+    sink = CaptureSink()
+    trainer = make(tmp_path)
+    trainer.remove_callback(EvbusCallback)
+    trainer.add_callback(EvbusCallback(tmp_path, sinks=[sink]))
+    trainer.train()
+    trainer.evaluate()
+    trained, evaluated = [note.text for note in sink.notes if note.kind == "summary"]
+    for line in "\n  time ", "\nVerdict":
+        assert line in trained
+        assert line not in evaluated
+
+
+def test_logging_each_batch_of_an_evaluation_gets_one_warning(tmp_path):
+    trainer = make(tmp_path, eval_dataset=DATA)
+    trainer.model.register_forward_hook(lambda _, __, out: trainer.log({"ce": out.loss.item()}))
+    with pytest.warns(RuntimeWarning, match="'ce' is logged for each batch") as warned:
+        trainer.evaluate()
+    assert len([each for each in warned if each.category is RuntimeWarning]) == 1
