@@ -70,13 +70,14 @@ def entry_points(model: nn.Module) -> list[nn.Module]:
     return [module for child in model.children() for module in entry_points(child)]
 
 
-def tensors_in(output: Any, depth: int = 2) -> list[Tensor]:
+def tensors_in(output: Any, depth: int = 2, *, in_objects: bool = False) -> list[Tensor]:
+    """`in_objects` also looks into a dataclass, a distribution or the like."""
     if isinstance(output, Tensor):
         return [output]
-    items = output.values() if isinstance(output, Mapping) else output
-    if depth and isinstance(output, (Mapping, tuple, list)):
-        return [tensor for item in items for tensor in tensors_in(item, depth - 1)]
-    return []
+    if not isinstance(output, (Mapping, tuple, list)):
+        output = getattr(output, "__dict__", ()) if in_objects else ()
+    items = () if not depth else output.values() if isinstance(output, Mapping) else output
+    return [each for item in items for each in tensors_in(item, depth - 1, in_objects=in_objects)]
 
 
 class Hooks:

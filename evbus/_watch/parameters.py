@@ -63,7 +63,7 @@ class Parameters:
         self._all = [
             (Part(name, 0), each)
             for name, each in named
-            if (each.is_floating_point() or each.is_complex()) and not nn.parameter.is_lazy(each)
+            if each.is_floating_point() or each.is_complex()
         ]
         return self._all
 
@@ -111,6 +111,8 @@ class Parameters:
         found = []
         for entry in named:
             part, tensor = entry
+            if nn.parameter.is_lazy(tensor):  # its layer has yet to run
+                continue
             if type(tensor) not in _PLAIN and scalars.is_dtensor(tensor):
                 if (shard := self._shard(part, tensor, norms)) is None:
                     norms.is_whole = False

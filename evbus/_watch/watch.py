@@ -101,6 +101,9 @@ class Watch:
         self._stepped_at = self._backward_pass = -1
         self._forward_at: int | None = None  # the run's step at the last forward pass
         self._under_way: dict[int, Update | None] = {}  # by the optimizer's id
+        # How many calls of `step` are open, by the optimizer's id and the run's step. A subclass's
+        # may call its parent's. One that raised is forgotten at the next forward pass.
+        self._depths: dict[tuple[int, int], int] = {}
         self._hooks = modules.Hooks(), modules.Hooks()
         self._handles: list[Any] = []
 
@@ -173,9 +176,10 @@ class Watch:
             return
         self._forward.end()
         self._forward_at = self._state.step
+        self._depths.clear()
         self._outputs.publish()
         if self._given or self._counted is None:
-            for tensor in modules.tensors_in(output):
+            for tensor in modules.tensors_in(output, in_objects=True):
                 if tensor.grad_fn is not None:
                     tensor.grad_fn.register_prehook(self._in_backward)
 
@@ -223,6 +227,10 @@ class Watch:
 
     @compiling.not_traced
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        key = id(optimizer), self._state.step
+        self._depths[key] = self._depths.get(key, 0) + 1
+        if self._depths[key] > 1:
+            return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         self._under_way.pop(id(optimizer), None)
         if not callable(closure):
@@ -277,7 +285,11 @@ class Watch:
 
     @compiling.not_traced
     def _after_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
-        self._end_update(optimizer)
+        key = id(optimizer), self._state.step
+        if (depth := self._depths.pop(key, 1)) > 1:
+            self._depths[key] = depth - 1
+        else:
+            self._end_update(optimizer)
 
     @_guarded
     def _end_update(self, optimizer: Optimizer) -> None:

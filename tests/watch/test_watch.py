@@ -1,5 +1,6 @@
 """`run.watch`, against norms that are computed by hand."""
 
+import contextlib
 import copy
 import io
 import math
@@ -455,6 +456,51 @@ def test_a_step_that_is_named_before_its_update_has_its_norms(run, points, is_se
         run.log({"loss": loss}, step)
         optimizer.step()
     assert [*points(run)["train/grad_norm_total"]] == [2, 4, 6]
+
+
+def test_lazy_layers_are_watched_once_they_have_run(run, points):
+    model = nn.Sequential(nn.LazyLinear(4), nn.LazyLinear(1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    run.watch(nn.ModuleDict({"used": model, "unused": nn.LazyLinear(1)}), optimizer, every=1)
+    for x in run.steps([torch.ones(2, 3)]):
+        model(x).sum().backward()
+        weights = torch.cat([each.detach().flatten() for each in model.parameters()])
+        optimizer.step()
+    assert points(run)["train/weight_norm_total"] == {1: pytest.approx(weights.norm().item())}
+
+
+def test_the_backward_pass_through_a_distribution_is_timed(run, points):
+    class Policy(nn.Linear):
+        def forward(self, x):
+            return torch.distributions.Categorical(logits=super().forward(x)), None
+
+    model = Policy(3, 2)
+    run.watch(model, torch.optim.SGD(model.parameters(), 0.1))
+    for x in run.steps([torch.ones(2, 3)]):
+        model(x)[0].entropy().sum().backward()
+    assert [*points(run)["span/train/backward"]] == [1]
+
+
+def test_an_update_includes_what_a_subclass_does_after_its_parents_step(run, points):
+    class Halving(torch.optim.SGD):
+        breaks = False
+
+        def step(self):
+            super().step()
+            if self.breaks:
+                raise MemoryError
+            self.param_groups[0]["params"][0].data /= 2
+
+    model = nn.Linear(3, 1, bias=False)
+    torch.optim.SGD(model.parameters())  # torch now calls the hooks round the parent's step too
+    optimizer = Halving(model.parameters(), 0.0)
+    run.watch(model, optimizer, every=1, updates=True)
+    for x in run.steps([torch.ones(2, 3)] * 3):
+        model(x).sum().backward()
+        optimizer.breaks = run.step == 2
+        with contextlib.suppress(MemoryError):
+            optimizer.step()
+    assert points(run)["layers/update_ratio/weight"] == pytest.approx({1: 0.5, 3: 0.5})
 
 
 def test_updates_that_miss_the_multiples_are_still_watched(run, points):
