@@ -127,7 +127,8 @@ class Screen:
 
     def print(self, lines: Iterable[Line]) -> None:
         """Write in place of what `draw` has drawn."""
-        erase = f"\r\x1b[{self._drawn}A\x1b[J" if self._drawn else ""
+        # From the second column, as tmux saves a screen that is erased from its first cell.
+        erase = f"\r\x1b[{self._drawn}A \x1b[J\r" if self._drawn else ""
         self._drawn = 0
         self._stream.write(erase + "".join(self._render(line) + "\n" for line in lines))
         self._stream.flush()

@@ -246,7 +246,7 @@ def test_follow_reads_each_line_once_and_ends_with_the_run(
         assert re.findall(r"step (\d)  loss (\d+)", news) == [("1", "11"), ("2", "22"), ("3", "33")]
         assert (news.count("nonfinite"), "Verdict" in page) == (1, True)
     else:
-        *frames, page = re.split(r"\r\x1b\[(\d+)A\x1b\[J", out)
+        *frames, page = re.split(r"\r\x1b\[(\d+)A \x1b\[J\r", out)
         assert [frame.count("\n") for frame in frames[::2]] == list(map(int, frames[1::2]))
         assert (len(frames), max(map(int, frames[1::2])) < 24, "finished" in page) == (10, 1, 1)
 
