@@ -64,6 +64,11 @@ class Webhook(Sink):
         elif note.kind == "tick" and self._outage:  # or the run would take the sink to be back
             raise ConnectionError(self._outage)
 
+    def close(self) -> None:
+        if self._waiting:
+            kinds = ", ".join(event["kind"] for event in self._waiting)
+            raise RuntimeError(f"these may never have reached the webhook: {kinds}")
+
     def _wants(self, kind: str) -> bool:
         return self._kinds is None or kind in self._kinds
 
@@ -75,6 +80,8 @@ class Webhook(Sink):
             status = _send(self._url, _message(self._run, self._waiting, self._more))
             is_busy = status in (408, 429) or status >= 500
             self._outage = f"the webhook answered {status}" if is_busy else None
+        except TimeoutError:  # one while connecting is wrapped
+            self._outage = f"the webhook gave no answer in {_TIMEOUT_S:g} s, so a post may repeat"
         except Exception as error:  # whose text may have the address
             cause = getattr(error, "reason", error)
             cause = cause if isinstance(cause, Exception) else error

@@ -1,6 +1,7 @@
 """The webhook, against a server on loopback."""
 
 import json
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
@@ -140,6 +141,23 @@ def test_the_end_is_tried_again(chat, make_run):
     chat.answers = [500]
     make_run(sinks=[Webhook(chat.url, ["end"])]).close()
     assert kinds(chat) == ["end"]
+
+
+def test_what_could_not_be_posted_by_the_end_is_named(chat, make_run, capsys):
+    chat.answers = [503] * 9
+    with make_run(sinks=[Webhook(chat.url, ["mine", "end"])]) as run:
+        run.publish(evbus.Alert(kind="mine", text="look", step=0))
+    assert "never have reached the webhook: mine, end" in capsys.readouterr().err
+
+
+def test_a_receiver_that_does_not_answer_is_not_called_unreachable(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(_webhook, "_TIMEOUT_S", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        sink = opened(SimpleNamespace(url=f"http://127.0.0.1:{silent.getsockname()[1]}/"))
+        sink.note(alert("look"))
+        with pytest.raises(ConnectionError, match="gave no answer"):
+            sink.note(TICK)
 
 
 @pytest.mark.parametrize(("fault", "tries"), [(404, 1), (302, 1), ("echo", 2)])
