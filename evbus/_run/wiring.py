@@ -29,6 +29,7 @@ from evbus._subscribers.alerts.cut_short import CutShort
 from evbus._subscribers.alerts.limit import AlertGate
 from evbus._subscribers.alerts.mixed import Mixed
 from evbus._subscribers.alerts.model_parts import ModelParts
+from evbus._subscribers.alerts.no_step import NoStep
 from evbus._subscribers.alerts.nonfinite import Nonfinite
 from evbus._subscribers.alerts.skipped import Skipped
 from evbus._subscribers.alerts.slowdown import Slowdown
@@ -104,6 +105,7 @@ class Parts:
             CutShort(alert, position),
             Skipped(alert),
             Mixed(alert),
+            NoStep(alert),
             Stall(emit, alert, clock, stall_after_s, lambda: whereabouts(home, eta.total_steps)),
             # From those to the run's rows, over all ranks.
             across,

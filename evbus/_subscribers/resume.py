@@ -143,15 +143,20 @@ class Resume:
         self._emit(Curves({"curves": curves, "first_step": self._first_step}))
 
     def _dense(self) -> list[str]:
-        counts = {
-            window.column.series.name: window.count
+        logged = {
+            window.column.series.name: window
             for window in self._meters.windows()
             if window.column.rule.is_logged and not window.column.is_evaluation
         }
-        counts.pop(ETA, None)
+        logged.pop(ETA, None)
         steps = self._meters.count(STEP_TIME)
         if steps:  # what is logged around a loop is no curve
-            counts = {name: count for name, count in counts.items() if name.startswith("train/")}
+            names = [name for name in logged if name.startswith("train/")]
+        else:  # a count may come before the first `log` has said where a resume begins
+            names = [name for name in logged if logged[name].column.rule.reduce != "sum"] or [
+                *logged
+            ]
+        counts = {name: logged[name].count for name in names}
         least = max(steps, *counts.values(), 0) / 2
         least = max(least, _SURE_POINTS) if self._inherited else least
         return [STEP_TIME] * bool(steps) + [name for name, n in counts.items() if n > least]

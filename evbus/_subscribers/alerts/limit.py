@@ -13,7 +13,8 @@ from evbus._core.events import Alert
 from evbus._subscribers.events import Ending
 
 KINDS: Final = frozenset(
-    {"nonfinite", "spike", "slowdown", "stall", "straggler", "cut_short", "skipped", "mixed"}
+    {"nonfinite", "spike", "slowdown", "stall", "straggler"}
+    | {"cut_short", "skipped", "mixed", "no_step"}
 )
 
 _BURST: Final = 5

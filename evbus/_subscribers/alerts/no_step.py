@@ -1,0 +1,84 @@
+"""`no_step`: `log(step=)` moves the step, and other calls that belong to it come first.
+
+A span, a count or a `log` that names no step lands on the last step that was named. That is right
+if the program names each step before its work, and one step early if it does so afterwards. The
+first steps show which it is.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any, Final
+
+from evbus._bus.compact import Compact, Logged, SpanEnded, StepBegan
+from evbus._bus.dispatcher import Taker
+from evbus._bus.internal import Handlers, StepSet
+from evbus._core import text
+from evbus._core.events import Alert
+from evbus._subscribers import prominence
+from evbus._subscribers.alerts.limit import Raise
+from evbus._values.points import Series
+
+_STEPS: Final = 3  # that are looked at. A name that came before each of them is early.
+_FIRST_CALLS: Final = 64  # whose names are kept
+_MANY_CALLS: Final = 500  # on the only step that was ever named
+
+
+class NoStep(Taker):
+    def __init__(self, alert: Raise) -> None:
+        self._alert = alert
+        self._is_settled = False
+        self._named: list[int] = []  # steps
+        self._first_calls = 0
+        self._early: set[Series] = set()  # came before any step was named
+        self._repeats: Counter[Series] = Counter()  # since then
+
+    def handlers(self) -> Handlers:
+        return {Compact: self, StepSet: self._set_step}
+
+    def take(self, event: Any) -> None:
+        if not self._is_settled:
+            self._look(event)
+
+    def _look(self, event: Compact) -> None:
+        if event.in_pass is not None:
+            return
+        if type(event) is StepBegan or type(event) is Compact:  # a loop, or `run.step`, moves it
+            self._is_settled = True
+        elif type(event) is Logged and event.moves_step and not event.is_bare:
+            if event.step not in self._named:
+                self._named.append(event.step)
+                self._is_settled = len(self._named) > (_STEPS if self._early else 1)
+        elif self._named:
+            self._count(_names(event), event.step)
+        elif self._first_calls < _FIRST_CALLS:
+            self._first_calls += 1
+            self._early.update(_names(event))
+
+    def _set_step(self, event: StepSet) -> None:
+        if event.is_declared:
+            self._early.clear()
+            self._is_settled |= bool(self._named)
+
+    def _count(self, names: list[Series], step: int) -> None:
+        for series in names if step == self._named[-1] else []:
+            self._repeats[series] += 1
+            if self._repeats[series] >= (_STEPS if series in self._early else _MANY_CALLS):
+                self._is_settled = True
+                said = (
+                    f"{series.name} names no step, so it lands on the last one that log(step=) has "
+                    "named before it; set run.step at the top of each iteration, or loop over "
+                    "run.steps()"
+                )
+                self._alert(Alert(kind="no_step", step=step, text=text.one_line(said)))
+                return
+
+
+def _names(event: Any) -> list[Series]:
+    """An evaluation rightly comes before training, and again after a step."""
+    found = []
+    if type(event) is SpanEnded:
+        found = [event.series]
+    elif type(event) is Logged:
+        found = [column.series for column in event.columns if not column.is_evaluation]
+    return [series for series in found if not prominence.names_an_evaluation(series.name)]

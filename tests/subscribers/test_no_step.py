@@ -1,0 +1,103 @@
+"""Loops that only `log(step=)` drives: a call that lands on the step before gets one alert."""
+
+import pytest
+
+import evbus
+
+
+@pytest.fixture
+def alerts(run, tmp_path):
+    def read():
+        run.close()
+        return [(alert.kind, alert.text.split()[0]) for alert in evbus.read(tmp_path).alerts]
+
+    return read
+
+
+def span(run):
+    with run.span("forward"):
+        pass
+
+
+CALLS = {
+    "span/forward": span,
+    "tokens": lambda run: run.count({"tokens": 5}),
+    "lr": lambda run: run.log({"lr": 0.1}),
+}
+each_call = pytest.mark.parametrize("name", CALLS)
+
+
+@each_call
+@pytest.mark.parametrize(("first", "every"), [(0, 1), (1, 1), (1, 10), (150, 1)])
+def test_a_call_before_the_log_that_names_its_step(run, alerts, name, first, every):
+    for step in range(first, first + 50):
+        CALLS[name](run)
+        if step % every == 0:
+            run.log({"loss": 1.0}, step)
+    assert alerts() == [("no_step", name)]
+
+
+@each_call
+@pytest.mark.parametrize("first", [0, 1, 150])
+def test_setting_the_step_puts_it_right(run, alerts, points, name, first):
+    for step in range(first, first + 20):
+        run.step = step
+        CALLS[name](run)
+        run.log({"loss": 1.0}, step)
+    found = points(run)
+    assert [*found[name]] == [*found["loss"]] == [*range(first, first + 20)]
+    assert alerts() == []
+
+
+@each_call
+def test_a_call_after_that_log_is_right(run, alerts, name):
+    with run.span("load"):
+        run.log({"parameters": 10})
+    for step in range(1, 20):
+        run.log({"loss": 1.0}, step)
+        CALLS[name](run)
+    assert alerts() == []
+
+
+def test_a_span_that_ends_after_that_log_is_right(run, alerts):
+    for step in range(1, 20):
+        with run.span("step"):
+            run.log({"loss": 1.0}, step)
+    assert alerts() == []
+
+
+def test_a_baseline_and_an_evaluation_after_each_epoch_are_right(run, alerts):
+    for epoch in range(6):
+        if epoch:
+            run.log({"loss": 1.0}, epoch)
+        with run.span("eval"):
+            for _ in run.steps(range(4), split="held_out"):
+                run.log({"loss": 1.0})
+            for _ in range(200):
+                run.log({"val_acc": 1.0})
+                run.log({"loss": 1.0}, split="test")
+    assert alerts() == []
+
+
+def test_calls_that_were_steps_until_one_named_a_step(run, alerts):
+    for epoch in 1, 2, 3:
+        for _ in range(100):
+            run.log({"loss": 1.0})
+        run.log({"val_acc": 1.0}, 100 * epoch)
+    assert alerts() == [("no_step", "loss")]
+
+
+def test_calls_that_pile_up_on_a_baselines_step(run, alerts):
+    run.log({"val_acc": 1.0}, 0)
+    for _ in range(600):
+        run.log({"loss": 1.0})
+    assert alerts() == [("no_step", "loss")]
+
+
+def test_a_count_before_the_first_log_does_not_turn_a_resume_into_a_restart(make_run, tmp_path):
+    for steps in range(40), range(30, 60):
+        with make_run() as run:
+            for step in steps:
+                run.count({"tokens": 5})
+                run.log({"loss": 1.0}, step)
+    assert evbus.read(tmp_path)["loss"].steps == [*range(60)]
