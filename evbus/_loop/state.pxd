@@ -15,7 +15,7 @@ cdef class RunState:
     cdef public long long step, bare_logs, lost_values
     cdef public object bare_steps, look_for_ranks
     cdef public Timeline driver
-    cdef public bint merges_all_ranks, has_trained, has_evaluated
+    cdef public bint merges_all_ranks, has_trained, has_evaluated, may_count_from_0
     cdef readonly set mistakes
     cdef set _reasons
     cdef long long _sets, _done, _jumped_to

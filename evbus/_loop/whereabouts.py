@@ -18,12 +18,12 @@ def whereabouts(home: Timeline, total_steps: int | None) -> Whereabouts | None:
             spans.append(f"{'pause' if span.is_pause else 'span'} {span.name!r}")
         span = still_open(span.outer)
     places = ["in " + " > ".join(reversed(spans))] if spans else []
-    loop = timeline.scope
+    loop, last_step = timeline.scope, (total_steps or 0) - state.may_count_from_0
     while loop is not None and not loop.is_entered:
         loop = loop.parent
     if isinstance(loop, Loop):
         places.append(f"{'in a' if loop.in_batch else 'waiting for a'} {loop.info.split!r} batch")
-    elif not (spans or timeline.last_loop) and 0 < state.step < (total_steps or 0):
+    elif not (spans or timeline.last_loop) and 0 < state.step < last_step:
         places.append("between steps")  # with no loop, only `total_steps` says that more are due
     if state.dispatcher.waits_for_device:
         places.append("with values that the device has not finished")

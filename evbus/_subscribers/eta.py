@@ -104,9 +104,10 @@ class Eta(Taker):
         self._seen += 1
         if self._seen == 1:  # the first step is all warm-up
             return
-        if event.by_loop and before >= self._far_past:
+        if not event.is_named and before >= self._far_past:
             self._say_overrun(step)
-        is_last = self.total_steps is not None and before < self.total_steps <= step
+        total = self.total_steps
+        is_last = total is not None and before < total <= step + 1  # it may count from 0
         if is_due or is_last or self._seen <= 3:
             self._mark(step, event.time - self._breaks_s)
             if (left_s := self.left_s(step)) is not None:
@@ -117,7 +118,7 @@ class Eta(Taker):
             f"Step {step:,} is far past total_steps={self.total_steps}, so the ETA is wrong. Pass "
             "the value that run.step will have at the end, counted over all epochs and attempts, "
             "times any stride. If several batches of a steps() loop make one step, pass "
-            "accumulate=."
+            "accumulate=. With no loop and no step=, each log call is a step."
         )
         self._far_past = MAX_STEP
         self._emit(Line(Note("message", step, said)))

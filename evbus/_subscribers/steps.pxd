@@ -13,7 +13,7 @@ cdef Py_ssize_t _BATCH_POINTS
 
 @cython.final
 cdef class StepReached:
-    cdef bint by_loop
+    cdef bint is_named
     cdef public long long step
     cdef public double time
 

@@ -41,7 +41,7 @@ class StepReached:
 
     step: int
     time: float
-    by_loop: bool  # as opposed to a `log` call
+    is_named: bool  # by a `log` call, as opposed to counted by evbus
 
 
 class Steps(Taker):
@@ -140,7 +140,7 @@ class Steps(Taker):
         if event.step == step and event.in_pass is None:
             self._reached.step = step
             self._reached.time = event.time
-            self._reached.by_loop = type(event) is StepBegan
+            self._reached.is_named = type(event) is not StepBegan and not event.is_bare
             self._dispatcher.emit(self._reached)
 
     def _late_row(self, event: Any) -> OpenRow:

@@ -1,5 +1,6 @@
 import pytest
 
+import evbus
 from evbus.sinks import LogFile
 
 
@@ -108,3 +109,22 @@ def test_one_line_says_when_a_loop_overruns_its_total(make_run, tmp_path, steps,
     said = "Step 501 is far past total_steps=400, so the ETA is wrong"
     text = (tmp_path / "train.log").read_text()
     assert text.count("far past") == text.count(said) == lines
+
+
+def test_several_bare_logs_for_each_step_overrun_the_total_too(make_run, tmp_path):
+    with make_run(total_steps=100, sinks=[LogFile()]) as run:
+        for _ in range(100):
+            run.log({"loss": 1.0})
+            run.log({"lr": 0.1})
+    assert (tmp_path / "train.log").read_text().count("each log call is a step") == 1
+
+
+def test_a_program_that_counts_from_0_ends_with_a_fresh_eta_and_no_stall(clock, make_run, tmp_path):
+    with make_run(total_steps=80, stall_after_s=10) as run:
+        for step in range(80):
+            clock.sleep(0.001)
+            run.log({"loss": 1.0}, step)
+        clock.sleep(60)
+        run.flush()
+    history = evbus.read(tmp_path)
+    assert (history["time/eta"].steps[-1], history.alerts) == (79, [])
