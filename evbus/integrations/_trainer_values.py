@@ -29,24 +29,31 @@ def training_names(logs: Mapping[str, Any], *, is_training: bool) -> dict[str, A
     return named
 
 
-def speed_keys(logs: Mapping[str, Any]) -> list[str]:
+def is_evaluation(logs: Mapping[str, Any]) -> bool:
+    return any(not key.startswith("train_") for key in _speed_keys(logs))
+
+
+def _speed_keys(logs: Mapping[str, Any]) -> list[str]:
     """The trainer adds one to each evaluation's results."""
     return [key for key in map(str, logs) if key.endswith("_steps_per_second")]
 
 
 def evaluation_names(metrics: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     """The split, and the full names. No hook is told the `metric_key_prefix`, but a key has it."""
-    speeds = speed_keys(metrics)
+    speeds = _speed_keys(metrics)
     prefix = speeds[-1].removesuffix("_steps_per_second") if speeds else "eval"
     split, _, dataset = prefix.partition("_")
     if split not in _SPLITS:
         split, dataset = "eval", prefix
     folder = f"{split}/{dataset}" if dataset else split
-    return split, {
-        f"{folder}/{str(key).removeprefix(f'{prefix}_').removeprefix(f'{split}_')}": value
-        for key, value in metrics.items()
-        if key not in POSITION_KEYS
-    }
+    named = {}
+    for key, value in metrics.items():
+        if key not in POSITION_KEYS:
+            # TRL's own keys for a dataset lack its name. Beside one that has it, they are not its.
+            name = str(key).removeprefix(f"{prefix}_").removeprefix(f"{split}_")
+            is_its = str(key).startswith(f"{prefix}_") or f"{prefix}_{name}" not in metrics
+            named[f"{folder if is_its else split}/{name}"] = value
+    return split, named
 
 
 def step_of_weights(args: Any, state: Any) -> int | None:

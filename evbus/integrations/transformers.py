@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from transformers import TrainerCallback
 
 from evbus import Run, Text
-from evbus._core.warn import warn
 from evbus.integrations import _weights
 from evbus.integrations._driver import Driver, Target
 from evbus.integrations._trainer_values import (
@@ -16,7 +16,7 @@ from evbus.integrations._trainer_values import (
     POSITION_NAMES,
     batch_sizes,
     evaluation_names,
-    speed_keys,
+    is_evaluation,
     step_of_weights,
     training_names,
     used_batch_size,
@@ -38,6 +38,7 @@ class EvbusCallback(TrainerCallback):
         self._since = 0.0  # while training: when the time that is not accounted for began
         self._step_size: float | None = None
         self._evaluation: dict[str, Any] | None = None  # the logs of the one under way
+        self._recorded: set[str] = set()  # the keys of one that `on_evaluate` has yet to repeat
         self._size: float | None = None
         self._lacking = self._batches = self._logged_at = 0
         self._awaits_log = self._is_unfinished = self._has_warned = False
@@ -102,6 +103,10 @@ class EvbusCallback(TrainerCallback):
         if self._awaits_log:
             self._end_step()
         logs = {key: Text(each) if isinstance(each, str) else each for key, each in logs.items()}
+        if is_evaluation(logs):  # it had no batches, so nothing has announced it
+            self._log_evaluation(logs, state, kwargs.get("model"))
+            self._recorded = set(logs)
+            return
         named = training_names(logs, is_training=self._is_training)
         if not self._is_training:
             self._log_results("results", named, state, kwargs.get("model"))
@@ -116,21 +121,20 @@ class EvbusCallback(TrainerCallback):
             run.log(_absolute(reached), run.step, reduce="last", across="first")
         if "loss" in logs:
             self._logged_at = run.step
-        if not speed_keys(logs):  # else they are those of an evaluation that had no batches
-            self._mark()
+        self._mark()
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._evaluation is None:
-            self._evaluation = {}
+            self._evaluation, self._recorded = {}, set()
         self._account_for("eval")
 
     def on_evaluate(
         self, args: Any, state: Any, control: Any, metrics: Any = None, **kwargs: Any
     ) -> None:
         logs, self._evaluation = self._evaluation or {}, None
-        split, named = evaluation_names({**(metrics or {}), **logs})
-        self._account_for("eval")
-        self._log_results(split, named, state, kwargs.get("model"))
+        logs, recorded, self._recorded = {**(metrics or {}), **logs}, self._recorded, set()
+        if not (recorded and recorded.issuperset(logs)):
+            self._log_evaluation(logs, state, kwargs.get("model"))
 
     def on_predict(
         self, args: Any, state: Any, control: Any, metrics: Any = None, **kwargs: Any
@@ -154,11 +158,12 @@ class EvbusCallback(TrainerCallback):
         repeated = [key for key in logs if key in kept and key not in POSITION_KEYS]
         if repeated and not self._has_warned:
             self._has_warned = True
-            warn(
-                f"{repeated[0]!r} is logged for each batch of an evaluation, so only the last is "
-                "kept, and the first is taken for training's; in compute_loss, log only if "
+            said = (
+                f"evbus: {repeated[0]!r} is logged for each batch of an evaluation, so only the "
+                "last is kept, and the first is taken for training's; in compute_loss, log only if "
                 "model.training, and return an evaluation's values from compute_metrics"
             )
+            warnings.warn(said, RuntimeWarning, stacklevel=2)
         kept.update(logs)
 
     def _end_step(self) -> None:
@@ -175,6 +180,10 @@ class EvbusCallback(TrainerCallback):
         if self._is_training:
             self._driver.leave_out(name, self._driver.clock() - self._since, is_pause=is_pause)
             self._mark()
+
+    def _log_evaluation(self, logs: Mapping[str, Any], state: Any, model: Any) -> None:
+        self._account_for("eval")
+        self._log_results(*evaluation_names(logs), state, model)
 
     def _log_results(self, split: str, named: Mapping[str, Any], state: Any, model: Any) -> None:
         """The trainer has reduced them over its batches and its ranks."""

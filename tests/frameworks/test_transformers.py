@@ -353,6 +353,24 @@ def test_an_evaluation_with_no_batches_is_not_a_wait_for_data(tmp_path, clock):
     assert curve(tmp_path, "eval/spearman") == own(trainer.state.log_history, "eval_spearman")
 
 
+def test_an_evaluation_with_no_batches_is_recorded_once(tmp_path):
+    trainer = make(tmp_path)
+    trainer.evaluation_loop = lambda *_, **__: EvalLoopOutput(None, None, {"eval_score": 0.5}, 0)
+    trainer.train()
+    trainer.evaluate()
+    assert [name for name in evbus.read(tmp_path) if name.endswith("score")] == ["eval/score"]
+    assert statuses(tmp_path) == ["finished"] * 2
+
+
+def test_a_result_does_not_replace_a_datasets_own_of_that_name(tmp_path):
+    trainer = make(tmp_path, eval_dataset={"nli": DATA[:4]})
+    found = {"eval_nli_acc": 0.75, "eval_acc": 0.5, "eval_entropy": 2.0}
+    trainer.evaluation_loop = lambda *_, **__: EvalLoopOutput(None, None, dict(found), 0)
+    trainer.evaluate()
+    names = "eval/nli/acc", "eval/acc", "eval/nli/entropy"
+    assert [curve(tmp_path, name)[0] for name in names] == [*found.values()]
+
+
 def test_a_loader_of_whole_generations_counts_a_share_for_each_batch(tmp_path, clock):
     """As that of TRL's `GRPOTrainer`."""
     trainer = make(tmp_path, clock=clock, max_steps=2)
