@@ -36,7 +36,7 @@ def reworded(note: Note, patterns: Sequence[str] | None) -> str:
         return note.text
     names = chosen(note.data, patterns)
     if note.kind == "summary":
-        return summary(note.data, names[:_MOST_CHOSEN], names) + _unmatched(note.data, patterns)
+        return summary(note.data, names, _MOST_CHOSEN, names) + _unmatched(note.data, patterns)
     return line(note.data, names, _MOST_CHOSEN)
 
 
@@ -56,14 +56,22 @@ def pairs(data: Data, names: Iterable[str]) -> list[tuple[str, str]]:
 
 
 def line(data: Data, names: Sequence[str], most: int) -> str:
+    return "  ".join(filter(None, [data["head"], *_first(data, names, most), data["tail"]]))
+
+
+def _first(data: Data, names: Sequence[str], most: int) -> list[str]:
     shown = [f"{name} {value}" for name, value in pairs(data, names[:most])]
-    more = f"(+{len(names) - most:,} more)" if len(names) > most else ""
-    return "  ".join(filter(None, [data["head"], *shown, more, data["tail"]]))
+    return shown + _more(len(names) - most)
 
 
-def summary(data: Data, names: Sequence[str], best_of: Iterable[str]) -> str:
-    recent = section("recent", [f"{name} {value}" for name, value in pairs(data, names)])
-    best = [data["best"][name] for name in best_of if name in data["best"]][:_MOST_BEST]
+def _more(count: int) -> list[str]:
+    return [f"(+{count:,} more)"] if count > 0 else []
+
+
+def summary(data: Data, names: Sequence[str], most: int, best_of: Iterable[str]) -> str:
+    recent = section("recent", _first(data, names, most))
+    best = [data["best"][name] for name in best_of if name in data["best"]]
+    best = best[:_MOST_BEST] + _more(len(best) - _MOST_BEST)
     return "\n".join(filter(None, [data["head"], recent, section("best", best), data["tail"]]))
 
 

@@ -46,7 +46,7 @@ def summary_note(
     best = _best(summaries)
     results = [name for name in best if name.startswith(EVALUATION_PREFIXES)] or best
     data = {**values.data(""), "head": head, "best": best, "tail": "\n".join(lines)}
-    said = _shown.summary(data, values.usual[: wording.MOST_SHOWN], results)
+    said = _shown.summary(data, values.usual, wording.MOST_SHOWN, results)
     return Note("summary", step, said, data)
 
 

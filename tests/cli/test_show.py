@@ -547,3 +547,10 @@ def test_a_damaged_file_reads_the_same_in_stretches_of_any_size(tmp_path, monkey
     for size in 7, 3000:
         monkeypatch.setattr(scan, "_STRETCH_BYTES", size)
         assert read() == whole
+
+
+def test_best_values_that_are_left_out_are_counted(command, tmp_path):
+    with evbus.Run(tmp_path, sinks=[evbus.sinks.LogFile()]) as run:
+        run.log({f"val/{kind}_loss": 1.0 for kind in "abcdefgh"})
+    assert "and 2 more" in command("show", tmp_path)[1].partition("Best")[2]
+    assert "(+4 more)" in (tmp_path / "train.log").read_text()

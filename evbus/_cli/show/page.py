@@ -197,7 +197,7 @@ def _family(run: Overview, family: Family) -> Line:
 
 
 def _bests(run: Overview, screen: Screen) -> list[Line]:
-    names = run.names if run.patterns else key_results(run.singles)[:_MOST_BESTS]
+    names = run.names if run.patterns else key_results(run.singles)
     rows = [
         [
             (name, PLAIN),
@@ -207,7 +207,11 @@ def _bests(run: Overview, screen: Screen) -> list[Line]:
         for name in names
         if (point := run.best(name))
     ]
-    return screen.heading("Best") + screen.table(rows, "<><", shrink=[0]) if rows else []
+    if not rows:
+        return []
+    shown = rows if run.patterns else rows[:_MOST_BESTS]
+    table = screen.table(shown, "<><", shrink=[0])
+    return screen.heading("Best") + table + more_names(len(rows) - len(shown), screen)
 
 
 def more_names(count: int, screen: Screen) -> list[Line]:
