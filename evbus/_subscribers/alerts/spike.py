@@ -38,7 +38,7 @@ _NEVER: Final = re.compile(
 # Unless the name also says that it is a loss or a norm.
 _UNLIKELY: Final = re.compile(
     r"steps?|epochs?|iter|iterations?|count|num|n|size|len|length|tokens|samples|s"
-    r"|acc|accuracy|top|score|rewards?|returns?|precision|recall|f|auc|m?iou|bleu"
+    r"|acc|accuracy|top|score|rewards?|returns?|precision|recall|f|auc|m?iou|bleu|logits|logps"
 )
 
 
