@@ -11,6 +11,7 @@ A script begins with `children.PRELUDE` and the one below, and runs in the job's
 
 import json
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -103,8 +104,11 @@ main()
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Below those that the system gives out, which another socket may get before the job binds."""
+    while True:
+        port = 10_000 + secrets.randbelow(22_000)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 class Process:
