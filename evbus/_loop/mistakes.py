@@ -41,7 +41,8 @@ def watch_without_loop(state: RunState) -> None:
     if _is_first(state, "watch"):
         warn(
             "watch has no loop to tell it the step, so it records an update at the last step that "
-            "was logged before it; take the batches from run.steps(), or use run.batch()"
+            "was logged before it; use run.steps() or run.batch(), or give a trainer its "
+            "EvbusCallback"
         )
 
 

@@ -99,11 +99,11 @@ class Watch:
         self._counted: int | None = None  # the id of the first optimizer that stepped the model
         self._totals_at = -1  # the first watched step since the last multiple of `every`
         self._stepped_at = self._backward_pass = -1
-        self._forward_at: int | None = None  # the run's step at the last forward pass
+        self._named_step: int | None = None  # at the last update, if the program had named one
         self._under_way: dict[int, Update | None] = {}  # by the optimizer's id
-        # How many calls of `step` are open, by the optimizer's id and the run's step. A subclass's
-        # may call its parent's. One that raised is forgotten at the next forward pass.
-        self._depths: dict[tuple[int, int], int] = {}
+        # How many calls of `step` are open, by the optimizer's id. A subclass's may call its
+        # parent's. One that raised is forgotten at the next forward pass.
+        self._depths: dict[int, int] = {}
         self._hooks = modules.Hooks(), modules.Hooks()
         self._handles: list[Any] = []
 
@@ -141,10 +141,12 @@ class Watch:
         return self._state.step if self._is_in_loop else self._done + 1
 
     def _check_step(self) -> None:
-        """With no loop, only a `log` since the forward pass is sure to have named this step."""
-        state = self._state
-        is_named = state.driver is not None and state.bare_steps is None and not self._is_in_loop
-        if is_named and self._forward_at in (None, state.step):
+        """With no loop, a program that names steps must name each one before its update."""
+        state, before = self._state, self._named_step
+        self._named_step = state.step if state.bare_steps is None else None
+        if self._is_in_loop or self._named_step is None or not self._done:
+            return
+        if before is None or (before == state.step and state.driver):  # which a `log` has moved
             mistakes.watch_without_loop(state)
 
     def _is_in_break(self) -> bool:
@@ -175,7 +177,6 @@ class Watch:
         if backward.is_in_backward():
             return
         self._forward.end()
-        self._forward_at = self._state.step
         self._depths.clear()
         self._outputs.publish()
         if self._given or self._counted is None:
@@ -218,8 +219,8 @@ class Watch:
         # The program may update the weights itself.
         if not self._given and self._counted is None and not self._is_before_training():
             number = self._step_number()
+            self._check_step()
             if self._for_backward.has(number) and (found := self._parameters.find_all()):
-                self._check_step()
                 self._parameters.begin(number, found, None)
             self._done += 1
 
@@ -227,10 +228,7 @@ class Watch:
 
     @compiling.not_traced
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-        key = id(optimizer), self._state.step
-        self._depths[key] = self._depths.get(key, 0) + 1
-        if self._depths[key] > 1:
-            return None
+        self._depths[id(optimizer)] = self._depths.get(id(optimizer), 0) + 1
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         self._under_way.pop(id(optimizer), None)
         if not callable(closure):
@@ -242,7 +240,9 @@ class Watch:
             """The gradients are made inside the step, as in Lightning."""
             if id(optimizer) in self._under_way and self._is_timed(optimizer):
                 self._optimizer.end()
+            depths = self._depths.copy()
             loss = closure(*arguments, **keywords)
+            self._depths = depths
             self._begin_update(optimizer)
             return loss
 
@@ -275,7 +275,6 @@ class Watch:
         schedule = self._for_optimizers.setdefault(optimizer, _Schedule(self._every))
         if not (schedule.has(number) and (own := self._parameters.held_by(optimizer))):
             return None
-        self._check_step()
         if self._chosen and open_pause(self._state) is None:
             self._outputs.warn_of_gaps()
         # An optimizer that missed that step is measured later, when the others are not.
@@ -285,9 +284,8 @@ class Watch:
 
     @compiling.not_traced
     def _after_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
-        key = id(optimizer), self._state.step
-        if (depth := self._depths.pop(key, 1)) > 1:
-            self._depths[key] = depth - 1
+        if (depth := self._depths.pop(id(optimizer), 1)) > 1:
+            self._depths[id(optimizer)] = depth - 1
         else:
             self._end_update(optimizer)
 
@@ -299,7 +297,9 @@ class Watch:
             self._optimizer.end()
         if (update := self._under_way.pop(id(optimizer))) is not None:
             self._parameters.end(update)
-        self._done += id(optimizer) == self._counted
+        if id(optimizer) == self._counted:
+            self._check_step()
+            self._done += 1
 
 
 class _Removed:

@@ -444,14 +444,16 @@ def test_steps_that_are_named_only_after_their_update_get_one_warning(run, is_gi
     assert len(warned) == 1
 
 
-@pytest.mark.parametrize("is_set", [True, False])
-def test_a_step_that_is_named_before_its_update_has_its_norms(run, points, is_set):
+@pytest.mark.parametrize("way", ["set", "logged first", "logged after backward"])
+def test_a_step_that_is_named_before_its_update_has_its_norms(run, points, way):
     model = Net()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     run.watch(model, optimizer, every=2)
     for step, tokens in enumerate(batches(6), 1):
-        if is_set:
+        if way == "set":
             run.step = step
+        elif way == "logged first":
+            run.log({"lr": 0.1}, step)
         (loss := loss_of(model, tokens)).backward()
         run.log({"loss": loss}, step)
         optimizer.step()
@@ -481,11 +483,15 @@ def test_the_backward_pass_through_a_distribution_is_timed(run, points):
     assert [*points(run)["span/train/backward"]] == [1]
 
 
-def test_an_update_includes_what_a_subclass_does_after_its_parents_step(run, points):
+@pytest.mark.parametrize("has_closure", [False, True])
+def test_an_update_includes_what_a_subclass_does_round_its_parents_step(run, points, has_closure):
     class Halving(torch.optim.SGD):
         breaks = False
 
-        def step(self):
+        def step(self, closure=None):
+            if closure:
+                closure()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             super().step()
             if self.breaks:
                 raise MemoryError
@@ -499,8 +505,10 @@ def test_an_update_includes_what_a_subclass_does_after_its_parents_step(run, poi
         model(x).sum().backward()
         optimizer.breaks = run.step == 2
         with contextlib.suppress(MemoryError):
-            optimizer.step()
-    assert points(run)["layers/update_ratio/weight"] == pytest.approx({1: 0.5, 3: 0.5})
+            optimizer.step((lambda x=x: model(x)) if has_closure else None)
+    found = points(run)
+    assert found["layers/update_ratio/weight"] == pytest.approx({1: 0.5, 3: 0.5})
+    assert found["layers/grad_norm/weight"] == pytest.approx({1: 1, 3: 1})
 
 
 def test_updates_that_miss_the_multiples_are_still_watched(run, points):
