@@ -143,23 +143,22 @@ class Resume:
         self._emit(Curves({"curves": curves, "first_step": self._first_step}))
 
     def _dense(self) -> list[str]:
-        logged = {
+        windows = {
             window.column.series.name: window
             for window in self._meters.windows()
             if window.column.rule.is_logged and not window.column.is_evaluation
         }
-        logged.pop(ETA, None)
+        counts = {name: window.count for name, window in windows.items() if name != ETA}
         steps = self._meters.count(STEP_TIME)
         if steps:  # what is logged around a loop is no curve
-            names = [name for name in logged if name.startswith("train/")]
-        else:  # a count may come before the first `log` has said where a resume begins
-            names = [name for name in logged if logged[name].column.rule.reduce != "sum"] or [
-                *logged
-            ]
-        counts = {name: logged[name].count for name in names}
+            counts = {name: count for name, count in counts.items() if name.startswith("train/")}
         least = max(steps, *counts.values(), 0) / 2
         least = max(least, _SURE_POINTS) if self._inherited else least
-        return [STEP_TIME] * bool(steps) + [name for name, n in counts.items() if n > least]
+        names = [name for name, count in counts.items() if count > least]
+        if steps:
+            return [STEP_TIME, *names]
+        # With no loop, a count may come before the first `log` has said where a resume begins.
+        return [name for name in names if windows[name].column.rule.reduce != "sum"] or names
 
 
 def _training_names(row: StepRow) -> Iterator[str]:

@@ -101,3 +101,40 @@ def test_a_count_before_the_first_log_does_not_turn_a_resume_into_a_restart(make
                 run.count({"tokens": 5})
                 run.log({"loss": 1.0}, step)
     assert evbus.read(tmp_path)["loss"].steps == [*range(60)]
+
+
+def test_a_rare_value_beside_sums_is_no_curve(make_run, tmp_path):
+    with make_run() as run:
+        for step in range(1, 41):
+            run.log({"reward": 1.0}, step, reduce="sum")
+        run.log({"success": 0.5}, 40)
+    with make_run() as run:
+        run.log({"success": 0.6}, 40)
+    assert evbus.read(tmp_path)["reward"].steps == [*range(1, 41)]
+
+
+@pytest.mark.parametrize("name", ["evaluate", "checkpoint", "fid", "accuracy"])
+def test_what_is_named_as_an_evaluation_may_come_before_training(run, alerts, name):
+    for epoch in range(6):
+        if epoch:
+            run.log({"loss": 1.0}, epoch)
+        with run.span(name):
+            run.log({name: 1.0})
+    assert alerts() == []
+
+
+def test_many_calls_after_their_epoch_is_named_are_right(run, alerts):
+    for epoch in range(2):
+        run.log({"lr": 0.1}, epoch)
+        for _ in range(600):
+            run.log({"loss": 1.0})
+    assert alerts() == []
+
+
+def test_a_warm_up_before_the_step_is_set_is_right(run, alerts):
+    span(run)
+    run.step = 1
+    run.log({"lr": 0.1}, 1)
+    for _ in range(4):
+        span(run)
+    assert alerts() == []

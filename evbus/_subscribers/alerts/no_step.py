@@ -7,6 +7,7 @@ first steps show which it is.
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from typing import Any, Final
 
@@ -21,7 +22,8 @@ from evbus._values.points import Series
 
 _STEPS: Final = 3  # that are looked at. A name that came before each of them is early.
 _FIRST_CALLS: Final = 64  # whose names are kept
-_MANY_CALLS: Final = 500  # on the only step that was ever named
+_MANY_CALLS: Final = 500  # of a loss, while only a baseline has named a step
+_AROUND_TRAINING: Final = re.compile(r"eval.*|val|valid.*|test|checkpoint|ckpt|save")
 
 
 class NoStep(Taker):
@@ -48,7 +50,8 @@ class NoStep(Taker):
         elif type(event) is Logged and event.moves_step and not event.is_bare:
             if event.step not in self._named:
                 self._named.append(event.step)
-                self._is_settled = len(self._named) > (_STEPS if self._early else 1)
+                is_baseline = len(self._named) == 1 and not _names(event)
+                self._is_settled = len(self._named) > _STEPS or not (self._early or is_baseline)
         elif self._named:
             self._count(_names(event), event.step)
         elif self._first_calls < _FIRST_CALLS:
@@ -61,8 +64,10 @@ class NoStep(Taker):
             self._is_settled |= bool(self._named)
 
     def _count(self, names: list[Series], step: int) -> None:
-        for series in names if step == self._named[-1] else []:
-            self._repeats[series] += 1
+        if step != self._named[-1]:  # it names a past one
+            return
+        for series in names:
+            self._repeats[series] += series in self._early or prominence.is_loss(series.name)
             if self._repeats[series] >= (_STEPS if series in self._early else _MANY_CALLS):
                 self._is_settled = True
                 said = (
@@ -81,4 +86,11 @@ def _names(event: Any) -> list[Series]:
         found = [event.series]
     elif type(event) is Logged:
         found = [column.series for column in event.columns if not column.is_evaluation]
-    return [series for series in found if not prominence.names_an_evaluation(series.name)]
+    return [
+        series for series in found if not _is_around_training(series.name.removeprefix("span/"))
+    ]
+
+
+def _is_around_training(name: str) -> bool:
+    is_score = prominence.is_result(name) and not prominence.is_loss(name)
+    return is_score or any(map(_AROUND_TRAINING.fullmatch, text.words(name)))
