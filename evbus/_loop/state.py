@@ -40,7 +40,7 @@ class RunState:
         self.step = 0
         self.bare_steps: Iterator[int] | None = itertools.count()  # None once the step is driven
         self.bare_logs = 0
-        self.may_count_from_0 = True  # until a loop drives the step, or a `log` begins elsewhere
+        self.may_count_from_0 = True  # until a loop drives the step, or it begins elsewhere
         self.driver: Timeline | None = None  # the one that last moved the step
         self.axes = Axes()
         self.loop_numbers = itertools.count(1)
@@ -94,6 +94,8 @@ class RunState:
 
     def set_step(self, step: int) -> None:
         self._sets += 1
+        if self.bare_steps is not None:
+            self.may_count_from_0 = step == 0
         is_telling = self._sets <= _TELLING_SETS or (step > self.step and self._ends_visit(step))
         if self.bare_steps is not None or step < self.step or is_telling:
             self.bare_steps = None

@@ -17,7 +17,8 @@ _HIGHEST: Final = re.compile(
 )
 # These outweigh an earlier word, as in `losses/explained_variance`. But `loss_f1` is a loss.
 _ENDS_IN_A_SCORE: Final = re.compile(
-    r"(.*[^a-z])?(accuracy|explained_variance|neg(ative)?_(\w+_error|log_loss|mse))"
+    r"(.*[^a-z])?(accuracy|explained_variance|negative_mse)"
+    r"|(.*[^a-z])?neg_((root_)?(mean|median|max)_\w*error|log_loss)"  # scikit-learn's
     r"|(?!.*loss)(.*[^a-z])?(precision|recall|auc|f1|exact_match|r2_score|pass@\d+)"
 )
 _NO_RESULT: Final = frozenset({"scale", "weight", "coef", "std", "norm"})  # as in `loss_scale`

@@ -75,7 +75,8 @@ class Sizer:
         found = Layout(batch, self._is_numbered)
         has_loader = expected > 0 and not found.is_stated
         sequences = 0 if found.is_stated else layout.packed_sequences(batch)
-        if sequences and has_loader and self._full > 1:
+        is_one_row = all(next(iter(field.values())) == 1 for field in found.fields)
+        if sequences != 0 and is_one_row and has_loader and self._full > 1 and not self._confirmed:
             return self._size_of_packed(sequences, expected)
         counts: Counts = {}
         for field in found.fields:

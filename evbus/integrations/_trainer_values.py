@@ -30,7 +30,8 @@ def training_names(logs: Mapping[str, Any], *, is_training: bool) -> dict[str, A
 
 
 def is_evaluation(logs: Mapping[str, Any]) -> bool:
-    return any(not key.startswith("train_") for key in _speed_keys(logs))
+    prefixes = [key.removesuffix("_steps_per_second") for key in _speed_keys(logs)]
+    return any(prefix != "train" and f"{prefix}_runtime" in logs for prefix in prefixes)
 
 
 def _speed_keys(logs: Mapping[str, Any]) -> list[str]:

@@ -38,6 +38,7 @@ class EvbusCallback(TrainerCallback):
         self._since = 0.0  # while training: when the time that is not accounted for began
         self._step_size: float | None = None
         self._evaluation: dict[str, Any] | None = None  # the logs of the one under way
+        self._of_batches: set[str] = set()  # the keys that its batches so far have logged
         self._recorded: set[str] = set()  # the keys of one that `on_evaluate` has yet to repeat
         self._size: float | None = None
         self._lacking = self._batches = self._logged_at = 0
@@ -98,7 +99,8 @@ class EvbusCallback(TrainerCallback):
         if not logs:
             return
         if self._evaluation is not None:
-            self._keep_for_evaluation(self._evaluation, logs)
+            self._warn_of_repeats(logs)
+            self._evaluation.update(logs)
             return
         if self._awaits_log:
             self._end_step()
@@ -126,6 +128,7 @@ class EvbusCallback(TrainerCallback):
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._evaluation is None:
             self._evaluation, self._recorded = {}, set()
+        self._of_batches = set(self._evaluation)
         self._account_for("eval")
 
     def on_evaluate(
@@ -154,8 +157,8 @@ class EvbusCallback(TrainerCallback):
     def _is_training(self) -> bool:
         return self._driver.is_guarded
 
-    def _keep_for_evaluation(self, kept: dict[str, Any], logs: Mapping[str, Any]) -> None:
-        repeated = [key for key in logs if key in kept and key not in POSITION_KEYS]
+    def _warn_of_repeats(self, logs: Mapping[str, Any]) -> None:
+        repeated = [key for key in logs if key in self._of_batches and key not in POSITION_KEYS]
         if repeated and not self._has_warned:
             self._has_warned = True
             said = (
@@ -164,7 +167,6 @@ class EvbusCallback(TrainerCallback):
                 "model.training, and return an evaluation's values from compute_metrics"
             )
             warnings.warn(said, RuntimeWarning, stacklevel=2)
-        kept.update(logs)
 
     def _end_step(self) -> None:
         self._awaits_log = False

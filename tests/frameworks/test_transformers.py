@@ -399,3 +399,11 @@ def test_logging_each_batch_of_an_evaluation_gets_one_warning(tmp_path):
     with pytest.warns(RuntimeWarning, match="'ce' is logged for each batch") as warned:
         trainer.evaluate()
     assert len([each for each in warned if each.category is RuntimeWarning]) == 1
+
+
+def test_a_speed_of_the_programs_own_makes_no_evaluation(tmp_path):
+    trainer = make(tmp_path)
+    log = trainer.log
+    trainer.log = lambda logs, *rest: log({**logs, "optimizer_steps_per_second": 1.0}, *rest)
+    trainer.train()
+    assert curve(tmp_path, "train/loss") == own(trainer.state.log_history, "loss")

@@ -215,6 +215,11 @@ def test_a_packed_row_counts_the_samples_that_the_loader_joined(run, dataset, ex
     assert sizes(run, DataLoader(dataset, batch_size=4, collate_fn=flattened)) == expected
 
 
+def test_positions_that_all_rows_share_make_no_packed_row(run):
+    source = loader(lambda clips: {"x": padded(clips), "position_ids": torch.arange(9)[None]})
+    assert sizes(run, source) == SIZES
+
+
 def test_a_packed_row_on_a_device_is_not_read(run):
     def on_device(clips):
         return {key: tensor.to("meta") for key, tensor in flattened(clips).items()}
