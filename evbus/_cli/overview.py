@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -22,12 +23,15 @@ from evbus._rundir.history import History
 from evbus._rundir.view import first_hidden
 from evbus._values import best
 from evbus._values.names import STEP_TIME
+from evbus._values.points import EVALUATION_PREFIXES
 
 MOST_NAMES: Final = 30  # unless the user has chosen some
 
 _OURS: Final = ("rate", "time", "span", "device", "system", "layers")
 _STATUS_COLORS: Final = {"running": CYAN, "finished": GREEN, "interrupted": YELLOW}
 _BROKEN: Final = ("failed", "diverged")
+_EVALUATED: Final = ("val", "eval", "test")
+_NO_RESULT: Final = re.compile(r"time|second|step|epoch|length|tokens|samples")
 _WARM_UP_SHARE: Final = 0.1
 _STRETCHES: Final = 5  # few, so that most of them have a stall that comes once in each epoch
 
@@ -56,6 +60,9 @@ class Overview:
     def curve(self, name: str) -> tuple[Ints, Floats]:
         steps, _, values = loading.arrays(self.history, name)
         return steps, values
+
+    def weighed_curve(self, name: str) -> tuple[Ints, Floats, Floats]:
+        return *self.curve(name), weights_of(self.history, name)
 
     def best(self, name: str) -> tuple[float, int] | None:
         return summary.of_series(*self.curve(name)).best(name) if best.direction(name) else None
@@ -149,7 +156,11 @@ def key_results(names: list[str]) -> list[str]:
     """Losses and scores, with those of evaluation first. Else whatever the program logged."""
     singles, found = apart([name for name in names if not is_ours(name)])
     judged = [name for name in singles if best.direction(name)]
-    judged.sort(key=lambda name: not name.startswith(("val", "eval", "test")))
+    judged.sort(key=lambda name: not name.startswith(_EVALUATED))
+    if judged and not judged[0].startswith(_EVALUATED):  # any evaluation says more than those
+        others = [*(next(iter(family.members)) for family in found), *singles]
+        evaluated = [name for name in others if name.startswith(EVALUATION_PREFIXES)]
+        judged = [name for name in evaluated if not _NO_RESULT.search(name)][:1] + judged
     return judged or [*singles, *(name for family in found for name in family.members)]
 
 
@@ -167,6 +178,17 @@ def amounts_of(history: History, rate: str) -> tuple[Ints, Floats, Floats]:
     time_steps, _, seconds = loading.arrays(history, STEP_TIME)
     steps, i, j = np.intersect1d(rate_steps, time_steps, True, return_indices=True)
     return steps, seconds[j], rates[i] * seconds[j]
+
+
+def weights_of(history: History, name: str) -> Floats:
+    """Of its points in a mean. A rate's is its step's time, which gives amount over time."""
+    steps = loading.arrays(history, name)[0]
+    if name.startswith("rate/train/") and STEP_TIME in history:
+        time_steps, _, seconds = loading.arrays(history, STEP_TIME)
+        weights = np.interp(steps, time_steps, seconds)
+        if (weights > 0).all():
+            return weights
+    return np.broadcast_to(1.0, len(steps))
 
 
 def typical(history: History, name: str) -> float | None:

@@ -9,17 +9,19 @@ from typing import Final, Literal, NamedTuple
 from evbus._core import text
 from evbus._values.names import MAX_NAMES
 
-_LOWEST: Final = re.compile(r".*loss(es)?|err(or)?|ppl|perplexity|nll|bp[bc]|r?mse|mae|[wct]er|fid")
+_LOWEST: Final = re.compile(
+    r".*loss(es)?|err(or)?|ppl|perplexity|nll|bp[bc]|r?mse|map?e|[wcte]er|fid|lpips|ece"
+)
 _HIGHEST: Final = re.compile(
     r"acc(uracy|uracies)?|top|f|precision|recall|au(ro|pr)?c|m?ap|m?iou|dice|psnr|ssim|ndcg|mrr"
     r"|(sacre)?bleu|rouge(.|lsum)?|chrf|meteor|bertscore|spearmanr?|pearsonr?|matthews|mcc"
-    r"|reward|return"
+    r"|cider|pesq|sdr|reward|return"
 )
 # These outweigh an earlier word, as in `losses/explained_variance`. But `loss_f1` is a loss.
 _ENDS_IN_A_SCORE: Final = re.compile(
     r"(.*[^a-z])?(accuracy|explained_variance|negative_mse)"
     r"|(.*[^a-z])?neg_((root_)?(mean|median|max)_\w*error|log_loss)"  # scikit-learn's
-    r"|(?!.*loss)(.*[^a-z])?(precision|recall|auc|f1|exact_match|r2_score|pass@\d+)"
+    r"|(?!.*loss)(.*[^a-z])?(precision|recall|auc|f1|exact_match|r2_score|(success|win)_rate|pass@\d+)"
 )
 _NO_RESULT: Final = frozenset({"scale", "weight", "coef", "std", "norm"})  # as in `loss_scale`
 _KIND_OF_LOSS: Final = re.compile(r"(?<![^/])[a-z]+_loss$")  # but `scale_loss` is a loss

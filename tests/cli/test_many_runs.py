@@ -327,3 +327,19 @@ def test_one_runs_own_results_do_not_take_every_column(command, tmp_path, shared
     for name in "bc":
         write(tmp_path / name, [{shared: 2}])
     assert command("ls", tmp_path)[1].splitlines()[0].split()[5:] == columns
+
+
+@pytest.mark.parametrize(
+    ("names", "column", "best"),
+    [
+        (["eval/runtime", "eval/hd95"], "eval/hd95", []),
+        (["eval/success_rate"], "eval/success_rate", ["Best eval/success_rate"]),
+        ([f"val/recall@{k}" for k in range(1, 7)], "val/recall@1", ["Best val/recall@1"]),
+    ],
+)
+def test_any_evaluation_comes_before_a_training_loss(command, tmp_path, names, column, best):
+    for name in "ab":
+        write(tmp_path / name, [dict.fromkeys(["train/policy_loss", *names], 1)])
+    out = command("ls", tmp_path)[1]
+    assert out.splitlines()[0].split()[5:] == [column, "train/policy_loss"]
+    assert re.findall("Best [^:]+", out) == best

@@ -252,3 +252,34 @@ def test_a_private_report_stays_private(tmp_path):
     (page := tmp_path / "page.html").touch(0o600)
     assert main(["report", str(tmp_path / "run"), "-o", str(page)]) == 0
     assert (page.stat().st_mode & 0o777, page.stat().st_size > 0) == (0o600, True)
+
+
+def test_a_smoothed_rate_is_the_amount_over_the_time(tmp_path):
+    seconds = [1.0, 1.0, 1.0, 13.0] * 80
+    rows = [
+        {"_step": step, "time/train/step": spent, "rate/train/samples": 32 / spent}
+        for step, spent in enumerate(seconds, 1)
+    ]
+    runs = [write_run(tmp_path / name, rows) for name in "ab"]
+    for arguments in runs[:1], runs:
+        line = charts_of(report(*arguments))["rate/train/samples",]["lines"][0]
+        assert line["mean"]["y"] == pytest.approx([8] * 80)
+
+
+def test_a_heat_map_of_scores_has_their_means(tmp_path):
+    rows = [{"_step": s, **{f"acc/{n}": float(s % 4 < n) for n in range(6)}} for s in range(960)]
+    page = report(write_run(tmp_path / "run", rows))
+    [chart] = data_of(page)["charts"]
+    assert [set(row) for row in chart["heat"]["cells"][:3]] == [{0}, {0.25}, {0.5}]
+    assert "s mean" in words_of(page)
+
+
+def test_the_first_stride_and_the_first_epoch_have_a_width(make_run, tmp_path):
+    with make_run(tmp_path / "run") as run:
+        for epoch in 1, 2:
+            for _ in run.steps(range(2), size=100, stride=100):
+                pass
+            run.log({"epoch": epoch})
+    page = report(tmp_path / "run")
+    assert amounts_at(page, "samples", [50, 400]) == [50, 400]
+    assert amounts_at(page, "/epoch", [100, 400]) == [0.5, 2]

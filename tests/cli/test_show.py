@@ -554,3 +554,23 @@ def test_best_values_that_are_left_out_are_counted(command, tmp_path):
         run.log({f"val/{kind}_loss": 1.0 for kind in "abcdefgh"})
     assert "and 2 more" in command("show", tmp_path)[1].partition("Best")[2]
     assert "(+4 more)" in (tmp_path / "train.log").read_text()
+
+
+def test_a_rates_curve_is_the_amount_over_the_time(command, tmp_path):
+    """The two halves have one rate, though the plain mean of the second's is over twice that."""
+    seconds = [4.0] * 4000 + [1.0, 1.0, 1.0, 13.0] * 1000
+    write(tmp_path, [{"time/train/step": s, "rate/train/samples": 32 / s} for s in seconds])
+    out = command("show", tmp_path, "--names", "rate/*")[1]
+    [row] = [
+        line for line in out.splitlines() if line.split()[:2] == ["rate/train/samples", "2.462"]
+    ]
+    assert len(set(row.split()[-1])) == 1
+
+
+def test_compare_says_that_a_resumed_runs_times_are_of_one_attempt(command, make_run, tmp_path):
+    for name, done in ("a", 0), ("b", 0), ("b", 5):
+        with make_run(tmp_path / name) as run:
+            run.step = done
+            [*run.steps(range(5))]
+    out = command("compare", tmp_path / "a", tmp_path / "b")[1]
+    assert (out.count("attempt 2: "), out.count("in one attempt")) == (1, 1)

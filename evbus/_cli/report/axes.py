@@ -59,6 +59,8 @@ def _totals(history: History) -> Iterator[tuple[str, Curve]]:
             yield f"/{one_line(name)}", _summed(steps, values)
         elif logged < _MOST_LOGGED and _is_total(name, (steps, values)):
             logged += 1
+            if steps[0] > 0 and values[0] > 0:  # as an epoch that is logged at its end
+                steps, values = np.append(0, steps), np.append(0.0, values)
             yield f"/{one_line(name)}", (steps, values)
 
 
@@ -78,7 +80,8 @@ def _is_total(name: str, curve: Curve) -> bool:
 
 def _summed(steps: Any, amounts: Any) -> Curve:
     totals = np.where(np.isfinite(amounts) & (amounts > 0), amounts, 0).cumsum()
-    return np.append(steps[:1] - 1, steps), np.append(np.zeros(len(steps[:1])), totals)
+    stride = max(min(steps[0], steps[1] - steps[0]), 1) if len(steps) > 1 else 1
+    return np.append(steps[:1] - stride, steps), np.append(np.zeros(len(steps[:1])), totals)
 
 
 def _wall_time(history: History, names: list[str]) -> Curve:

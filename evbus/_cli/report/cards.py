@@ -46,11 +46,15 @@ def grid(charts: list[Chart], section: str, *, has_legends: bool) -> str:
 
 def _card(chart: Chart, index: int, has_legend: bool) -> Html:
     remark = text.counted(len(chart.lines), "name") if chart.heat else chart.remark
+    thinned, why = " thinned", _THINNED
+    if chart.heat:
+        kept = "mean" if chart.heat["are_means"] else "largest value"
+        thinned, why = f" thinned to each stretch's {kept}", "Zooming in shows no more detail."
     title = tag(
         "h3",
         text.one_line(chart.title),
         tag("span.note", f" {remark}") if remark else "",
-        tag("span.note.thinned", " thinned", title=_THINNED) if chart.is_thinned else "",
+        tag("span.note.thinned", thinned, title=why) if chart.is_thinned else "",
     )
     plot = tag("div.plot", data_chart=str(index))
     if chart.heat:

@@ -104,7 +104,8 @@ def of_run(history: History, say: Callable[[str], None]) -> list[Chart]:
             for color, (label, name) in enumerate(members[start : start + COLORS]):
                 say(f"Thinning series {(done := done + 1):,} of {len(history):,}")
                 line = Line.of(name, label, curve := _curve(history, name))
-                line.color, line.points = color, thinning.line(*curve, buckets)
+                weights = overview.weights_of(history, name)
+                line.color, line.points = color, thinning.line(*curve, weights, buckets)
                 chart.names.append(name)
                 chart.lines.append(line)
     for family in found:
@@ -112,7 +113,8 @@ def of_run(history: History, say: Callable[[str], None]) -> list[Chart]:
         charts.append(chart := _for_family(family, splits))
         curves = [_curve(history, name) for name in family.members]
         chart.lines = list(map(Line.of, family.members, family.members.values(), curves))
-        chart.heat = thinning.cells(curves, min(buckets, _MOST_COLUMNS))
+        is_score = best.direction(chart.names[0]) == "max"  # whose highest is its luckiest batch
+        chart.heat = thinning.cells(curves, min(buckets, _MOST_COLUMNS), are_means=is_score)
     _mark(charts, history.alerts)
     return charts
 
@@ -141,7 +143,11 @@ class Overlay:
                 is_family = len(chart.names) > 1
                 curve = thinning.envelope(curves, _worst(chart)) if is_family else curves[0]
                 line = Line.of(chart.title if is_family else chart.names[0], "", curve)
-                line.run, line.color, line.points = run, run, thinning.line(*curve, self._buckets)
+                weights = (
+                    np.ones(line.count) if is_family else overview.weights_of(history, line.name)
+                )
+                line.run, line.color = run, run
+                line.points = thinning.line(*curve, weights, self._buckets)
                 chart.lines.append(line)
 
     def charts(self) -> list[Chart]:

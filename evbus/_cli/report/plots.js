@@ -100,6 +100,10 @@ function heatMap({ names, unit, heat }, range, members, width, height) {
   const { first, last, labels } = heat;
   const between = first.slice(1).map((step, i) => (last[i] + step) / 2);
   const x = [first[0] - 0.5, ...between, last.at(-1) + 0.5].map((step) => xOf(0, step));
+  // A family that was logged only once would be narrower than a pixel.
+  const lack = Math.max((range[1] - range[0]) / 40 - (x.at(-1) - x[0]), 0) / 2;
+  x[0] -= lack;
+  x[x.length - 1] += lack;
   const cells = members.map((member) => heat.cells[member]);
   const values = cells.flatMap((row) => row.filter((cell, i) => cell !== null && x[i + 1] >= range[0] && x[i] <= range[1]));
   const ends = extent(values) ?? [0, 1];
@@ -113,7 +117,7 @@ function heatMap({ names, unit, heat }, range, members, width, height) {
   const traces = [{
     ...grid, z: cells.map((row) => row.map(shade)), zmin, zmax, colorscale: "Viridis",
     colorbar: { thickness: 10, outlinewidth: 0, xpad: 4, ypad: 0, ...ticked(ticks.map(([value, label]) => [shade(value), label])) },
-    tell: teller((member, i) => (first[i] < last[i] ? "up to " : "") + amount(heat.cells[member][i], unit)),
+    tell: teller((member, i) => (first[i] === last[i] ? "" : heat.are_means ? "mean " : "up to ") + amount(heat.cells[member][i], unit)),
   }];
   if (members.some((member) => heat.nonfinite[member].length)) {
     const isBroken = members.map((member) => new Set(heat.nonfinite[member]));

@@ -18,7 +18,7 @@ _MARKS_PER_CHART: Final = 60
 _T = TypeVar("_T")
 
 
-def line(steps: Ints, values: Floats, buckets: int) -> dict[str, Any]:
+def line(steps: Ints, values: Floats, weights: Floats, buckets: int) -> dict[str, Any]:
     """The extremes of each bucket. A noisy curve also gets its means."""
     x, y = downsample(steps, values, buckets)
     bad = np.flatnonzero(~np.isfinite(y))
@@ -28,7 +28,7 @@ def line(steps: Ints, values: Floats, buckets: int) -> dict[str, Any]:
         "nonfinite": [(int(x[i]), text.number(y[i])) for i in some(bad.tolist())],
     }
     if len(values) >= _POINTS_PER_MEAN * _MEANS[0] and _is_noisy(y):
-        points["mean"] = _means(steps, values)
+        points["mean"] = _means(steps, values, weights)
     return points
 
 
@@ -53,20 +53,24 @@ def downsample(steps: Ints, values: Floats, buckets: int) -> tuple[Ints, Floats]
     return steps[index], values[index]
 
 
-def cells(curves: Sequence[Curve], columns: int) -> dict[str, Any]:
-    """A row for each curve. A cell has the value furthest from 0 in its stretch of steps."""
+def cells(curves: Sequence[Curve], columns: int, *, are_means: bool) -> dict[str, Any]:
+    """A row for each curve. A cell has its stretch's mean, or else its value furthest from 0."""
     steps = all_steps(curves)
     starts, ends = _stretches(len(steps), min(columns, len(steps)))
     rows, nonfinite = [], []
     for own_steps, values in curves:
         column, is_finite = steps[starts].searchsorted(own_steps, "right") - 1, np.isfinite(values)
-        low, high = np.full(len(starts), np.nan), np.full(len(starts), np.nan)
-        filled, first = np.unique(column[is_finite], return_index=True)
-        low[filled] = np.minimum.reduceat(values[is_finite], first)
-        high[filled] = np.maximum.reduceat(values[is_finite], first)
-        rows.append(brief(np.where(-low > high, low, high)))
+        row, finite = np.full(len(starts), np.nan), values[is_finite]
+        filled, first, counts = np.unique(column[is_finite], return_index=True, return_counts=True)
+        if are_means:
+            row[filled] = np.add.reduceat(finite / counts.repeat(counts), first)
+        else:
+            low, high = np.minimum.reduceat(finite, first), np.maximum.reduceat(finite, first)
+            row[filled] = np.where(-low > high, low, high)
+        rows.append(brief(row))
         nonfinite.append(np.unique(column[~is_finite]))
-    return {"first": steps[starts], "last": steps[ends], "cells": rows, "nonfinite": nonfinite}
+    stretches = {"first": steps[starts], "last": steps[ends], "are_means": are_means}
+    return {**stretches, "cells": rows, "nonfinite": nonfinite}
 
 
 def envelope(curves: Sequence[Curve], pick: np.ufunc) -> Curve:
@@ -108,13 +112,13 @@ def _is_noisy(values: Floats) -> bool:
     return bool(turns > len(finite) / 20)
 
 
-def _means(steps: Ints, values: Floats) -> dict[str, Any]:
+def _means(steps: Ints, values: Floats, weights: Floats) -> dict[str, Any]:
     """Taken over every point, since those that thinning keeps are the extremes."""
     starts, ends = _stretches(len(values), min(len(values) // _POINTS_PER_MEAN, _MEANS[1]))
     is_finite = np.isfinite(values)
     with np.errstate(all="ignore"):
-        sums = np.add.reduceat(np.where(is_finite, values, 0), starts)
-        means = sums / np.add.reduceat(is_finite.astype(np.int64), starts)
+        sums = np.add.reduceat(np.where(is_finite, values * weights, 0), starts)
+        means = sums / np.add.reduceat(is_finite * weights, starts)
     return {"first": steps[starts], "last": steps[ends], "y": brief(means)}
 
 

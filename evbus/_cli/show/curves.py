@@ -21,6 +21,9 @@ _ROUNDING: Final = 1e-9
 _LARGEST: Final = 1e300  # beyond it, differences and sums overflow
 
 
+_Curve = tuple[Ints, Floats, Floats]  # steps, values, and their weights in a mean
+
+
 class _Columns(NamedTuple):
     low: Floats
     mean: Floats
@@ -29,14 +32,14 @@ class _Columns(NamedTuple):
 
 
 def chart(
-    screen: Screen, name: str, curve: tuple[Ints, Floats], size: tuple[int, int], color: str
+    screen: Screen, name: str, curve: _Curve, size: tuple[int, int], color: str
 ) -> list[Line]:
     """A title, the plot's rows, and the steps. Each line is exactly as wide as `size` says."""
-    (steps, values), (width, rows) = curve, size
+    steps, (width, rows) = curve[0], size
     cells = width - _LABEL_WIDTH - 2
     bits = _BRAILLE_BITS if screen.is_unicode else np.array([[1], [2]])
     down, across = bits.shape
-    columns = _columns(steps, values, cells * across)
+    columns = _columns(*curve, cells * across)
     low, high = np.fmin.reduce(columns.low), np.fmax.reduce(columns.high)
     if len(steps) > _CROWDED * len(columns.mean):
         columns = _without_noise(columns)
@@ -66,7 +69,7 @@ def chart(
     return [[*line, (" " * (width - length(line)), PLAIN)] for line in lines]
 
 
-def sparkline(screen: Screen, curve: tuple[Ints, Floats], width: int) -> str:
+def sparkline(screen: Screen, curve: _Curve, width: int) -> str:
     """Column means on the scale of all points, so that noise looks flat. `x` is NaN or inf."""
     if len(curve[0]) < 2:
         return ""
@@ -79,7 +82,7 @@ def sparkline(screen: Screen, curve: tuple[Ints, Floats], width: int) -> str:
     )
 
 
-def _columns(steps: Ints, values: Floats, count: int) -> _Columns:
+def _columns(steps: Ints, values: Floats, weights: Floats, count: int) -> _Columns:
     """Columns with no point lie on the line between their neighbours, unless one is broken."""
     edges = np.linspace(0, steps[-1] - steps[0], 2 * count - 1)[1:-1:2]
     starts = np.append(0, steps.searchsorted(steps[0] + np.floor(edges).astype(np.int64), "right"))
@@ -88,8 +91,9 @@ def _columns(steps: Ints, values: Floats, count: int) -> _Columns:
     starts, is_finite = starts[filled], np.isfinite(values)
     sound = np.add.reduceat(is_finite, starts, dtype=np.int64)
     values = np.where(is_finite, values.clip(-_LARGEST, _LARGEST), np.nan)
-    totals = np.add.reduceat(np.where(is_finite, values, 0), starts)
-    mean = np.interp(np.arange(count), filled, totals / np.where(sound, sound, np.nan))
+    totals = np.add.reduceat(np.where(is_finite, values * weights, 0), starts)
+    divisors = np.add.reduceat(is_finite * weights, starts)
+    mean = np.interp(np.arange(count), filled, totals / np.where(sound, divisors, np.nan))
     columns = _Columns(mean.copy(), mean, mean.copy(), np.zeros(count, bool))
     columns.low[filled] = np.fmin.reduceat(values, starts)
     columns.high[filled] = np.fmax.reduceat(values, starts)

@@ -132,7 +132,9 @@ def _charts(run: Overview, screen: Screen, room: _Room) -> list[Line]:
         names = with_curves(own, room.charts - len(pace)) + pace
     across = 2 if len(names) > 1 and screen.width >= 2 * _CHART_WIDTH else 1
     size = (screen.width // across, room.chart_rows)
-    charts = [curves.chart(screen, name, run.curve(name), size, _color(name)) for name in names]
+    charts = [
+        curves.chart(screen, name, run.weighed_curve(name), size, _color(name)) for name in names
+    ]
     lines: list[Line] = []
     for start in range(0, len(charts), across):
         beside = charts[start : start + across]
@@ -154,15 +156,14 @@ def _values(run: Overview, screen: Screen, most: int) -> list[Line]:
     is_wide = screen.width >= 2 * _CHART_WIDTH
     rows = [[(title, DIM) for title in ("", "last", "min", "max", "")]]
     for name in run.singles[:most]:
-        curve = run.curve(name)
-        last, _, low, _, high, _ = summary.of_series(*curve)
+        last, _, low, _, high, _ = summary.of_series(*run.curve(name))
         ends = ["" if end is None else value_of(name, end) for end in (low, high)]
         rows.append(
             [
                 (name, PLAIN),
                 (value_of(name, last), BOLD if math.isfinite(last) else f"{BOLD};{RED}"),
                 *((end, DIM) for end in ends),
-                (curves.sparkline(screen, curve, _SPARK_WIDTH), _color(name)),
+                (curves.sparkline(screen, run.weighed_curve(name), _SPARK_WIDTH), _color(name)),
             ]
         )
     align = "<>>><" if is_wide else "<>"
