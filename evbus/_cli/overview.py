@@ -23,7 +23,6 @@ from evbus._rundir.history import History
 from evbus._rundir.view import first_hidden
 from evbus._values import best
 from evbus._values.names import STEP_TIME
-from evbus._values.points import EVALUATION_PREFIXES
 
 MOST_NAMES: Final = 30  # unless the user has chosen some
 
@@ -31,7 +30,9 @@ _OURS: Final = ("rate", "time", "span", "device", "system", "layers")
 _STATUS_COLORS: Final = {"running": CYAN, "finished": GREEN, "interrupted": YELLOW}
 _BROKEN: Final = ("failed", "diverged")
 _EVALUATED: Final = ("val", "eval", "test")
-_NO_RESULT: Final = re.compile(r"time|second|step|epoch|length|tokens|samples")
+_AMOUNT: Final = re.compile(
+    r"(run)?time|(second|step|epoch|episode|token|sample)s?|n|num|size|len(gth)?|lr"
+)
 _WARM_UP_SHARE: Final = 0.1
 _STRETCHES: Final = 5  # few, so that most of them have a stall that comes once in each epoch
 
@@ -157,11 +158,14 @@ def key_results(names: list[str]) -> list[str]:
     singles, found = apart([name for name in names if not is_ours(name)])
     judged = [name for name in singles if best.direction(name)]
     judged.sort(key=lambda name: not name.startswith(_EVALUATED))
-    if judged and not judged[0].startswith(_EVALUATED):  # any evaluation says more than those
+    if judged and not judged[0].startswith(_EVALUATED):  # one of the rest may be the real result
         others = [*(next(iter(family.members)) for family in found), *singles]
-        evaluated = [name for name in others if name.startswith(EVALUATION_PREFIXES)]
-        judged = [name for name in evaluated if not _NO_RESULT.search(name)][:1] + judged
+        judged[1:1] = [*filter(_may_be_result, others)][:1]
     return judged or [*singles, *(name for family in found for name in family.members)]
+
+
+def _may_be_result(name: str) -> bool:
+    return name.startswith(_EVALUATED) and not any(map(_AMOUNT.fullmatch, text.words(name)))
 
 
 def results_to_compare(names: list[str], runs: list[many.Entry], most: int) -> list[str]:
@@ -186,7 +190,7 @@ def weights_of(history: History, name: str) -> Floats:
     if name.startswith("rate/train/") and STEP_TIME in history:
         time_steps, _, seconds = loading.arrays(history, STEP_TIME)
         weights = np.interp(steps, time_steps, seconds)
-        if (weights > 0).all():
+        if (np.isfinite(weights) & (weights > 0)).all():
             return weights
     return np.broadcast_to(1.0, len(steps))
 

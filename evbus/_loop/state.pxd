@@ -18,7 +18,8 @@ cdef class RunState:
     cdef public bint merges_all_ranks, has_trained, has_evaluated, may_count_from_0
     cdef readonly set mistakes
     cdef set _reasons
-    cdef long long _sets, _done, _jumped_to
+    cdef readonly long long sets
+    cdef long long _done, _jumped_to
     cdef bint _was_loaded
     cdef object _left
     cpdef double clock(self) except? -1

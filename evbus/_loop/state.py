@@ -51,7 +51,7 @@ class RunState:
         self.has_trained = False  # a training loop has begun with gradients on
         self.mistakes: set[str] = set()  # those that have had their one warning
         self._reasons: set[str] = set()
-        self._sets = 0
+        self.sets = 0  # of `run.step`, by the program
         self._left: deque[int] = deque(maxlen=64)  # steps to which it may come back after a visit
         self._jumped_to = -1  # the step of the last jump
         self._was_loaded = False  # that jump was to a loaded state
@@ -93,10 +93,10 @@ class RunState:
         self.step = step - 1
 
     def set_step(self, step: int) -> None:
-        self._sets += 1
+        self.sets += 1
         if self.bare_steps is not None:
             self.may_count_from_0 = step == 0
-        is_telling = self._sets <= _TELLING_SETS or (step > self.step and self._ends_visit(step))
+        is_telling = self.sets <= _TELLING_SETS or (step > self.step and self._ends_visit(step))
         if self.bare_steps is not None or step < self.step or is_telling:
             self.bare_steps = None
             self._jump(step, True)

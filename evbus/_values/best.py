@@ -15,7 +15,7 @@ _LOWEST: Final = re.compile(
 _HIGHEST: Final = re.compile(
     r"acc(uracy|uracies)?|top|f|precision|recall|au(ro|pr)?c|m?ap|m?iou|dice|psnr|ssim|ndcg|mrr"
     r"|(sacre)?bleu|rouge(.|lsum)?|chrf|meteor|bertscore|spearmanr?|pearsonr?|matthews|mcc"
-    r"|cider|pesq|sdr|reward|return"
+    r"|cider|pesq|reward|return"
 )
 # These outweigh an earlier word, as in `losses/explained_variance`. But `loss_f1` is a loss.
 _ENDS_IN_A_SCORE: Final = re.compile(

@@ -99,7 +99,7 @@ class Watch:
         self._counted: int | None = None  # the id of the first optimizer that stepped the model
         self._totals_at = -1  # the first watched step since the last multiple of `every`
         self._stepped_at = self._backward_pass = -1
-        self._named_step: int | None = None  # at the last update, if the program had named one
+        self._is_named = False  # the program had named a step by the last update
         self._under_way: dict[int, Update | None] = {}  # by the optimizer's id
         # How many calls of `step` are open, by the optimizer's id. A subclass's may call its
         # parent's. One that raised is forgotten at the next forward pass.
@@ -141,12 +141,10 @@ class Watch:
         return self._state.step if self._is_in_loop else self._done + 1
 
     def _check_step(self) -> None:
-        """With no loop, a program that names steps must name each one before its update."""
-        state, before = self._state, self._named_step
-        self._named_step = state.step if state.bare_steps is None else None
-        if self._is_in_loop or self._named_step is None or not self._done:
-            return
-        if before is None or (before == state.step and state.driver):  # which a `log` has moved
+        """With no loop, a `log` that names the first step after its update names each one so."""
+        state, was_named = self._state, self._is_named
+        self._is_named = state.bare_steps is None
+        if self._is_named and not (was_named or self._is_in_loop or state.sets) and self._done:
             mistakes.watch_without_loop(state)
 
     def _is_in_break(self) -> bool:

@@ -330,16 +330,16 @@ def test_one_runs_own_results_do_not_take_every_column(command, tmp_path, shared
 
 
 @pytest.mark.parametrize(
-    ("names", "column", "best"),
+    ("names", "columns"),
     [
-        (["eval/runtime", "eval/hd95"], "eval/hd95", []),
-        (["eval/success_rate"], "eval/success_rate", ["Best eval/success_rate"]),
-        ([f"val/recall@{k}" for k in range(1, 7)], "val/recall@1", ["Best val/recall@1"]),
+        (["eval/success_rate"], ["eval/success_rate", "train/loss"]),
+        (["eval/runtime", "eval/num_examples", "eval/hd95"], ["train/loss", "eval/hd95"]),
+        ([f"val/recall@{k}" for k in range(1, 7)], ["train/loss", "val/recall@1"]),
     ],
 )
-def test_any_evaluation_comes_before_a_training_loss(command, tmp_path, names, column, best):
+def test_an_evaluation_gets_a_column_whatever_its_name(command, tmp_path, names, columns):
     for name in "ab":
-        write(tmp_path / name, [dict.fromkeys(["train/policy_loss", *names], 1)])
+        write(tmp_path / name, [dict.fromkeys(["train/loss", *names], 1)])
     out = command("ls", tmp_path)[1]
-    assert out.splitlines()[0].split()[5:] == [column, "train/policy_loss"]
-    assert re.findall("Best [^:]+", out) == best
+    assert out.splitlines()[0].split()[5:] == columns
+    assert f"Best {columns[0]}:" in out

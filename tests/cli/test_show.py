@@ -573,4 +573,4 @@ def test_compare_says_that_a_resumed_runs_times_are_of_one_attempt(command, make
             run.step = done
             [*run.steps(range(5))]
     out = command("compare", tmp_path / "a", tmp_path / "b")[1]
-    assert (out.count("attempt 2: "), out.count("in one attempt")) == (1, 1)
+    assert "timed attempt 1 of 1 2 of 2" in " ".join(out.split())

@@ -138,3 +138,27 @@ def test_a_warm_up_before_the_step_is_set_is_right(run, alerts):
     for _ in range(4):
         span(run)
     assert alerts() == []
+
+
+def test_micro_batches_within_a_step_that_was_set_are_right(run, alerts):
+    for step in range(1, 6):
+        run.step = step
+        for _ in range(4):
+            span(run)
+            run.log({"loss": 1.0}, step)
+    assert alerts() == []
+
+
+def test_many_spans_at_an_evaluations_step_are_right(run, alerts):
+    run.log({"val_acc": 1.0}, 5000)
+    for _ in range(600):
+        span(run)
+    assert alerts() == []
+
+
+def test_a_program_of_sums_alone_still_resumes(make_run, tmp_path):
+    for steps in range(40), range(20, 30):
+        with make_run() as run:
+            for step in steps:
+                run.log({"reward": 1.0}, step, reduce="sum")
+    assert evbus.read(tmp_path)["reward"].steps == [*range(30)]

@@ -40,12 +40,11 @@ def page(a: Overview, b: Overview, screen: Screen) -> list[Line]:
     values = f"Values at step {step:,}"
     values += ", the last that both reached" if a.step != b.step and screen.width > 55 else ""
     most = len(names) if a.patterns else MOST_NAMES
-    is_resumed = max(len(a.attempts), len(b.attempts)) > 1
     sections = {
         "": _runs(a, b),
         "Pace of a typical step": _pace(a, b),
         values: [_value(name, a, b, step) for name in names[:most]],
-        "Where the time went" + ", in one attempt" * is_resumed: _times(a, b),
+        "Where the time went": _times(a, b),
     }
     # One table, so that the columns line up through all sections.
     rows = [row for section in sections.values() for row in section]
@@ -73,20 +72,23 @@ def page(a: Overview, b: Overview, screen: Screen) -> list[Line]:
 
 def _runs(a: Overview, b: Overview) -> list[_Row]:
     def column(run: Overview) -> list[Piece]:
-        which = f"attempt {run.described.get('attempt')}: " if len(run.attempts) > 1 else ""
         return [
             styled(run.outcome),
             (f"{run.step:,}", PLAIN),
-            _MISSING if run.elapsed_s is None else (which + duration(run.elapsed_s), PLAIN),
+            _MISSING if run.elapsed_s is None else (duration(run.elapsed_s), PLAIN),
             (f"{len(run.history.alerts):,}", PLAIN),
             (run.verdict["kind"], PLAIN),
         ]
 
     titles = ("status", "last step", "elapsed", "alerts", "verdict")
-    return [
+    rows = [
         [_BLANK, ("A", BOLD), ("B", BOLD), ("change", BOLD)],
         *([(t, PLAIN), x, y, _BLANK] for t, x, y in zip(titles, column(a), column(b), strict=True)),
     ]
+    if len(a.attempts) > 1 or len(b.attempts) > 1:
+        which = [(f"{r.described.get('attempt', 1)} of {len(r.attempts)}", PLAIN) for r in (a, b)]
+        rows.append([("timed attempt", PLAIN), *which, _BLANK])
+    return rows
 
 
 def _pace(a: Overview, b: Overview) -> list[_Row]:

@@ -14,7 +14,6 @@ from evbus._cli.screen import GAP, Screen
 from evbus._core import text
 from evbus._core.styles import BOLD, DIM, GREEN, PLAIN, RED, YELLOW, Line, Piece
 from evbus._values import best
-from evbus._values.points import EVALUATION_PREFIXES
 
 _MISSING: Final = ("-", DIM)
 _MOST_RESULTS: Final = 3  # unless the user has chosen some
@@ -162,10 +161,7 @@ def _footer(
     kinds = Counter(trouble.outcome(run.entry.status, run.trouble) for run in runs)
     counts = ", ".join(f"{count:,} {kind}" for kind, count in kinds.most_common())
     lines = screen.paragraph([], f"{text.counted(len(runs), 'run')}: {counts}.")
-    name = next(filter(best.direction, results), None)
-    # A training loss does not say which run is best where an evaluation stands before it.
-    is_outranked = name and name.startswith("train/") and results[0].startswith(EVALUATION_PREFIXES)
-    if len(runs) > 1 and name and not is_outranked:
+    if len(runs) > 1 and (name := next(filter(best.direction, results), None)):
         lines += _best(runs, name, screen)
     if left_out:
         titles = text.listed(left_out, _MOST_NAMED)

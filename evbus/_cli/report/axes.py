@@ -59,7 +59,8 @@ def _totals(history: History) -> Iterator[tuple[str, Curve]]:
             yield f"/{one_line(name)}", _summed(steps, values)
         elif logged < _MOST_LOGGED and _is_total(name, (steps, values)):
             logged += 1
-            if steps[0] > 0 and values[0] > 0:  # as an epoch that is logged at its end
+            # One that has counted from 0, as an epoch that is logged at its end has.
+            if steps[0] > 0 and 0 < values[0] <= 2 * (values[1] - values[0]):
                 steps, values = np.append(0, steps), np.append(0.0, values)
             yield f"/{one_line(name)}", (steps, values)
 

@@ -48,7 +48,7 @@ def _card(chart: Chart, index: int, has_legend: bool) -> Html:
     remark = text.counted(len(chart.lines), "name") if chart.heat else chart.remark
     thinned, why = " thinned", _THINNED
     if chart.heat:
-        kept = "mean" if chart.heat["are_means"] else "largest value"
+        kept = "mean" if chart.heat["are_means"] else "extreme"
         thinned, why = f" thinned to each stretch's {kept}", "Zooming in shows no more detail."
     title = tag(
         "h3",

@@ -67,8 +67,8 @@ class NoStep(Taker):
         if step != self._named[-1]:  # it names a past one
             return
         for series in names:
-            self._repeats[series] += series in self._early or prominence.is_loss(series.name)
-            if self._repeats[series] >= (_STEPS if series in self._early else _MANY_CALLS):
+            self._repeats[series] += 1
+            if self._is_misplaced(series):
                 self._is_settled = True
                 said = (
                     f"{series.name} names no step, so it lands on the last one that log(step=) has "
@@ -77,6 +77,11 @@ class NoStep(Taker):
                 )
                 self._alert(Alert(kind="no_step", step=step, text=text.one_line(said)))
                 return
+
+    def _is_misplaced(self, series: Series) -> bool:
+        if series in self._early:  # by the second step, `run.step` has shown if it moves them
+            return self._repeats[series] >= _STEPS and len(self._named) > 1
+        return self._repeats[series] >= _MANY_CALLS and prominence.is_loss(series.name)
 
 
 def _names(event: Any) -> list[Series]:
