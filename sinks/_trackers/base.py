@@ -113,6 +113,8 @@ class Tracker(Sink):
         elif note.kind in ("tick", "flush"):
             # Only what is due: a loop that flushes at every step would otherwise not be thinned.
             self._outbox.add(self._throttle.due())
+            if note.kind == "flush" and not (self._is_limited or self._outage):
+                self._next_burst = Deadline(0)
             self._burst()
             if note.kind == "tick":
                 self._tell()

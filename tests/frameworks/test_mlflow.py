@@ -256,3 +256,14 @@ def test_a_script_with_no_close_loses_nothing_and_outlives_a_silent_server(clien
     assert "alone True" in program.out, program.err
     files = [path for path in (tmp_path / "silent").rglob("*") if path.is_file()]
     assert not [path for path in files if b"hunter2" in path.read_bytes()]
+
+
+def test_a_flush_sends_all_but_the_newest_point(client, make_run, monkeypatch):
+    run = make_run(sinks=[MLflow("e")])
+    with monkeypatch.context() as patch:
+        patch.setattr(base, "_BURST_GAP_S", 600)
+        for steps in range(3), range(3, 6):
+            train(run, steps)
+            assert run.flush()
+    [got] = runs(client)
+    assert series(client, got, "a")[:5] == [(step, step) for step in range(5)]
