@@ -42,7 +42,7 @@ class Outlet:
         self._takes_notes = getattr(sink.note, "__func__", sink.note) not in (Sink.note, None)
         self._unheard = 0  # rows that a sink for text was not woken for
         self._waiting: set[str] = set()  # the kinds of frequent notes that are in the queue
-        self._is_open = self._is_closed = False
+        self._is_open = self._is_closing = self._is_closed = False
         if sink.open is not None:
             job = Job("open", sink.open, self._info, patience=retry.always, is_required=True)
             worker.offer(job)
@@ -73,6 +73,7 @@ class Outlet:
 
     def close_unless_last(self) -> None:
         """A sink that asked for the `losses` note stays open until the others have closed."""
+        self._is_closing = True
         self.worker.hurry()
         self.worker.offer(Job("close", self._close, False, nbytes=0, follows_media=True))
 
@@ -106,6 +107,8 @@ class Outlet:
         self._unheard += len(event.rows)
 
     def _tick(self, _: Tick) -> None:
+        if self._is_closing:  # a closed sink takes any note, which would pass for an outage's end
+            return
         if "tick" in self._wanted and "tick" not in self._waiting:
             self._offer_extra(Note("tick", self._position.step, "Time has passed."))
         if "status" in self._wanted and "status" not in self._waiting:

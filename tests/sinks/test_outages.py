@@ -120,3 +120,28 @@ def test_a_full_disk_behind_a_librarys_own_error_is_waited_for(make_run, monkeyp
         assert not run.flush()
         sink.error = None
     assert sink.points("x") == {1: 1.0}
+
+
+def test_a_sink_that_is_down_until_it_closes_is_not_said_to_be_back(make_run, capsys):
+    class Down(evbus.Sink):
+        def open(self, info):
+            info.extra_notes.add("tick")
+
+        def write(self, rows):
+            pass
+
+        def note(self, note):
+            if note.kind == "tick":
+                failed.set()
+                raise ConnectionError
+
+        def close(self):
+            ticks = dispatcher.ticks
+            until(lambda: dispatcher.ticks > ticks + 1)
+
+    failed = threading.Event()
+    with make_run(sinks=[Down(), evbus.sinks.Console()]) as run:
+        dispatcher = run._state.dispatcher
+        until(failed.is_set)
+    err = capsys.readouterr().err
+    assert ("[sink_failed]" in err, "[sink_back]" in err) == (True, False)
