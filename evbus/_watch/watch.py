@@ -141,7 +141,7 @@ class Watch:
         return self._state.step if self._is_in_loop else self._done + 1
 
     def _check_step(self) -> None:
-        """With no loop, a `log` that names the first step after its update names each one so."""
+        """With no loop, the norms lag if `log` names each step only after its update."""
         state, was_named = self._state, self._is_named
         self._is_named = state.bare_steps is None
         if self._is_named and not (was_named or self._is_in_loop or state.sets) and self._done:

@@ -87,8 +87,11 @@ def test_calls_that_were_steps_until_one_named_a_step(run, alerts):
     assert alerts() == [("no_step", "loss")]
 
 
-def test_calls_that_pile_up_on_a_baselines_step(run, alerts):
-    run.log({"val_acc": 1.0}, 0)
+@pytest.mark.parametrize("before", [0, 10])
+def test_calls_that_pile_up_on_the_only_named_step(run, alerts, before):
+    for _ in range(before):
+        run.log({"loss": 1.0})
+    run.log({"val_acc": 1.0}, before)
     for _ in range(600):
         run.log({"loss": 1.0})
     assert alerts() == [("no_step", "loss")]

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from functools import lru_cache
 from typing import Any, Final
 
 from evbus._bus.compact import Compact, Logged, SpanEnded, StepBegan
@@ -18,11 +19,12 @@ from evbus._core import text
 from evbus._core.events import Alert
 from evbus._subscribers import prominence
 from evbus._subscribers.alerts.limit import Raise
+from evbus._values.names import MAX_NAMES
 from evbus._values.points import Series
 
-_STEPS: Final = 3  # that are looked at. A name that came before each of them is early.
+_STEPS: Final = 3  # that are looked at, and the repeats that an early name needs in them
 _FIRST_CALLS: Final = 64  # whose names are kept
-_MANY_CALLS: Final = 500  # of a loss, while only a baseline has named a step
+_MANY_CALLS: Final = 500  # of a loss, on the only step that has been named
 _AROUND_TRAINING: Final = re.compile(r"eval.*|val|valid.*|test|checkpoint|ckpt|save")
 
 
@@ -79,8 +81,9 @@ class NoStep(Taker):
                 return
 
     def _is_misplaced(self, series: Series) -> bool:
-        if series in self._early:  # by the second step, `run.step` has shown if it moves them
-            return self._repeats[series] >= _STEPS and len(self._named) > 1
+        # By the second step, `run.step` has shown if it is what moves them.
+        if series in self._early and len(self._named) > 1:
+            return self._repeats[series] >= _STEPS
         return self._repeats[series] >= _MANY_CALLS and prominence.is_loss(series.name)
 
 
@@ -91,11 +94,11 @@ def _names(event: Any) -> list[Series]:
         found = [event.series]
     elif type(event) is Logged:
         found = [column.series for column in event.columns if not column.is_evaluation]
-    return [
-        series for series in found if not _is_around_training(series.name.removeprefix("span/"))
-    ]
+    return [series for series in found if not _is_around_training(series.name)]
 
 
+@lru_cache(maxsize=MAX_NAMES)
 def _is_around_training(name: str) -> bool:
+    name = name.removeprefix("span/")
     is_score = prominence.is_result(name) and not prominence.is_loss(name)
     return is_score or any(map(_AROUND_TRAINING.fullmatch, text.words(name)))
