@@ -71,9 +71,11 @@ $(BUILT): $(INSTALLED) setup.py $(DECLARATIONS) $(DECLARATIONS:.pxd=.py) $(FOLDE
 	EVBUS_COMPILED=$(filter 1,$(EVBUS_COMPILED)) $(BIN)/python setup.py --quiet build_ext --inplace
 	touch $@
 
+# MMEngine imports yapf, whose first import writes a cache that a test worker could read half-written.
 $(FRAMEWORKS): $(INSTALLED) requirements-frameworks.txt
 	$(INSTALL) -r requirements-frameworks.txt
 	$(INSTALL) --no-deps catalyst==22.4
+	$(BIN)/python -c "import yapf"
 	touch $@
 
 $(PEERS): $(INSTALLED) requirements-bench.txt requirements-frameworks.txt
