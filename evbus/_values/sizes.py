@@ -75,8 +75,8 @@ class Sizer:
         found = Layout(batch, self._is_numbered)
         has_loader = expected > 0 and not found.is_stated
         sequences = 0 if found.is_stated else layout.packed_sequences(batch)
-        is_one_row = all(next(iter(field.values())) == 1 for field in found.fields)
-        if sequences != 0 and is_one_row and has_loader and self._full > 1 and not self._confirmed:
+        may_be_joined = has_loader and self._full > 1 and not self._confirmed
+        if sequences != 0 and may_be_joined and _is_one_row(found):
             return self._size_of_packed(sequences, expected)
         counts: Counts = {}
         for field in found.fields:
@@ -163,6 +163,10 @@ class Sizer:
             if has_moved or varied:
                 self._reason = _NO_TENSOR if NOWHERE in before else _EITHER
         return chosen
+
+
+def _is_one_row(found: Layout) -> bool:
+    return all(next(iter(field.values())) == 1 for field in found.fields)
 
 
 def _holds_nothing(item: Any) -> bool:

@@ -74,9 +74,11 @@ def tensors_in(output: Any, depth: int = 2, *, in_objects: bool = False) -> list
     """`in_objects` also looks into a dataclass, a distribution or the like."""
     if isinstance(output, Tensor):
         return [output]
-    if not isinstance(output, (Mapping, tuple, list)):
-        output = getattr(output, "__dict__", ()) if in_objects else ()
-    items = () if not depth else output.values() if isinstance(output, Mapping) else output
+    if in_objects and not isinstance(output, (Mapping, tuple, list)):
+        output = getattr(output, "__dict__", None)
+    if not (depth and isinstance(output, (Mapping, tuple, list))):
+        return []
+    items = output.values() if isinstance(output, Mapping) else output
     return [each for item in items for each in tensors_in(item, depth - 1, in_objects=in_objects)]
 
 

@@ -111,9 +111,10 @@ class Parameters:
         found = []
         for entry in named:
             part, tensor = entry
-            if nn.parameter.is_lazy(tensor):  # its layer has yet to run
+            is_plain = type(tensor) in _PLAIN
+            if not is_plain and nn.parameter.is_lazy(tensor):  # its layer has yet to run
                 continue
-            if type(tensor) not in _PLAIN and scalars.is_dtensor(tensor):
+            if not is_plain and scalars.is_dtensor(tensor):
                 if (shard := self._shard(part, tensor, norms)) is None:
                     norms.is_whole = False
                     continue

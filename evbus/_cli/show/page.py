@@ -156,14 +156,15 @@ def _values(run: Overview, screen: Screen, most: int) -> list[Line]:
     is_wide = screen.width >= 2 * _CHART_WIDTH
     rows = [[(title, DIM) for title in ("", "last", "min", "max", "")]]
     for name in run.singles[:most]:
-        last, _, low, _, high, _ = summary.of_series(*run.curve(name))
+        steps, values, _ = curve = run.weighed_curve(name)
+        last, _, low, _, high, _ = summary.of_series(steps, values)
         ends = ["" if end is None else value_of(name, end) for end in (low, high)]
         rows.append(
             [
                 (name, PLAIN),
                 (value_of(name, last), BOLD if math.isfinite(last) else f"{BOLD};{RED}"),
                 *((end, DIM) for end in ends),
-                (curves.sparkline(screen, run.weighed_curve(name), _SPARK_WIDTH), _color(name)),
+                (curves.sparkline(screen, curve, _SPARK_WIDTH), _color(name)),
             ]
         )
     align = "<>>><" if is_wide else "<>"
