@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, Final
 
 _SPLITS: Final = ("eval", "val", "test")
+_SPEED: Final = "_steps_per_second"
 POSITION_KEYS: Final = ("epoch", "num_input_tokens_seen")  # the trainer adds them to every log
 POSITION_NAMES: Final = tuple(f"train/{key}" for key in POSITION_KEYS)
 
@@ -30,19 +31,18 @@ def training_names(logs: Mapping[str, Any], *, is_training: bool) -> dict[str, A
 
 
 def is_evaluation(logs: Mapping[str, Any]) -> bool:
-    prefixes = [key.removesuffix("_steps_per_second") for key in _speed_keys(logs)]
-    return any(prefix != "train" and f"{prefix}_runtime" in logs for prefix in prefixes)
+    return any(each != "train" and f"{each}_runtime" in logs for each in _prefixes(logs))
 
 
-def _speed_keys(logs: Mapping[str, Any]) -> list[str]:
-    """The trainer adds one to each evaluation's results."""
-    return [key for key in map(str, logs) if key.endswith("_steps_per_second")]
+def _prefixes(logs: Mapping[str, Any]) -> list[str]:
+    """Of the speeds, of which the trainer adds one to each evaluation's results."""
+    return [key.removesuffix(_SPEED) for key in map(str, logs) if key.endswith(_SPEED)]
 
 
 def evaluation_names(metrics: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     """The split, and the full names. No hook is told the `metric_key_prefix`, but a key has it."""
-    speeds = _speed_keys(metrics)
-    prefix = speeds[-1].removesuffix("_steps_per_second") if speeds else "eval"
+    prefixes = _prefixes(metrics)
+    prefix = prefixes[-1] if prefixes else "eval"
     split, _, dataset = prefix.partition("_")
     if split not in _SPLITS:
         split, dataset = "eval", prefix

@@ -113,8 +113,8 @@ def of_run(history: History, say: Callable[[str], None]) -> list[Chart]:
         charts.append(chart := _for_family(family, splits))
         curves = [_curve(history, name) for name in family.members]
         chart.lines = list(map(Line.of, family.members, family.members.values(), curves))
-        is_score = best.direction(chart.names[0]) == "max"  # whose highest is its luckiest batch
-        chart.heat = thinning.cells(curves, min(buckets, _MOST_COLUMNS), are_means=is_score)
+        # A score's highest value is merely its luckiest batch.
+        chart.heat = thinning.cells(curves, min(buckets, _MOST_COLUMNS), are_means=_is_score(chart))
     _mark(charts, history.alerts)
     return charts
 
@@ -133,7 +133,7 @@ class Overlay:
         ]
         self._charts += [_for_family(family, splits) for family in found]
         for chart in self._charts[len(self._charts) - len(found) :]:
-            which = "lowest" if _worst(chart) is np.minimum else "highest"
+            which = "lowest" if _is_score(chart) else "highest"
             chart.remark = f"the {which} of {len(chart.names):,} names at each step"
         self._buckets = _buckets(len(self._charts) * len(names_by_run))
 
@@ -158,8 +158,12 @@ def _titled(title: str, label: str) -> str:
     return title if label in ("", "step") else f"{title}: {label}"
 
 
+def _is_score(chart: Chart) -> bool:
+    return best.direction(chart.names[0]) == "max"
+
+
 def _worst(chart: Chart) -> np.ufunc:
-    return np.minimum if best.direction(chart.names[0]) == "max" else np.maximum
+    return np.minimum if _is_score(chart) else np.maximum
 
 
 def _curve(history: History, name: str) -> thinning.Curve:
