@@ -8,7 +8,7 @@ from evbus._loop.state import Timeline
 from evbus._subscribers.alerts.stall import Whereabouts
 
 
-def whereabouts(home: Timeline, total_steps: int | None) -> Whereabouts | None:
+def whereabouts(home: Timeline, last_step: int) -> Whereabouts | None:
     """None while no progress is expected. `home` is that of the thread that opened the run."""
     state = home.state
     timeline, spans = state.driver or home, []
@@ -18,7 +18,7 @@ def whereabouts(home: Timeline, total_steps: int | None) -> Whereabouts | None:
             spans.append(f"{'pause' if span.is_pause else 'span'} {span.name!r}")
         span = still_open(span.outer)
     places = ["in " + " > ".join(reversed(spans))] if spans else []
-    loop, last_step = timeline.scope, (total_steps or 0) - state.may_count_from_0
+    loop = timeline.scope
     while loop is not None and not loop.is_entered:
         loop = loop.parent
     if isinstance(loop, Loop):

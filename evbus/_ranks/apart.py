@@ -12,6 +12,7 @@ from typing import Final, NamedTuple
 
 from evbus._core.checks import MAX_STEP
 from evbus._core.events import Alert
+from evbus._ranks.unmoved import Unmoved
 from evbus._values.names import timed_split
 from evbus._values.points import Series
 
@@ -34,6 +35,7 @@ class Apart:
         self._doubts: dict[str, list[_Part]] = {}  # each has no rank of the one before it
         self._confirmed: str | None = None  # a split
         self._has_said = False
+        self.unmoved = Unmoved()
 
     def take(
         self, moment: int, names: list[Series], ranks_with: Callable[[Series], set[int]]
@@ -52,11 +54,14 @@ class Apart:
             self._doubts.pop("train", None)
 
     def news(self, *, have_all_finished: bool = False) -> Alert | None:
-        split = self._confirmed or (next(iter(self._doubts), None) if have_all_finished else None)
-        if split is None or self._has_said:
+        if self._has_said:
             return None
-        self._has_said = True
-        return _alert(split, *self._doubts[split][:2])
+        alert = self.unmoved.alert(have_all_finished=have_all_finished)
+        split = self._confirmed or (next(iter(self._doubts), None) if have_all_finished else None)
+        if split and not alert:
+            alert = _alert(split, *self._doubts[split][:2])
+        self._has_said = alert is not None
+        return alert
 
     def _compare(self, split: str, part: _Part) -> None:
         last, doubt = self._last.get(split, part), self._doubts.get(split)

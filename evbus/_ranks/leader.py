@@ -181,6 +181,7 @@ class Leader(Member):
         now = self._now()
         for rank, rows in batches:
             self._pace.take(rank, last_step(rows), count_points(rows), now)
+            self._merger.apart.unmoved.take(rank, rows)
             self.lost += self._merger.add(rank, rows, now)
 
     def _read_letters(self, held: Collection[int] = ()) -> None:

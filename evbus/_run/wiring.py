@@ -89,6 +89,9 @@ class Parts:
         self.accounts = Accounts(bus, self.state, steps, across, sinks, sampler)
         diagnoser = Diagnoser(emit, clock, meters, stragglers, self.accounts.overhead_s)
 
+        def last_step() -> int:
+            return (eta.total_steps or 0) - resume.counts_from_0()
+
         # Each event goes to its subscribers in this order. The sinks come last, when they open.
         subscribers: list[Subscriber] = [
             # From events to this process's rows.
@@ -106,7 +109,7 @@ class Parts:
             Skipped(alert),
             Mixed(alert),
             NoStep(alert),
-            Stall(emit, alert, clock, stall_after_s, lambda: whereabouts(home, eta.total_steps)),
+            Stall(emit, alert, clock, stall_after_s, lambda: whereabouts(home, last_step())),
             # From those to the run's rows, over all ranks.
             across,
             self._mfu,

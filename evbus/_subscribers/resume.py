@@ -57,6 +57,10 @@ class Resume:
         """False while a resume may be coming, and throughout an attempt that only evaluates."""
         return self._watch is None
 
+    def counts_from_0(self) -> bool:
+        """Whether the training, in whichever attempt it began, has a step 0."""
+        return self._first_step == 0
+
     def _start(self, event: Opened) -> None:
         self._curves: list[str] = list(event.curves.get("curves", []))
         self._first_step: int | None = event.curves.get("first_step")

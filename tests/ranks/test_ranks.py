@@ -190,6 +190,24 @@ def resumed_on_rank_0_only(run):
     train(run, 5)
 
 @scene
+def named_on_rank_0_only(run):
+    for step in range(1, 6):
+        with run.span("forward"):
+            dist.barrier()
+        if rank == 0:
+            run.log({"loss": 1.0}, step)
+            run.flush()
+        dist.barrier()
+
+@scene
+def set_up_on_all_and_logged_on_rank_0(run):
+    with run.span("setup"):
+        pass
+    dist.barrier()
+    for step in range(1, 6 * (rank == 0)):
+        run.log({"loss": 1.0}, step)
+
+@scene
 def rolled_back_on_rank_2_only(run):
     train(run, 5)
     if rank == 2:
@@ -371,6 +389,12 @@ def test_a_step_that_is_set_on_some_ranks_only_gets_one_alert(scenes, scene, cau
     assert alert.text.startswith(cause)
 
 
+def test_spans_on_a_rank_that_names_no_step_get_one_alert(scenes):
+    (alert,) = [a for a in scenes.read("named_on_rank_0_only").alerts if a.kind == "rank_apart"]
+    assert alert.text.startswith("rank 1 stays at step 0 while rank 0 goes on, so ")
+    assert len(curves(scenes, "set_up_on_all_and_logged_on_rank_0")["loss"]) == 5
+
+
 def test_a_rank_that_is_only_late_is_not_apart(scenes):
     assert curves(scenes, "late_after_a_pass_of_its_own")["val/acc"] == {0: 9, 3: 1.5}
 
@@ -421,9 +445,9 @@ def test_runs_that_are_open_at_once_stay_apart(scenes):
 
 def test_only_rank_0_speaks(scenes):
     assert [process.err for process in scenes.ranks[1:]] == [""] * 3
-    planted = "evbus [nonfinite]", "evbus [rank_apart]"
+    planted = "evbus [nonfinite]", "evbus [rank_apart]", "evbus [no_step] rank 0: span/forward"
     assert all(line.startswith(planted) for line in scenes.err.splitlines())
-    assert scenes.err.count("[rank_apart]") == 3
+    assert scenes.err.count("[rank_apart]") == 4
     assert [process.out.count("Run finished") for process in scenes.ranks[1:]] == [1] * 3  # local
 
 

@@ -119,12 +119,16 @@ def test_several_bare_logs_for_each_step_overrun_the_total_too(make_run, tmp_pat
     assert (tmp_path / "train.log").read_text().count("each log call is a step") == 1
 
 
-def test_a_program_that_counts_from_0_ends_with_a_fresh_eta_and_no_stall(clock, make_run, tmp_path):
-    with make_run(total_steps=80, stall_after_s=10) as run:
-        for step in range(80):
-            clock.sleep(0.001)
-            run.log({"loss": 1.0}, step)
-        clock.sleep(60)
-        run.flush()
+@pytest.mark.parametrize("attempts", [[range(80)], [range(30), range(30, 80)]])
+def test_a_program_that_counts_from_0_ends_with_a_fresh_eta_and_no_stall(
+    clock, make_run, tmp_path, attempts
+):
+    for steps in attempts:
+        with make_run(total_steps=80, stall_after_s=10) as run:
+            for step in steps:
+                clock.sleep(0.001)
+                run.log({"loss": 1.0}, step)
+            clock.sleep(60 * (step == 79))
+            run.flush()
     history = evbus.read(tmp_path)
     assert (history["time/eta"].steps[-1], history.alerts) == (79, [])
