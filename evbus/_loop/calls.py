@@ -14,8 +14,8 @@ from evbus._bus.bus import Bus
 from evbus._bus.compact import LoopInfo
 from evbus._core import checks
 from evbus._core.events import Event, Message
-from evbus._loop import compiling
-from evbus._loop.compiling import traced_as, traced_as_empty_context, traced_as_nothing
+from evbus._loop.compiling import is_traced, traced_as_empty_context, traced_as_nothing
+from evbus._loop.in_graph import in_graph
 from evbus._loop.loop import current
 from evbus._loop.recorder import Recorder
 from evbus._loop.spans import Pause, Span
@@ -27,20 +27,6 @@ T = TypeVar("T")
 _MAX_SPANS: Final = 1_000
 
 
-def _log_in_graph(run: Calls, *arguments: Any, **keywords: Any) -> None:
-    if compiling.can_record():
-        from evbus._loop import traced
-
-        traced.call(run._number, "log", arguments, keywords)
-
-
-def _count_in_graph(run: Calls, *arguments: Any, **keywords: Any) -> None:
-    if compiling.can_record():
-        from evbus._loop import traced
-
-        traced.call(run._number, "count", arguments, keywords)
-
-
 class Calls:
     _bus: Bus
     _state: RunState
@@ -48,7 +34,6 @@ class Calls:
     _spans: dict[str, Span]  # by name
     _number: int  # by which compiled code knows the run
 
-    @traced_as(_log_in_graph)
     def log(
         self,
         values: Mapping[str, Any],
@@ -64,12 +49,18 @@ class Calls:
         `n` is their weight, by default the batch size. `reduce` (`mean`, `sum`, `min`, `max` or
         `last`) combines a name's values within a step or a window, and `across` between ranks.
         """
-        self._recorder.log(values, step, n, reduce, across, split)
+        if is_traced():
+            options = {"n": n, "reduce": reduce, "across": across, "split": split}
+            in_graph(self._number, "log", (values, step), options)
+        else:
+            self._recorder.log(values, step, n, reduce, across, split)
 
-    @traced_as(_count_in_graph)
     def count(self, values: Mapping[str, Any], *, across: str = "sum") -> None:
         """Publish amounts, such as tokens. They are summed, and in a loop also give a rate."""
-        self._recorder.count(values, across)
+        if is_traced():
+            in_graph(self._number, "count", (values,), {"across": across})
+        else:
+            self._recorder.count(values, across)
 
     @traced_as_empty_context
     def span(self, name: str) -> AbstractContextManager[None]:

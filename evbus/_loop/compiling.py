@@ -1,4 +1,4 @@
-"""What `torch.compile` does with evbus's calls, with no import of torch and no cost to eager ones.
+"""What `torch.compile` does with evbus's calls, with no import of torch.
 
 Dynamo meets a function in two ways. Where it traces a call, it takes the function's
 `_torchdynamo_inline` instead, which puts an operator in the graph (`traced.py`) or does nothing.
@@ -16,12 +16,14 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 from typing import Any, Final, TypeVar
 
+from evbus._core.media import Audio, Histogram, Image
 from evbus._core.warn import warn
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _ENTERED: Final = tuple(
-    f"evbus.{name}" for name in ("_loop.", "_run.run", "_run.average", "_values.", "_core.checks")
+    f"evbus.{name}"
+    for name in ("_loop.", "_run.run", "_run.average", "_values.", "_core.checks", "_core.media")
 )
 _CALLED_BY_THOSE: Final = ("evbus._bus.", "evbus._core.", "evbus._device.")
 _CALL_THE_PROGRAM: Final = ("called", "awaited", "resumed", "then_measure")  # wrappers
@@ -68,11 +70,16 @@ def can_record() -> bool:
 
 @while_tracing
 def can_break_graph() -> bool:
-    """For what a graph break would save from being lost, where the torch is too old to record."""
     with contextlib.suppress(AttributeError, KeyError):
         tracer = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
-        return not (_keeps_operators() or tracer.one_graph)
+        return not tracer.one_graph
     return False
+
+
+@while_tracing
+def needs_graph_break() -> bool:
+    """Whether only that can save a call from being lost, as the torch is too old to record."""
+    return not _keeps_operators() and can_break_graph()
 
 
 @while_tracing
@@ -106,6 +113,12 @@ def traced_as(other: Callable[..., Any]) -> Callable[[F], F]:
     return mark
 
 
+@traced_as(lambda: True)
+def is_traced() -> bool:
+    """For a method that needs its `self`, which a stand-in loses after a graph break."""
+    return False
+
+
 def traced_as_nothing(function: F) -> F:
     return traced_as(_nothing)(function)
 
@@ -118,6 +131,10 @@ def not_traced(function: F) -> F:
     """The graph breaks at a call of it, and it runs as usual."""
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
     return function
+
+
+for _kind in (Image, Audio, Histogram):  # Dynamo cannot trace their use of NumPy
+    not_traced(_kind.__init__)
 
 
 def token_for(target: object) -> Any:

@@ -14,6 +14,7 @@ from evbus._core import checks
 from evbus._loop import compiling
 from evbus._loop.calls import Calls
 from evbus._loop.compiling import traced_as, traced_as_empty_context
+from evbus._loop.in_graph import in_graph
 from evbus._loop.wrapping import wrap
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -71,17 +72,11 @@ def _find() -> Calls | None:
 
 
 def _log_in_graph(*arguments: Any, **keywords: Any) -> None:
-    if compiling.can_record():
-        from evbus._loop import traced
-
-        traced.call(compiling.CURRENT_RUN, "log", arguments, keywords)
+    in_graph(compiling.CURRENT_RUN, "log", arguments, keywords)
 
 
 def _count_in_graph(*arguments: Any, **keywords: Any) -> None:
-    if compiling.can_record():
-        from evbus._loop import traced
-
-        traced.call(compiling.CURRENT_RUN, "count", arguments, keywords)
+    in_graph(compiling.CURRENT_RUN, "count", arguments, keywords)
 
 
 @traced_as(_log_in_graph)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Final
 
 from evbus._core.warn import warn
+from evbus._loop import backward
 from evbus._loop.state import RunState
 from evbus._values.points import Column
 
@@ -34,6 +35,17 @@ def look_for_strays(state: RunState, split: str, calls: list[list[Column]]) -> N
         warn(
             f"a {split!r} iterator was left unfinished, so the rest of the step counts as its last "
             "batch, values included; put islice() inside steps(), or delete the iterator"
+        )
+
+
+def look_for_recomputing(state: RunState, sums: list[Column]) -> None:
+    if not backward.is_in_backward():
+        state.forward_sums.update(sums)
+    elif (twice := [c for c in sums if c in state.forward_sums]) and _is_first(state, "twice"):
+        warn(
+            f"{twice[0].series.name!r} is added to again in the backward pass, as when activation "
+            "checkpointing runs a block twice, which doubles it; count outside such a block, or "
+            "give the backward pass's amount a name of its own"
         )
 
 

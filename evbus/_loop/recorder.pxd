@@ -11,7 +11,7 @@ from evbus._values.scalars cimport flatten, has_unread
 
 cdef object _MAX_STEP
 cdef Rule _MEAN
-cdef Py_ssize_t _EVENT_LOAD, _CALLS_TO_KEEP
+cdef Py_ssize_t _EVENT_LOAD, _CALLS_TO_KEEP, _SUMS_TO_CHECK
 
 @cython.final
 cdef class Recorder:
@@ -19,7 +19,7 @@ cdef class Recorder:
     cdef RunState _state
     cdef object _reject
     cdef Prefix _last_prefix
-    cdef long long _looked_at
+    cdef long long _looked_at, _sums_to_check
     @cython.locals(weight=object, prefix=Prefix)
     cpdef log(self, values, step, n, reduce, across, split, original=*)
     @cython.locals(event=Logged)
@@ -28,6 +28,7 @@ cdef class Recorder:
     cdef Prefix _prefix(self, split)
     @cython.locals(has_rates=bint)
     cdef _capture(self, Logged event, values, Prefix prefix, Rule rule, bint is_count)
+    cdef _check_sums(self, Logged event, Rule rule)
     cdef _publish(self, Scope scope, Logged event, media, late_weight)
 
 cdef long long _whole(argument, value) except -1

@@ -11,7 +11,7 @@ from evbus._bus.compact import Logged, stamp
 from evbus._core import checks, events
 from evbus._core.events import BatchEnd, Metric, StepStart
 from evbus._core.media import Media
-from evbus._loop import device_values
+from evbus._loop import device_values, mistakes
 from evbus._loop.batches import end_by_hand, start_by_hand
 from evbus._loop.loop import Scope, current
 from evbus._loop.media_gate import MediaGate
@@ -27,6 +27,7 @@ from evbus._values.scalars import flatten, has_unread
 _MAX_STEP: Final = checks.MAX_STEP
 _EVENT_LOAD: Final = 24
 _CALLS_TO_KEEP: Final = 64
+_SUMS_TO_CHECK: Final = 2_000  # the first backward pass comes within so many calls
 _MEAN: Final = parse("mean", None)
 
 
@@ -36,6 +37,7 @@ class Recorder:
         self._state = state
         self._reject = state.names.reject
         self._last_prefix: Prefix = state.names.prefix(None)
+        self._sums_to_check = _SUMS_TO_CHECK
         self._looked_at = 0  # the tick of the last look for ranks
 
     def log(
@@ -61,6 +63,8 @@ class Recorder:
             scope.weigh_in_doubt()
         event.original = original
         media = self._capture(event, values, prefix, rule, False)
+        if not rule.is_mean:
+            self._check_sums(event, rule)
         if scope.logged is not None and len(scope.logged) < _CALLS_TO_KEEP:
             scope.logged.append(event.columns)
         scope.place(event, -1 if step is None else _whole("step", step))
@@ -71,7 +75,9 @@ class Recorder:
         event = self._new_event(scope)
         rule = parse("sum", across)
         prefix = scope.prefix_for_call(scope.prefix) if scope.may_evaluate else scope.prefix
-        self._publish(scope, event, self._capture(event, values, prefix, rule, True), None)
+        media = self._capture(event, values, prefix, rule, True)
+        self._check_sums(event, rule)
+        self._publish(scope, event, media, None)
 
     def publish(self, event: Any) -> None:
         """The four events that a loop publishes are recorded as the loop's calls would be."""
@@ -125,6 +131,11 @@ class Recorder:
                         return None
         flat = flatten(values, self._reject, not is_count, True)
         return _look_up(event, flat, prefix, rule, has_rates)
+
+    def _check_sums(self, event: Logged, rule: Rule) -> None:
+        if self._sums_to_check and event.in_pass is None and rule.reduce == "sum":
+            self._sums_to_check -= 1
+            mistakes.look_for_recomputing(self._state, event.columns)
 
     def _publish(self, scope: Scope, event: Logged, media: Any, late_weight: Any) -> None:
         if media:

@@ -16,7 +16,7 @@ cdef class RunState:
     cdef public object bare_steps, look_for_ranks
     cdef public Timeline driver
     cdef public bint merges_all_ranks, has_trained, has_evaluated
-    cdef readonly set mistakes
+    cdef readonly set mistakes, forward_sums
     cdef set _reasons
     cdef readonly long long sets
     cdef long long _done, _jumped_to

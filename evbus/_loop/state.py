@@ -49,6 +49,7 @@ class RunState:
         self.look_for_ranks: Callable[[], None] = lambda: None
         self.has_trained = False  # a training loop has begun with gradients on
         self.mistakes: set[str] = set()  # those that have had their one warning
+        self.forward_sums: set[object] = set()  # columns, of the first calls outside a backward
         self._reasons: set[str] = set()
         self.sets = 0  # of `run.step`, by the program
         self._left: deque[int] = deque(maxlen=64)  # steps to which it may come back after a visit

@@ -9,16 +9,19 @@ from __future__ import annotations
 import ast
 import functools
 import itertools
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
+from evbus._core.media import Media
 from evbus._loop import backward, compiling
 from evbus._values.vector import Vector
 
 _serials = itertools.count()
+_forward_calls: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
 
 @compiling.while_tracing
@@ -28,7 +31,7 @@ def _serial() -> int:
 
 
 def call(target: Any, method: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-    """Dynamo traces this. `target` is a number in `compiling.targets`, or a token."""
+    """Dynamo traces this."""
     tensors: list[Any] = []
     numbers: list[int] = []
     plan = repr((_serial(), method, _packed([target, arguments, keywords], tensors, numbers)))
@@ -53,6 +56,8 @@ def _packed(value: Any, tensors: list[Any], numbers: list[int]) -> Any:
         return ("list", *[_packed(item, tensors, numbers) for item in value])
     if isinstance(value, Mapping):
         return ("dict", *[(_key(k), _packed(v, tensors, numbers)) for k, v in value.items()])
+    if isinstance(value, Media) and compiling.can_break_graph():
+        torch._dynamo.graph_break()  # so the whole call runs outside the graph
     return ("other", type(value).__name__)
 
 
@@ -84,8 +89,6 @@ def _warn_of_split() -> bool:
 
 
 def _run(tensors: list[Any], numbers: list[int], plan: str) -> None:
-    if backward.is_in_backward():  # activation checkpointing is running the forward pass again
-        return
     cuda: Any = torch.cuda
     if cuda.is_initialized() and cuda.is_current_stream_capturing():
         compiling.warn_once(
@@ -93,14 +96,28 @@ def _run(tensors: list[Any], numbers: list[int], plan: str) -> None:
             "return the values and log them outside it"
         )
         return
-    _, method, packed = _parsed(plan)
+    method, packed, likeness = _parsed(plan)
     number, arguments, keywords = _unpacked(packed, iter(tensors), iter(numbers))
     target = compiling.targets.get(number if type(number) is int else number.tolist())
-    if target is not None:
+    if target is not None and not _is_repeat(target, likeness):
         getattr(target, method)(*arguments, **keywords)
 
 
-_parsed = functools.lru_cache(4096)(ast.literal_eval)
+@functools.lru_cache(4096)
+def _parsed(plan: str) -> tuple[str, Any, str]:
+    """With what stays alike when a call is traced again: its method and its values' names."""
+    _, method, packed = ast.literal_eval(plan)
+    _, _, arguments, keywords = packed
+    return method, packed, repr((method, arguments[:2], keywords))
+
+
+def _is_repeat(target: object, likeness: str) -> bool:
+    """Activation checkpointing makes the forward pass's calls again. A backward hook's are new."""
+    seen = _forward_calls.setdefault(target, set())
+    if backward.is_in_backward():
+        return likeness in seen
+    seen.add(likeness)
+    return False
 
 
 def _unpacked(packed: Any, tensors: Iterator[Any], numbers: Iterator[int]) -> Any:

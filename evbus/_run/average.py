@@ -12,6 +12,7 @@ from typing import Any, Final
 
 from evbus._core import checks
 from evbus._loop import compiling
+from evbus._loop.in_graph import in_graph
 from evbus._values import scalars
 
 _FOLD_EVERY: Final = 128  # so that an update launches one copy, and a share of a few kernels
@@ -22,12 +23,10 @@ _Totals = tuple[float, float, float]  # the weighted sum, the weight, and the no
 
 
 def _update_in_graph(meter: AverageMeter, val: Any, n: Any) -> None:
-    if meter._token is None or compiling.can_break_graph():
+    if meter._token is None or compiling.needs_graph_break():
         meter._add(val, n)
-    elif compiling.can_record():
-        from evbus._loop import traced
-
-        traced.call(meter._token, "update", (val, n), {})
+    else:
+        in_graph(meter._token, "update", (val, n), {})
 
 
 @compiling.traced_as(_update_in_graph)

@@ -12,6 +12,7 @@ from torch import Tensor
 from evbus._core.warn import warn
 from evbus._device import backends
 from evbus._loop import backward, compiling
+from evbus._loop.in_graph import in_graph
 from evbus._loop.state import RunState
 from evbus._values import scalars
 from evbus._watch import modules
@@ -22,10 +23,8 @@ _MOST_HELD: Final = 2_000
 
 def _tap_in_graph(tap: Tap, module: object, inputs: object, output: Any) -> None:
     tensor = _first_real(output)
-    if tensor is not None and compiling.can_record():
-        from evbus._loop import traced
-
-        traced.call(tap.token, "take", (tensor, torch.is_grad_enabled()), {})
+    if tensor is not None:
+        in_graph(tap.token, "take", (tensor, torch.is_grad_enabled()), {})
 
 
 class Tap:

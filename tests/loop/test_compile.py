@@ -87,6 +87,10 @@ class Block(nn.Module):
         return y.sin()
 
 
+def reentrant(block, x):
+    return checkpoint(block, x.requires_grad_(), use_reentrant=True)
+
+
 WRAPPERS = {
     "plain": lambda block, compile: compile(block),
     "checkpoint inside": lambda block, compile: compile(
@@ -95,6 +99,7 @@ WRAPPERS = {
     "checkpoint outside": lambda block, compile: partial(
         checkpoint, compile(block), use_reentrant=False
     ),
+    "reentrant": lambda block, compile: partial(reentrant, compile(block)),
 }
 # EVBUS_TEST_BACKEND=inductor takes minutes, and needs a C++ compiler.
 BACKEND = os.environ.get("EVBUS_TEST_BACKEND", "aot_eager")
@@ -113,7 +118,7 @@ def test_log_and_count_record_once_for_each_forward_pass(run, points, wrapper):
     assert (meter.count, meter.sum) == (16, 132)
     assert block.scale.grad.item() == pytest.approx(sum(n * n * math.cos(2 * n) for n in sizes))
     compiled(torch.ones(7))  # with no run open any more
-    assert counter.frame_count == 1
+    assert counter.frame_count == 1 + (wrapper == "reentrant")  # which first runs with no gradients
     assert {name: got[name] for name in got if name.startswith("train/")} == {
         "train/aux": {1: 8.5, 2: 8},
         "train/deep/half": {1: 0.5, 2: 0.5},
@@ -122,6 +127,71 @@ def test_log_and_count_record_once_for_each_forward_pass(run, points, wrapper):
         "train/twice": {1: 68, 2: 64},
         "train/tokens": {1: 8, 2: 8},
     }
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+@pytest.mark.parametrize("add", [evbus.count, partial(evbus.log, reduce="sum")])
+def test_a_sum_that_eager_checkpointing_doubles_gets_one_warning(run, add, use_reentrant):
+    def block(x):
+        add({"tokens": 4})
+        return x.sin().sin()
+
+    def train():
+        for _ in run.steps(range(3)):
+            x = torch.ones(2, requires_grad=True)
+            checkpoint(block, x, use_reentrant=use_reentrant).sum().backward()
+
+    with pytest.warns(RuntimeWarning, match="'train/tokens' is added to again") as caught:
+        train()
+    assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*should not be instantiated")  # as Dynamo does
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=records)])
+def test_a_call_in_a_backward_pass_is_no_repeat(run, points, is_compiled):
+    class Noted(torch.autograd.Function):
+        @staticmethod
+        def forward(_, x):
+            evbus.count({"forward": 1})
+            return x * 1
+
+        @staticmethod
+        def backward(_, gradient):
+            evbus.count({"backward": gradient.sum()})
+            return gradient
+
+    def step(x):
+        y = Noted.apply(x)
+        y.register_hook(lambda gradient: evbus.log({"hook": gradient.max()}))
+        return (3 * y).sum()
+
+    if is_compiled:
+        step = torch.compile(step, backend=BACKEND, fullgraph=True)
+    for _ in run.steps(range(2)):
+        step(torch.ones(2, requires_grad=True)).backward()
+    got = points(run)
+    assert [got[f"train/{name}"] for name in ("forward", "backward", "hook")] == [
+        {1: value, 2: value} for value in (1, 6, 3)
+    ]
+
+
+@records
+def test_a_graph_break_among_the_arguments_loses_nothing(make_run):
+    def step(x):
+        run.log({"x": x.sum().item()}, split="own")
+        run.count({"tokens": int(x.max().item())})
+        run.log({"sum": x.sum(), "spread": evbus.Histogram(x), "seen": evbus.Image(x)})
+        evbus.log({"heard": evbus.Audio(x, 8_000), "said": evbus.Text("hello")})
+        return x + 1
+
+    compiled = torch.compile(step, backend=BACKEND)
+    with make_run(None, sinks=[sink := CaptureSink()]) as run:
+        for x in run.steps(torch.arange(1.0, 3).view(2, 1, 1).unbind()):
+            compiled(x)
+    for name in ("own/x", "train/tokens", "train/sum"):
+        assert sink.points(name) == {1: 1, 2: 2}
+    assert [[*sink.media(name)] for name in ("train/spread", "train/seen")] == [[1, 2]] * 2
+    assert [[*sink.media(name)] for name in ("train/heard", "train/said")] == [[1, 2]] * 2
 
 
 @records
