@@ -27,6 +27,12 @@ def ends_step(trainer: Any) -> bool:
     return not trainer.fit_loop._should_accumulate()
 
 
+def own_batch(trainer: Any, batch: Any) -> Any:
+    """None if the step takes a `dataloader_iter`. A hook then gets the batch before."""
+    is_fetched = type(trainer._active_loop._data_fetcher).__name__ != "_DataLoaderIterDataFetcher"
+    return batch if is_fetched else None
+
+
 def is_at_epoch_end(trainer: Any) -> bool:
     """What Lightning sends to its loggers then is the epoch's values."""
     return trainer._logger_connector._first_loop_iter is None

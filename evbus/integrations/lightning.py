@@ -98,6 +98,7 @@ class EvbusCallback(_Adapter, _Callback):
         self._held: list[tuple[list[state.Value], int | None]] = []  # for it, with their weights
         self._size: int | None = None
         self._samples = 0  # in this epoch
+        self._before_batch: tuple[int, int] | None = None  # the axis's steps, while in a batch
         self._is_accumulating = self._adds_loss = False
         self._save_checkpoint: Any = None
         _unused.add(self)
@@ -133,10 +134,15 @@ class EvbusCallback(_Adapter, _Callback):
             self._open([*trainer.loggers, *trainer.callbacks])
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        for source in (trainer.datamodule, pl_module) if trainer.enable_autolog_hparams else ():
-            if getattr(source, "_log_hyperparams", False):
-                given = source.hparams_initial
-                self.run.update_config({key: given[key] for key in given if key != "_class_path"})
+        self._log_hyperparameters(trainer)
+
+    def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
+        """It is not recorded. But what the module logs to the run itself must not pass for val."""
+        self._driver.start("sanity")
+        self._driver.enter("sanity")
+
+    def on_sanity_check_end(self, trainer: Any, pl_module: Any) -> None:
+        self._driver.stop("sanity")
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._finish(trainer, None)
@@ -145,6 +151,7 @@ class EvbusCallback(_Adapter, _Callback):
         self._finish(trainer, exception)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._log_hyperparameters(trainer)  # after the logger's, and after any tuning
         total = trainer.estimated_stepping_batches
         if pl_module.automatic_optimization:
             done = trainer.global_step
@@ -167,13 +174,15 @@ class EvbusCallback(_Adapter, _Callback):
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
         self._log_late(trainer)
+        self._before_batch = self._axis.step, self._axis.own
         step = self._axis.begin(state.steps_done(trainer) + 1)
-        self._size = self._driver.begin("train", batch, step=step)
-        self._samples += self._size or 1
+        self._size = self._driver.begin("train", state.own_batch(trainer, batch), step=step)
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
+        self._before_batch = None
+        self._samples += self._size or 1
         results = trainer.fit_loop._results
         values = list(self._logged.of_batch(results))
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
@@ -199,9 +208,13 @@ class EvbusCallback(_Adapter, _Callback):
             self._expect()
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._before_batch:  # the module's `on_train_batch_start` has returned -1
+            self._driver.end("train", ends_step=False, size=0)
+            (self._axis.step, self._axis.own), self._before_batch = self._before_batch, None
         self._log_late(trainer)
         if self._samples:  # a resume can repeat the end of an epoch, with no batch
-            self.run.log({"epoch": trainer.current_epoch}, reduce="last", across="first")
+            epoch = {"epoch": trainer.current_epoch}
+            self.run.log(epoch, self._axis.step, reduce="last", across="first")
             self._logged.end_epoch(trainer)
         self._driver.stop("train")
 
@@ -227,7 +240,7 @@ class EvbusCallback(_Adapter, _Callback):
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if not trainer.sanity_checking:
-            self._driver.begin(_split(trainer), batch)
+            self._driver.begin(_split(trainer), state.own_batch(trainer, batch))
 
     def on_validation_batch_end(
         self,
@@ -274,6 +287,14 @@ class EvbusCallback(_Adapter, _Callback):
                 self.run.log(group, reduce=reduce, across=across, **options)
             else:
                 self._driver.log(group, split=results_of, reduce=reduce, across=across, **options)
+
+    def _log_hyperparameters(self, trainer: Any) -> None:
+        """As they are now. Lightning gives its loggers those from before the `Tuner`."""
+        for source in (trainer.datamodule, trainer.lightning_module):
+            if trainer.enable_autolog_hparams and getattr(source, "_log_hyperparams", False):
+                given, now = source.hparams_initial, source.hparams
+                keys = [key for key in given if key != "_class_path"]
+                self.run.update_config({key: now.get(key, given[key]) for key in keys})
 
     def _expect(self) -> None:
         """Where the module names the steps, the end is an estimate that is revised if far off."""
@@ -323,7 +344,7 @@ class EvbusCallback(_Adapter, _Callback):
         if _is_fit(trainer):
             _weights.remember(trainer.lightning_module, self._weights_step)
         self._logged, self._save_checkpoint = state.Logged(), None
-        self._held, self._named = [], None
+        self._held, self._named, self._before_batch = [], None, None
         self._is_accumulating = self._adds_loss = False
         self._close(error)
         if self._opened_with is None:

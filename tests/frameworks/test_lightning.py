@@ -612,3 +612,51 @@ def test_fabric_gets_one_warning_if_a_point_keeps_only_its_last_batch(tmp_path):
     logger.finalize("success")
     found = evbus.read(tmp_path)
     assert (found["train/loss"].values, found["best"].values) == ([1, 2, 9], [7])
+
+
+def test_own_calls_in_the_sanity_check_stay_off_the_curves(tmp_path):
+    class Direct(Model):
+        def validation_step(self, x, batch_idx):
+            self.logger.experiment.log({"error": 9.0 * self.trainer.sanity_checking})
+
+    trainer_for(tmp_path, "both").fit(Direct(), loader(), loader())
+    found = {name: points for name, points in read(tmp_path).items() if "error" in name}
+    assert found == {"sanity/error": {0: 9}, "val/error": {4: 0, 8: 0}}
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_batch_that_ends_the_epoch_unseen_has_no_samples(tmp_path, accumulate):
+    class Short(Model):
+        def on_train_batch_start(self, batch, batch_idx):
+            return -1 if batch_idx == 2 else None
+
+    trainer = trainer_for(tmp_path, accumulate_grad_batches=accumulate)
+    trainer.fit(Short(), loader())
+    ours, last = read(tmp_path), trainer.global_step
+    samples = [
+        rate * ours["time/train/step"][at] for at, rate in ours["rate/train/samples"].items()
+    ]
+    assert samples[:last] == pytest.approx([4 * accumulate] * last)
+    assert sum(samples) == pytest.approx(16)
+    assert ours["epoch"] == {last // 2: 0, last: 1}
+    assert list(ours["train/mse_epoch"]) == [last // 2, last]
+
+
+def test_the_config_has_the_learning_rate_that_the_tuner_found(tmp_path):
+    trainer, model = trainer_for(tmp_path / "run", "both", default_root_dir=tmp_path), Model()
+    pl.tuner.Tuner(trainer).lr_find(model, loader(120), num_training=30)
+    trainer.fit(model, loader())
+    used = trainer.optimizers[0].param_groups[0]["lr"]
+    assert evbus.read(tmp_path / "run").config["lr"] == used != 0.05
+
+
+def test_a_step_that_fetches_for_itself_does_not_get_the_last_batchs_size(tmp_path):
+    class Fetching(Model):
+        def training_step(self, dataloader_iter):
+            return self.loss(next(dataloader_iter)[0])
+
+        on_train_batch_end = on_train_epoch_end = lambda *_: None  # Lightning refuses their logs
+
+    trainer_for(tmp_path).fit(Fetching(), loader(10))
+    assert len(read(tmp_path)["train/loss"]) == 6
+    assert "rate/train/samples" not in read(tmp_path)

@@ -74,8 +74,8 @@ class NoStep(Taker):
                 self._is_settled = True
                 said = (
                     f"{series.name} names no step, so it lands on the last one that log(step=) has "
-                    "named before it; set run.step at the top of each iteration, or loop over "
-                    "run.steps()"
+                    "named before it; set run.step at the top of each iteration, loop over "
+                    "run.steps(), or give a trainer its EvbusCallback"
                 )
                 self._alert(Alert(kind="no_step", step=step, text=text.one_line(said)))
                 return
