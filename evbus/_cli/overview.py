@@ -79,6 +79,15 @@ class Overview:
         amounts, step_s = amounts[np.isfinite(amounts)], _typical(self.history, steps, seconds)
         return float(amounts.mean()) / step_s if step_s and len(amounts) else None
 
+    def latest_rate(self, name: str) -> float | None:
+        """The one that goes with `step_s`, and so of the same attempt."""
+        if name in self.history and STEP_TIME in self.history and self.step_s:
+            steps, _, amounts = amounts_of(self.history, name)
+            since = self.described.get("replaces_from", 0)
+            if len(amounts := amounts[(steps >= since) & np.isfinite(amounts)]):
+                return float(amounts.mean()) / self.step_s
+        return self.typical_rate(name)
+
     @cached_property
     def step_s(self) -> float | None:
         """The verdict's figure, so that the page gives one step time."""

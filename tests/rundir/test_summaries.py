@@ -121,6 +121,8 @@ def test_the_closing_summarys_best_covers_earlier_attempts_and_no_hidden_point(t
         "rougeLsum",
         "eval/matthews_correlation",
         "exact_match",
+        "squad/em",
+        "val_r2",
         "pass@1",
     ],
 )

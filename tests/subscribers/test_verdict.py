@@ -102,6 +102,16 @@ def test_slow_checkpoints(train, clock):
     assert "75% of the run's time, 12 s of it for save\\x1b\\udcff" in diagnosis["verdict"]["text"]
 
 
+def test_a_long_warm_up_does_not_make_the_verdict_on_pauses_look_wrong(train, clock):
+    def save(run):
+        if run.step % 10 == 0:
+            with run.paused("save"):
+                clock.sleep(3)
+
+    verdict = train(load_s=lambda i: 0.001 if i else 104, after_step=save)["verdict"]
+    assert "still 10% of the run's time (75% after the warm-up), 12 s of it" in verdict["text"]
+
+
 @pytest.mark.parametrize(
     ("every", "advice"),
     [(10, "Run test less often, or on fewer batches."), (40, "Run test on fewer batches.")],

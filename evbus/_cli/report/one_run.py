@@ -101,7 +101,7 @@ def _figures(run: overview.Overview, curves: list[Chart]) -> Iterator[page.Figur
         yield page.Figure(f"wall time{which}", text.duration(wall_s))
     if step_s := run.step_s:
         yield page.Figure("typical step", text.duration(step_s))
-    if rate := run.typical_rate("rate/train/samples"):
+    if rate := run.latest_rate("rate/train/samples"):
         yield page.Figure("samples/s", text.number(rate))
     lines = [line for c in curves if c.section == METRICS and not c.heat for line in c.lines]
     for line in lines[:_RESULTS]:

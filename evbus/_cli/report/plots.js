@@ -109,9 +109,12 @@ function heatMap({ names, unit, heat }, range, members, width, height) {
   const ends = extent(values) ?? [0, 1];
   const positive = ends[0] >= 0 && extent(values.filter((value) => value > 0));
   const isLog = positive && (view.log || positive[1] > 100 * positive[0]);
-  const shade = (value) => (isLog && value !== null ? Math.log10(Math.max(value, positive[0])) : value);
+  // On a log scale, zero has a place of its own, well below the smallest other value.
+  const [low, high] = isLog ? padded(positive.map(Math.log10), 0) : [];
+  const shade = (value) => (!isLog || value === null ? value : value > 0 ? Math.log10(value) : low - (high - low) / 3);
   const [zmin, zmax] = padded(ends.map(shade), 0);
-  const ticks = isLog ? logTicks([10 ** zmin, 10 ** zmax], unit, 5) : evenTicks([zmin, zmax], unit, 5);
+  const ticks = isLog ? logTicks([10 ** low, 10 ** high], unit, 5) : evenTicks([zmin, zmax], unit, 5);
+  if (isLog && ends[0] === 0) ticks.unshift([0, "0"]);
   const grid = { type: "heatmap", x, y: [...members.keys(), members.length].map((row) => row - 0.5), hoverinfo: "none", hoverongaps: false };
   const teller = (say) => ([row, i]) => [say(members[row], i), where(0, first[i], last[i]), names[members[row]]];
   const traces = [{

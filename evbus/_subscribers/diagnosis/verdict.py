@@ -77,7 +77,7 @@ def judge(evidence: Evidence, spent: Spent) -> Verdict:
     has_samples = evidence.samples >= LEAST_STEPS
     waiting_s = training_s * _data_share(middle(evidence.ranks)) if has_samples else 0.0
     if breaks_s >= max(_BOUND * whole_s, waiting_s):
-        return _pause_bound(evidence, spent)
+        return _pause_bound(evidence, spent, text.percent(breaks_s, whole_s))
     if not has_samples:
         return _unknown(
             "Too few steps were timed on the device, and the host's times show only launches. "
@@ -154,14 +154,15 @@ def _compute_bound(evidence: Evidence, spent: Spent, usual: PerStep, of_step: st
     return f"{said} Profile {text.one_line(longest)}, the longest span ({each} a step)."
 
 
-def _pause_bound(evidence: Evidence, spent: Spent) -> Verdict:
+def _pause_bound(evidence: Evidence, spent: Spent, later_share: str) -> Verdict:
     (name, is_pause), seconds = max(evidence.breaks_s.items(), key=lambda item: item[1])
     advice = "less often, or " if evidence.repeats[name, is_pause] else ""
     advice += "in the background" if is_pause else "on fewer batches"
     name, breaks_s = text.one_line(name), sum(evidence.breaks_s.values())
+    later = f" ({later_share} after the warm-up)" if breaks_s < _BOUND * spent.wall_s else ""
     return Verdict(
         "pause_bound",
-        f"Training stands still {spent.share(breaks_s)}, "
+        f"Training stands still {spent.share(breaks_s)}{later}, "
         f"{text.duration(seconds)} of it for {name}. Run {name} {advice}.",
     )
 
