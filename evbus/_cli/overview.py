@@ -81,11 +81,14 @@ class Overview:
 
     def latest_rate(self, name: str) -> float | None:
         """The one that goes with `step_s`, and so of the same attempt."""
-        if name in self.history and STEP_TIME in self.history and self.step_s:
-            steps, _, amounts = amounts_of(self.history, name)
-            since = self.described.get("replaces_from", 0)
-            if len(amounts := amounts[(steps >= since) & np.isfinite(amounts)]):
-                return float(amounts.mean()) / self.step_s
+        ends = first_hidden(self.attempts)[1:]
+        for attempt, end in [*zip(self.attempts, ends, strict=False)][::-1]:
+            step_s = loading.stored_step_s([attempt])
+            if step_s and name in self.history and STEP_TIME in self.history:
+                steps, _, amounts = amounts_of(self.history, name)
+                is_own = (attempt.get("replaces_from", 0) <= steps) & (steps < end)
+                amounts = amounts[is_own & np.isfinite(amounts)]
+                return float(amounts.mean()) / step_s if len(amounts) else None
         return self.typical_rate(name)
 
     @cached_property

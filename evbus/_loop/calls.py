@@ -51,16 +51,18 @@ class Calls:
         """
         if is_traced():
             options = {"n": n, "reduce": reduce, "across": across, "split": split}
-            in_graph(self._number, "log", (values, step), options)
+            in_graph(self._number, "_own_log", (values, step), options)
         else:
             self._recorder.log(values, step, n, reduce, across, split)
 
     def count(self, values: Mapping[str, Any], *, across: str = "sum") -> None:
         """Publish amounts, such as tokens. They are summed, and in a loop also give a rate."""
         if is_traced():
-            in_graph(self._number, "count", (values,), {"across": across})
+            in_graph(self._number, "_own_count", (values,), {"across": across})
         else:
             self._recorder.count(values, across)
+
+    _own_log, _own_count = log, count  # for a graph, in which a subclass's have run already
 
     @traced_as_empty_context
     def span(self, name: str) -> AbstractContextManager[None]:

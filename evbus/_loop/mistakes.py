@@ -43,9 +43,9 @@ def look_for_recomputing(state: RunState, sums: list[Column]) -> None:
         state.forward_sums.update(sums)
     elif (twice := [c for c in sums if c in state.forward_sums]) and _is_first(state, "twice"):
         warn(
-            f"{twice[0].series.name!r} is added to again in the backward pass, as when activation "
-            "checkpointing runs a block twice, which doubles it; count outside such a block, or "
-            "give the backward pass's amount a name of its own"
+            f"{twice[0].series.name!r} is added to again in the backward pass, so it is doubled "
+            "if activation checkpointing runs its block twice; count outside such a block, or give "
+            "the backward pass's amount a name of its own"
         )
 
 

@@ -15,7 +15,7 @@ cdef class RunState:
     cdef public long long step, bare_logs, lost_values
     cdef public object bare_steps, look_for_ranks
     cdef public Timeline driver
-    cdef public bint merges_all_ranks, has_trained, has_evaluated
+    cdef public bint merges_all_ranks, has_trained, has_evaluated, may_count_from_0
     cdef readonly set mistakes, forward_sums
     cdef set _reasons
     cdef readonly long long sets

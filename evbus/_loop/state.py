@@ -40,6 +40,7 @@ class RunState:
         self.step = 0
         self.bare_steps: Iterator[int] | None = itertools.count()  # None once the step is driven
         self.bare_logs = 0
+        self.may_count_from_0 = True  # until a loop drives the step, or it begins elsewhere
         self.driver: Timeline | None = None  # the one that last moved the step
         self.axes = Axes()
         self.loop_numbers = itertools.count(1)
@@ -70,6 +71,7 @@ class RunState:
 
     def drive(self, stride: int) -> None:
         """The program takes charge. With a stride, its first step cannot show where it began."""
+        self.may_count_from_0 = False
         if self.bare_steps is not None:
             self.bare_steps = None
             self._jump(self._done, stride > 1)
@@ -79,7 +81,7 @@ class RunState:
         if caller.serves_anyone() or (self.bare_logs > self._done and step < self.step):
             return False
         self._done = max(self._done, step)
-        self.bare_steps, self.step = None, self._done
+        self.bare_steps, self.step, self.may_count_from_0 = None, self._done, step == 0
         if self.bare_logs > self._done:
             self._jump(self._done, False)
         return True
@@ -93,6 +95,8 @@ class RunState:
 
     def set_step(self, step: int) -> None:
         self.sets += 1
+        if self.bare_steps is not None:
+            self.may_count_from_0 = step == 0
         is_telling = self.sets <= _TELLING_SETS or (step > self.step and self._ends_visit(step))
         if self.bare_steps is not None or step < self.step or is_telling:
             self.bare_steps = None

@@ -9,7 +9,6 @@ from __future__ import annotations
 import ast
 import functools
 import itertools
-import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -21,7 +20,7 @@ from evbus._loop import backward, compiling
 from evbus._values.vector import Vector
 
 _serials = itertools.count()
-_forward_calls: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
+_forward_names: set[object] = set()
 
 
 @compiling.while_tracing
@@ -96,28 +95,25 @@ def _run(tensors: list[Any], numbers: list[int], plan: str) -> None:
             "return the values and log them outside it"
         )
         return
-    method, packed, likeness = _parsed(plan)
+    method, packed, names = _parsed(plan)
+    if not backward.is_in_backward():
+        _forward_names.update(names)
+    elif not _forward_names.isdisjoint(names):  # checkpointing is running the forward pass again
+        return
     number, arguments, keywords = _unpacked(packed, iter(tensors), iter(numbers))
     target = compiling.targets.get(number if type(number) is int else number.tolist())
-    if target is not None and not _is_repeat(target, likeness):
+    if target is not None:
         getattr(target, method)(*arguments, **keywords)
 
 
 @functools.lru_cache(4096)
-def _parsed(plan: str) -> tuple[str, Any, str]:
-    """With what stays alike when a call is traced again: its method and its values' names."""
+def _parsed(plan: str) -> tuple[str, Any, set[object]]:
+    """With the names of the call's values, or its method if they have none."""
     _, method, packed = ast.literal_eval(plan)
-    _, _, arguments, keywords = packed
-    return method, packed, repr((method, arguments[:2], keywords))
-
-
-def _is_repeat(target: object, likeness: str) -> bool:
-    """Activation checkpointing makes the forward pass's calls again. A backward hook's are new."""
-    seen = _forward_calls.setdefault(target, set())
-    if backward.is_in_backward():
-        return likeness in seen
-    seen.add(likeness)
-    return False
+    _, _, (_, *arguments), (_, *keywords) = packed
+    values: Any = arguments[0] if arguments else dict(keywords).get("values")
+    is_named = isinstance(values, tuple) and values[0] == "dict"
+    return method, packed, {name for name, _ in values[1:]} if is_named else {method}
 
 
 def _unpacked(packed: Any, tensors: Iterator[Any], numbers: Iterator[int]) -> Any:

@@ -56,7 +56,7 @@ class Apart:
     def news(self, *, have_all_finished: bool = False) -> Alert | None:
         if self._has_said:
             return None
-        alert = self.unmoved.alert(have_all_finished=have_all_finished)
+        alert = self.unmoved.alert()
         split = self._confirmed or (next(iter(self._doubts), None) if have_all_finished else None)
         if split and not alert:
             alert = _alert(split, *self._doubts[split][:2])

@@ -37,9 +37,8 @@ class Unmoved:
                 elif row.time > self._under_way[0]:
                     self._rows[rank] += 1
 
-    def alert(self, *, have_all_finished: bool) -> Alert | None:
-        least = 1 if have_all_finished else _ROWS
-        rank = min((rank for rank, rows in self._rows.items() if rows >= least), default=None)
+    def alert(self) -> Alert | None:
+        rank = min((rank for rank, rows in self._rows.items() if rows >= _ROWS), default=None)
         if rank is None:
             return None
         step = min(self._steps[rank]) & MAX_STEP

@@ -90,7 +90,7 @@ class Parts:
         diagnoser = Diagnoser(emit, clock, meters, stragglers, self.accounts.overhead_s)
 
         def last_step() -> int:
-            return (eta.total_steps or 0) - resume.counts_from_0()
+            return (eta.total_steps or 0) - (self.state.may_count_from_0 or resume.began_at_0())
 
         # Each event goes to its subscribers in this order. The sinks come last, when they open.
         subscribers: list[Subscriber] = [

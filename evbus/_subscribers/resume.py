@@ -57,9 +57,9 @@ class Resume:
         """False while a resume may be coming, and throughout an attempt that only evaluates."""
         return self._watch is None
 
-    def counts_from_0(self) -> bool:
-        """Whether the training, in whichever attempt it began, has a step 0."""
-        return self._first_step == 0
+    def began_at_0(self) -> bool:
+        """Whether an earlier attempt's training, which this one goes on with, has a step 0."""
+        return bool(self._inherited) and self._first_step == 0
 
     def _start(self, event: Opened) -> None:
         self._curves: list[str] = list(event.curves.get("curves", []))

@@ -9,7 +9,7 @@ import math
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Final
 
 from evbus import Run
@@ -134,15 +134,8 @@ class EvbusCallback(_Adapter, _Callback):
             self._open([*trainer.loggers, *trainer.callbacks])
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        self._log_hyperparameters(trainer)
-
-    def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
-        """It is not recorded. But what the module logs to the run itself must not pass for val."""
-        self._driver.start("sanity")
-        self._driver.enter("sanity")
-
-    def on_sanity_check_end(self, trainer: Any, pl_module: Any) -> None:
-        self._driver.stop("sanity")
+        for given, _ in _hyperparameters(trainer):
+            self.run.update_config(given)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._finish(trainer, None)
@@ -151,7 +144,11 @@ class EvbusCallback(_Adapter, _Callback):
         self._finish(trainer, exception)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._log_hyperparameters(trainer)  # after the logger's, and after any tuning
+        for given, now in _hyperparameters(trainer):  # the `Tuner` may have changed some
+            if changed := {
+                key: now[key] for key in given if now.get(key, given[key]) != given[key]
+            }:
+                self.run.update_config(changed)
         total = trainer.estimated_stepping_batches
         if pl_module.automatic_optimization:
             done = trainer.global_step
@@ -287,14 +284,6 @@ class EvbusCallback(_Adapter, _Callback):
                 self.run.log(group, reduce=reduce, across=across, **options)
             else:
                 self._driver.log(group, split=results_of, reduce=reduce, across=across, **options)
-
-    def _log_hyperparameters(self, trainer: Any) -> None:
-        """As they are now. Lightning gives its loggers those from before the `Tuner`."""
-        for source in (trainer.datamodule, trainer.lightning_module):
-            if trainer.enable_autolog_hparams and getattr(source, "_log_hyperparams", False):
-                given, now = source.hparams_initial, source.hparams
-                keys = [key for key in given if key != "_class_path"]
-                self.run.update_config({key: now.get(key, given[key]) for key in keys})
 
     def _expect(self) -> None:
         """Where the module names the steps, the end is an estimate that is revised if far off."""
@@ -504,6 +493,15 @@ class EvbusLogger(_Adapter, _Logger):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_trainer": None}
+
+
+def _hyperparameters(trainer: Any) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+    """Those that Lightning gives its loggers, which are the first ones, and those of now."""
+    for source in (trainer.datamodule, trainer.lightning_module):
+        if trainer.enable_autolog_hparams and getattr(source, "_log_hyperparams", False):
+            given = copied_config(source.hparams_initial)
+            given.pop("_class_path", None)
+            yield given, copied_config(source.hparams)
 
 
 def _is_same(ours: tuple[object, Mapping[str, Any]], theirs: Any) -> bool:

@@ -163,7 +163,10 @@ def test_the_header_has_the_verdicts_step_time_and_the_best_results(tmp_path):
     assert header.endswith("train/loss 0.3333 last val/acc 0.625 best 0.75 at step 2 ")
 
 
-def test_the_headers_step_time_and_rate_are_of_one_attempt(tmp_path):
+@pytest.mark.parametrize(
+    ("stored", "said"), [({"step_s": 0.5}, "500 ms samples/s 64 "), ({}, "1 s samples/s 8 ")]
+)
+def test_the_headers_step_time_and_rate_are_of_one_attempt(tmp_path, stored, said):
     rows = [
         {"_step": step, "time/train/step": step_s, "rate/train/samples": size / step_s}
         | {"_attempt": attempt}
@@ -171,9 +174,13 @@ def test_the_headers_step_time_and_rate_are_of_one_attempt(tmp_path):
         for step in steps
     ]
     run = write_run(tmp_path / "run", rows)
-    attempts = [{"attempt": 1}, {"attempt": 2, "replaces_from": 91, "diagnosis": {"step_s": 0.5}}]
+    attempts = [
+        {"attempt": 1, "diagnosis": {"step_s": 1}},
+        {"attempt": 2, "replaces_from": 91, "diagnosis": stored},
+        {"attempt": 3},
+    ]
     (run / "run.json").write_text(json.dumps({"format": 1, "attempts": attempts}))
-    assert "typical step 500 ms samples/s 64 " in words_of(report(run))
+    assert f"typical step {said}" in words_of(report(run))
 
 
 def test_a_family_is_one_heat_map_that_keeps_spikes_and_non_finite_points(tmp_path):

@@ -614,16 +614,6 @@ def test_fabric_gets_one_warning_if_a_point_keeps_only_its_last_batch(tmp_path):
     assert (found["train/loss"].values, found["best"].values) == ([1, 2, 9], [7])
 
 
-def test_own_calls_in_the_sanity_check_stay_off_the_curves(tmp_path):
-    class Direct(Model):
-        def validation_step(self, x, batch_idx):
-            self.logger.experiment.log({"error": 9.0 * self.trainer.sanity_checking})
-
-    trainer_for(tmp_path, "both").fit(Direct(), loader(), loader())
-    found = {name: points for name, points in read(tmp_path).items() if "error" in name}
-    assert found == {"sanity/error": {0: 9}, "val/error": {4: 0, 8: 0}}
-
-
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_a_batch_that_ends_the_epoch_unseen_has_no_samples(tmp_path, accumulate):
     class Short(Model):
@@ -648,6 +638,16 @@ def test_the_config_has_the_learning_rate_that_the_tuner_found(tmp_path):
     trainer.fit(model, loader())
     used = trainer.optimizers[0].param_groups[0]["lr"]
     assert evbus.read(tmp_path / "run").config["lr"] == used != 0.05
+
+
+def test_a_config_value_of_the_modules_own_stands(tmp_path):
+    model, callback = Model(), EvbusCallback(tmp_path, sinks=[])
+    model.on_fit_start = lambda: callback.run.update_config({"lr": 0.8})
+    trainer = pl.Trainer(
+        callbacks=[callback], logger=False, max_steps=1, default_root_dir=tmp_path, **QUIET
+    )
+    trainer.fit(model, loader())
+    assert evbus.read(tmp_path).config["lr"] == 0.8
 
 
 def test_a_step_that_fetches_for_itself_does_not_get_the_last_batchs_size(tmp_path):

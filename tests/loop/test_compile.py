@@ -195,6 +195,23 @@ def test_a_graph_break_among_the_arguments_loses_nothing(make_run):
 
 
 @records
+def test_a_subclass_changes_a_call_once(tmp_path):
+    class Prefixed(evbus.Run):
+        __hash__ = None
+
+        def log(self, values):
+            super().log({f"my_{name}": value for name, value in values.items()})
+
+    def step(x):
+        run.log({"x": x.sum()})
+        return x + 1
+
+    with Prefixed(tmp_path, sinks=[]) as run:
+        torch.compile(step, backend=BACKEND, fullgraph=True)(torch.ones(2))
+    assert list(evbus.read(tmp_path)) == ["my_x"]
+
+
+@records
 def test_new_runs_meters_steps_and_floats_are_not_compiled_again(make_run):
     def step(run, meter, x, number, rate):
         run.log({"x": x.sum(), "rate": rate}, number)

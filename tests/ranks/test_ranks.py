@@ -191,21 +191,20 @@ def resumed_on_rank_0_only(run):
 
 @scene
 def named_on_rank_0_only(run):
-    for step in range(1, 6):
+    for step in range(1, 12):
         with run.span("forward"):
             dist.barrier()
         if rank == 0:
             run.log({"loss": 1.0}, step)
-            run.flush()
+        run.flush()  # in place of the second that an open row waits
         dist.barrier()
 
 @scene
-def set_up_on_all_and_logged_on_rank_0(run):
-    with run.span("setup"):
-        pass
-    dist.barrier()
+def logged_on_rank_0_and_once_on_all(run):
     for step in range(1, 6 * (rank == 0)):
         run.log({"loss": 1.0}, step)
+    dist.barrier()
+    run.log({"memory": rank}, 5, across="max")
 
 @scene
 def rolled_back_on_rank_2_only(run):
@@ -391,8 +390,8 @@ def test_a_step_that_is_set_on_some_ranks_only_gets_one_alert(scenes, scene, cau
 
 def test_spans_on_a_rank_that_names_no_step_get_one_alert(scenes):
     (alert,) = [a for a in scenes.read("named_on_rank_0_only").alerts if a.kind == "rank_apart"]
-    assert alert.text.startswith("rank 1 stays at step 0 while rank 0 goes on, so ")
-    assert len(curves(scenes, "set_up_on_all_and_logged_on_rank_0")["loss"]) == 5
+    assert re.match("rank [123] stays at step 0 while rank 0 goes on, so ", alert.text)
+    assert len(curves(scenes, "logged_on_rank_0_and_once_on_all")["loss"]) == 5
 
 
 def test_a_rank_that_is_only_late_is_not_apart(scenes):

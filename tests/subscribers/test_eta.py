@@ -119,6 +119,18 @@ def test_several_bare_logs_for_each_step_overrun_the_total_too(make_run, tmp_pat
     assert (tmp_path / "train.log").read_text().count("each log call is a step") == 1
 
 
+def test_a_program_that_sets_step_0_and_logs_later_gets_no_stall(clock, make_run, tmp_path):
+    with make_run(total_steps=30, stall_after_s=10) as run:
+        for step in range(30):
+            run.step = step
+            if step % 10 == 9:
+                run.log({"loss": 1.0})
+        run.flush()
+        clock.sleep(60)
+        run.flush()
+    assert evbus.read(tmp_path).alerts == []
+
+
 @pytest.mark.parametrize("attempts", [[range(80)], [range(30), range(30, 80)]])
 def test_a_program_that_counts_from_0_ends_with_a_fresh_eta_and_no_stall(
     clock, make_run, tmp_path, attempts
