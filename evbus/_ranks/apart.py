@@ -12,7 +12,6 @@ from typing import Final, NamedTuple
 
 from evbus._core.checks import MAX_STEP
 from evbus._core.events import Alert
-from evbus._ranks.unmoved import Unmoved
 from evbus._values.names import timed_split
 from evbus._values.points import Series
 
@@ -34,8 +33,8 @@ class Apart:
         self._last: dict[str, _Part] = {}  # by split
         self._doubts: dict[str, list[_Part]] = {}  # each has no rank of the one before it
         self._confirmed: str | None = None  # a split
+        self._told: Alert | None = None
         self._has_said = False
-        self.unmoved = Unmoved()
 
     def take(
         self, moment: int, names: list[Series], ranks_with: Callable[[Series], set[int]]
@@ -53,15 +52,16 @@ class Apart:
         if self._last.pop("train", None) and not self._confirmed:
             self._doubts.pop("train", None)
 
+    def tell(self, alert: Alert) -> None:
+        """Of ranks that were found to be apart in another way."""
+        self._told = self._told or alert
+
     def news(self, *, have_all_finished: bool = False) -> Alert | None:
-        if self._has_said:
-            return None
-        alert = self.unmoved.alert()
         split = self._confirmed or (next(iter(self._doubts), None) if have_all_finished else None)
-        if split and not alert:
-            alert = _alert(split, *self._doubts[split][:2])
-        self._has_said = alert is not None
-        return alert
+        if self._has_said or not (split or self._told):
+            return None
+        self._has_said = True
+        return _alert(split, *self._doubts[split][:2]) if split else self._told
 
     def _compare(self, split: str, part: _Part) -> None:
         last, doubt = self._last.get(split, part), self._doubts.get(split)

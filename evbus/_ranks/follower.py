@@ -241,4 +241,6 @@ class Follower(Member):
             return link.out_of_reach
         if not link.rounds:
             return "the job's store has not answered"
-        return "rank 0 does not answer" if link.reply else "rank 0 has not opened this run"
+        if link.reply:
+            return "rank 0 does not answer"
+        return "rank 0 has not opened this run; open it on every rank, or pass ranks='local'"

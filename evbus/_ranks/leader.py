@@ -23,6 +23,7 @@ from evbus._ranks.merger import Merger, Standing
 from evbus._ranks.pace import Pace
 from evbus._ranks.roster import Roster
 from evbus._ranks.stacks import Traces
+from evbus._ranks.undriven import Undriven
 from evbus._ranks.wire import NEVER, Letter, Place, Totals
 from evbus._subscribers.alerts.limit import KINDS, Limit
 from evbus._subscribers.events import MergedRows, RankRows, RowsGoOn
@@ -61,11 +62,13 @@ class Leader(Member):
         self._series: dict[int, list[Series | None]] = defaultdict(list)  # by rank and number
         self._rewinds: deque[tuple[int, int, bool]] = deque()  # era, step, declared
         self._causes: list[Cause] = []  # in the order that rank 0 learned of them
+        self._undriven = Undriven(self._merger.apart.tell)
         self._output_era = 0
         self._is_through = self._is_finished = False  # this rank's training, and the merging
 
     def take(self, rows: list[StepRow]) -> None:
         self._add([(0, [_in_era(row, self._era) for row in rows] if self._era else rows)])
+        self._undriven.take(0, rows, self._position.is_counted)
         if self.link.job is None:
             self._release(force=True)
 
@@ -181,14 +184,16 @@ class Leader(Member):
         now = self._now()
         for rank, rows in batches:
             self._pace.take(rank, last_step(rows), count_points(rows), now)
-            self._merger.apart.unmoved.take(rank, rows)
             self.lost += self._merger.add(rank, rows, now)
 
     def _read_letters(self, held: Collection[int] = ()) -> None:
         letters = self.link.letters(held)
         for at in range(0, len(letters), _LETTERS_AT_ONCE):
             some = letters[at : at + _LETTERS_AT_ONCE]
-            self._add([(letter.rank, self._rows_of(letter)) for letter in some])
+            batches = [(letter.rank, self._rows_of(letter)) for letter in some]
+            for letter, (rank, rows) in zip(some, batches, strict=True):
+                self._undriven.take(rank, rows, letter.place.is_counted)
+            self._add(batches)
         for letter in letters:
             self._roster.take(letter)
             if letter.cause:

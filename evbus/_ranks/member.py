@@ -58,4 +58,5 @@ class Member(Alone):
     def _place(self) -> Place:
         position, era = self._position, self._era
         passes = [loop.step + era for loop in position.passes]
-        return Place(position.current + era, self._last_done() + era, position.in_step, passes)
+        reached, done = position.current + era, self._last_done() + era
+        return Place(reached, done, position.in_step, passes, position.is_counted)

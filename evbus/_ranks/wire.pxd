@@ -10,7 +10,7 @@ cdef list _NO_REST
 @cython.final
 cdef class Place:
     cdef readonly object reached, done
-    cdef readonly bint in_step
+    cdef readonly bint in_step, is_counted
     cdef readonly tuple passes
 
 @cython.final

@@ -41,7 +41,7 @@ _LATEST_TIME: Final = 2.0**33  # in the year 2242
 
 # Each head ends with the sizes of what follows it. Whatever is seldom there is JSON.
 _MAILBOX: Final = struct.Struct("=q?III")  # beat, has_left, the whole, asks, system
-_LETTER: Final = struct.Struct("=qqq?II")  # number, reached, done, in_step, the rest, body
+_LETTER: Final = struct.Struct("=qqq??II")  # number, a place's first four, the rest, body
 _LETTER_BYTES: Final = _LETTER.size
 _REPLY: Final = struct.Struct("=qq")  # beat, ack
 _NO_REST: Final[list[Any]] = [(), (), (), None, None]  # passes, names, notes, status, cause
@@ -53,16 +53,22 @@ class Place:
     """How far a rank has come, in moments."""
 
     def __init__(
-        self, reached: int = -1, done: int = -1, in_step: bool = False, passes: Sequence[int] = ()
+        self,
+        reached: int = -1,
+        done: int = -1,
+        in_step: bool = False,
+        passes: Sequence[int] = (),
+        is_counted: bool = False,
     ) -> None:
         self.reached = reached
         self.done = done  # its training rows are out up to here
         self.in_step = in_step
         self.passes = tuple(passes)  # where those under way began
+        self.is_counted = is_counted  # its bare `log` calls are its steps
 
-    def fields(self) -> tuple[int, int, bool, tuple[int, ...]]:
+    def fields(self) -> tuple[int, int, bool, bool, tuple[int, ...]]:
         """For comparing two places, and for sending one."""
-        return self.reached, self.done, self.in_step, self.passes
+        return self.reached, self.done, self.in_step, self.is_counted, self.passes
 
 
 @cython.no_gc
@@ -181,10 +187,10 @@ def encode_mailbox(mailbox: Mailbox) -> bytes:
     parts = [asks, mailbox.system]
     for letter in mailbox.letters:
         number, body = letter.number, letter.body
-        reached, done, in_step, passes = letter.place.fields()
+        *place, passes = letter.place.fields()
         given = [passes, letter.names, letter.notes, letter.status, letter.cause]
         rest = b"" if given == _NO_REST else json.dumps(given).encode()
-        parts += [_LETTER.pack(number, reached, done, in_step, len(rest), len(body)), rest, body]
+        parts += [_LETTER.pack(number, *place, len(rest), len(body)), rest, body]
     sizes = sum(map(len, parts)), len(asks), len(mailbox.system)
     return b"".join([_MAILBOX.pack(mailbox.beat, mailbox.has_left, *sizes), *parts])
 
@@ -211,7 +217,7 @@ def _joined_letters(data: bytes, at: int, ack: int) -> Letter | None:
     names, notes, bodies = [], [], []
     while at < len(data):
         head = _LETTER.unpack_from(data, at)
-        rest_size, body_size = head[4], head[5]
+        rest_size, body_size = head[5], head[6]
         body_at = at + _LETTER_BYTES + rest_size
         at = body_at + body_size
         if at > len(data) or body_size % 8:
@@ -225,7 +231,7 @@ def _joined_letters(data: bytes, at: int, ack: int) -> Letter | None:
             bodies.append(data[body_at:at])
     if not bodies:
         return None
-    place = Place(last[1], last[2], last[3], rest[0])
+    place = Place(last[1], last[2], last[3], rest[0], last[4])
     return Letter(ack, place, names, notes, rest[3], b"".join(bodies), rest[4])
 
 

@@ -30,5 +30,6 @@ class Position:
         self.step = 0  # the latest that has begun
         self.current = 0  # where an event with no step lands: after a bare `log`, the next step
         self.in_step = False  # a training step has begun and not ended
+        self.is_counted = False  # the latest step is a bare `log` call's
         self.training: LoopInfo | None = None  # the latest training loop
         self.passes: dict[LoopInfo, PassProgress] = {}  # those under way

@@ -112,7 +112,7 @@ class Steps(Taker):
         if event.moves_step:
             position.current = max(position.current, event.step)
             position.step = max(position.step, event.step)
-            self._is_driven = not event.is_bare
+            self._is_driven, position.is_counted = not event.is_bare, event.is_bare
         elif event.step < 0:
             event.step = position.current
         row = self._current
@@ -236,6 +236,7 @@ class Steps(Taker):
         if self._is_driven and event.step < self._position.step:
             self._dispatcher.emit(Rewound())
         self._position.current = self._position.step = event.step
+        self._position.is_counted = False
 
     def _tick(self, _: Tick) -> None:
         """A row that no loop holds open waits one tick for more, and so is out within a second."""

@@ -173,7 +173,9 @@ def random_mailbox(rng):
         arrived = [(row, p) for row in rows for p in row.points]
         assert [(r.kind, r.step, p.series.index, p.value, p.weight) for r, p in arrived] == entries
         assert all(p.rule is RULES[p.series.index] and row.time == 0 for row, p in arrived)
-        place = Place(rng.getrandbits(62), -1, rng.random() < 0.5, [rng.getrandbits(62)])
+        place = Place(
+            rng.getrandbits(62), -1, rng.random() < 0.5, [rng.getrandbits(62)], number % 2 == 0
+        )
         notes = [("dropped", rng.getrandbits(50), rng.choice(texts))]
         status = rng.choice([None, "finished"])
         letters.append(Letter(number, place, rng.sample(texts, 2), notes, status, body))

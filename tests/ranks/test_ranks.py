@@ -191,12 +191,22 @@ def resumed_on_rank_0_only(run):
 
 @scene
 def named_on_rank_0_only(run):
-    for step in range(1, 12):
+    for step in range(1, 16):
         with run.span("forward"):
             dist.barrier()
         if rank == 0:
             run.log({"loss": 1.0}, step)
         run.flush()  # in place of the second that an open row waits
+        dist.barrier()
+
+@scene
+def named_on_rank_0_and_bare_on_all(run):
+    for step in range(10, 130, 10):
+        if rank == 0:
+            run.log({"loss": 1.0}, step)
+        dist.barrier()
+        run.log({"accuracy": rank})
+        run.flush()
         dist.barrier()
 
 @scene
@@ -388,9 +398,19 @@ def test_a_step_that_is_set_on_some_ranks_only_gets_one_alert(scenes, scene, cau
     assert alert.text.startswith(cause)
 
 
-def test_spans_on_a_rank_that_names_no_step_get_one_alert(scenes):
-    (alert,) = [a for a in scenes.read("named_on_rank_0_only").alerts if a.kind == "rank_apart"]
-    assert re.match("rank [123] stays at step 0 while rank 0 goes on, so ", alert.text)
+@pytest.mark.parametrize(
+    ("scene", "effect"),
+    [
+        ("named_on_rank_0_only", "all its spans and values add up on step 0;"),
+        ("named_on_rank_0_and_bare_on_all", "each of its log calls is a step of its own;"),
+    ],
+)
+def test_a_rank_that_is_not_told_the_step_gets_one_alert(scenes, scene, effect):
+    (alert,) = [alert for alert in scenes.read(scene).alerts if alert.kind == "rank_apart"]
+    assert re.match(f"rank [123] is not told the step that rank 0 is at, so {effect}", alert.text)
+
+
+def test_one_call_on_all_ranks_is_no_mistake(scenes):
     assert len(curves(scenes, "logged_on_rank_0_and_once_on_all")["loss"]) == 5
 
 
@@ -446,7 +466,7 @@ def test_only_rank_0_speaks(scenes):
     assert [process.err for process in scenes.ranks[1:]] == [""] * 3
     planted = "evbus [nonfinite]", "evbus [rank_apart]", "evbus [no_step] rank 0: span/forward"
     assert all(line.startswith(planted) for line in scenes.err.splitlines())
-    assert scenes.err.count("[rank_apart]") == 4
+    assert scenes.err.count("[rank_apart]") == 5
     assert [process.out.count("Run finished") for process in scenes.ranks[1:]] == [1] * 3  # local
 
 

@@ -113,7 +113,8 @@ def _within_steps(evidence: Evidence, spent: Spent) -> Verdict:
         return _unknown(
             f"Rank {rank} waits {text.duration(worst[DATA])} a step for data, against "
             f"{text.duration(usual[DATA])}, but the others were not seen to wait for it steadily. "
-            "Compare the ranks over a longer run."
+            "If it does other work between batches, put that in run.paused(name) on every rank. "
+            "Else compare the ranks over a longer run."
         )
     return Verdict("compute_bound", _compute_bound(evidence, spent, usual, of_step))
 
