@@ -7,6 +7,7 @@ point on one of the *curves*: the names that training logs at most of its steps.
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Final
@@ -93,6 +94,16 @@ class Resume:
             self._rows += len(rows)
             if self._is_training and (reached := _reach(rows)) >= 0:
                 self._reached = reached
+        elif self._first_step is None and not self._inherited:
+            self._guess_curves(rows)
+
+    def _guess_curves(self, rows: list[StepRow]) -> None:
+        """A flush has written the first rows, which wait for other ranks, and a kill may follow."""
+        rows = [row for row in rows if row.kind == "current"]
+        counts = Counter(name for row in rows for name in _training_names(row) if name != ETA)
+        if curves := [name for name in counts if counts[name] > max(len(rows) / 2, _SURE_POINTS)]:
+            self._curves, self._first_step = curves[:_MAX_CURVES], rows[0].step
+            self._emit(Curves({"curves": self._curves, "first_step": self._first_step}))
 
     def _look_for_proof(self, watch: _Watch, rows: list[StepRow]) -> None:
         if watch.since is None:

@@ -2,9 +2,11 @@
 
 import json
 import re
+import signal
 
 import pytest
 
+import evbus
 from tests import tensorboard_readers
 from tests.jobs import Jobs, forker, jobs  # noqa: F401
 
@@ -762,3 +764,21 @@ def test_a_flush_on_each_side_of_a_barrier_saves_all_ranks_points(jobs):
         dist.barrier()
     """).succeeds()
     assert job.marked("saved") == [0.5] * 12
+
+
+def test_a_job_that_is_killed_while_its_first_rows_wait_can_be_resumed(jobs):
+    job = jobs.start("""
+        init()
+        run = start()
+        dist.barrier()
+        for step in range(20 * (rank == 0)):
+            run.log({"loss": 1}, step)
+        run.flush()
+        dist.barrier()
+        os.kill(os.getpid(), signal.SIGKILL)
+    """)
+    assert [process.wait() for process in job.ranks] == [-signal.SIGKILL] * 2
+    with evbus.Run(job.folder / "run", sinks=[]) as run:
+        for step in range(10, 15):
+            run.log({"loss": 2}, step)
+    assert job.read()["loss"].values == [1] * 10 + [2] * 5
