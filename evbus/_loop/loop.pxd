@@ -67,4 +67,5 @@ cpdef Scope own_scope(RunState state)
 cpdef Scope scope_for_loop(RunState state, split)
 cdef Scope _of_run(Scope last, RunState state)
 cdef Scope _entered(Scope scope)
+cdef _look_at_other_loop(Timeline driver, long long step)
 cdef bint _is_within(Scope scope, Loop loop) noexcept

@@ -83,6 +83,11 @@ def _is_within(scope: Scope, loop: Loop) -> bool:
     return scope is loop
 
 
+def _look_at_other_loop(driver: Timeline, step: int) -> None:
+    if driver.scope is not None and _entered(driver.scope).parent is not None:
+        mistakes.move_other_loop(driver.state, step)
+
+
 def _first_scope(state: RunState) -> Scope:
     if backward.is_in_backward():
         scope = _of_run(backward.callers_context().get(_last_scope), state)
@@ -153,6 +158,8 @@ class Scope:
         event.step = step
         event.moves_step = True
         if step > state.step:
+            if state.driver is not self.timeline and state.driver is not None:
+                _look_at_other_loop(state.driver, step)
             self.end_pass()
             state.step = step
             state.driver = self.timeline

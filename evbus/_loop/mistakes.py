@@ -49,6 +49,14 @@ def look_for_recomputing(state: RunState, sums: list[Column]) -> None:
         )
 
 
+def move_other_loop(state: RunState, step: int) -> None:
+    if _is_first(state, "other loop"):
+        warn(
+            f"log(step={step}) on another thread has moved the training loop on from step "
+            f"{state.step}; leave out step=, and log that thread's counter as a value"
+        )
+
+
 def watch_without_loop(state: RunState) -> None:
     if _is_first(state, "watch"):
         warn(

@@ -23,6 +23,9 @@ from evbus.sinks._base import Note
 
 _MAX_CURVES: Final = 64
 _SURE_POINTS: Final = 8
+_AFTER_BARE_LOGS: Final = (
+    " Each log call until now had counted as a step. To keep such values, give them other names."
+)
 
 
 @dataclass(slots=True)
@@ -32,6 +35,7 @@ class _Watch:
     names: set[str]
     rollback_from: int | None = None  # the step that this attempt had reached
     since: float | None = None  # the time of the first point after the watch began
+    after_bare_logs: bool = False  # which had counted that far
     left_at: int = -1  # this attempt had results at that step, and went back before it trained
 
 
@@ -80,6 +84,7 @@ class Resume:
             pending = self._watch.rollback_from if self._watch else None
             names = {*self._inherited, *self._dense()}
             self._watch = _Watch(names, max(self._reached, pending or 0))
+            self._watch.after_bare_logs = not (event.is_declared or event.step)
         elif self._watch and self._watch.rollback_from is None and event.step < self._furthest:
             self._watch = _Watch(self._watch.names, left_at=self._furthest)
 
@@ -125,7 +130,7 @@ class Resume:
         data = {"time": min(watch.since, self._media_since, *(row.time for row in new))}
         if watch.rollback_from is not None:
             if step <= watch.rollback_from:
-                self._roll_back(step, data)
+                self._roll_back(step, data, _AFTER_BARE_LOGS * watch.after_bare_logs)
             return
         if first <= (self._first_step or 0) and (done is None or done >= first):
             step, self._inherited, self._first_step = 0, [], None
@@ -133,9 +138,9 @@ class Resume:
         if 0 < step <= watch.left_at:
             self._roll_back(step, data)
 
-    def _roll_back(self, step: int, data: dict[str, float]) -> None:
+    def _roll_back(self, step: int, data: dict[str, float], cause: str = "") -> None:
         self._rollbacks += 1
-        self._emit(Note("rollback", step, self._going_back(step), data))
+        self._emit(Note("rollback", step, self._going_back(step) + cause, data))
 
     def _going_back(self, step: int) -> str:
         said = f"Going back to step {step:,}. Earlier points from there on are hidden."

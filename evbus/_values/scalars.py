@@ -209,7 +209,8 @@ def brief(value: object) -> str:
 def explain(error: Exception) -> str:
     if isinstance(error, NotScalar):
         return str(error)
-    return f"it cannot be read as a float ({text.describe(error)}); log a plain number"
+    fix = "log a plain number, outside any vmap, trace or export"
+    return f"it cannot be read as a float ({text.describe(error)}); {fix}"
 
 
 def _reader(kind: Any) -> Any:
@@ -281,6 +282,8 @@ def _only_element(array: Any, size: int) -> float:
             " or wrap it in evbus.Vector, evbus.Histogram, evbus.Image or evbus.Audio"
         )
     element = array.item()
+    if type(element).__name__.startswith("Sym"):
+        raise TypeError("it is only a symbol")
     if not isinstance(element, numbers.Real):
         raise NotScalar(f"its dtype {array.dtype} is not real; log a real number")
     return float(element)

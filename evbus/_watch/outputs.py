@@ -36,7 +36,7 @@ class Tap:
 
     @compiling.traced_as(_tap_in_graph)
     def hook(self, module: object, inputs: object, output: Any) -> None:
-        if (tensor := _first_real(output)) is not None:
+        if (tensor := _first_real(output)) is not None and not torch._C._is_tracing():
             self.take(tensor, torch.is_grad_enabled())
 
     def take(self, tensor: Tensor, has_gradients: bool) -> None:
@@ -55,7 +55,6 @@ class Outputs:
         self._tensors: list[Tensor] = []
 
     def add(self, name: str, tensor: Any, number: int, is_watched: bool) -> None:
-        self._has_seen_any = True
         # Activation checkpointing runs a module again. Its selective form counts the operations,
         # and needs the same ones both times.
         is_repeat = backward.is_in_backward()
@@ -66,6 +65,7 @@ class Outputs:
             if given.layout is not torch.strided or given.is_nested or _is_partial(given):
                 self._unreadable = self._unreadable or name
             return
+        self._has_seen_any = True
         found = [tensor.amin(), tensor.amax()]  # a sum can overflow, and `aminmax` may copy
         if is_watched:
             dtype = torch.float64 if tensor.dtype is torch.float64 else torch.float32
@@ -85,7 +85,8 @@ class Outputs:
         if self._unreadable is None:
             warn(
                 "watch has seen no output of the modules in activations=; call watch before "
-                "a compiled model first runs, and name modules that are called and give floats"
+                "any compiled model of this class first runs, and name modules that give floats "
+                "and are called outside torch.func"
             )
         else:
             warn(

@@ -127,6 +127,8 @@ class Watch:
         taps, around = self._hooks
         for name, module in self._chosen.items():
             taps.add(module._forward_hooks, Tap(name, self._take_output).hook)
+        if self._chosen:
+            self._handles.append(modules.HookGuards())
         for module in modules.entry_points(self._model):
             around.add(module._forward_pre_hooks, self._before_forward)
             around.add(module._forward_hooks, self._after_forward)

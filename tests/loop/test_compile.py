@@ -334,6 +334,64 @@ def test_a_compiled_model_is_watched_with_one_graph_and_trains_the_same(run, poi
     assert ("span/train/backward" in found) == (how != "step")
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute")
+@records
+def test_a_watched_block_does_not_get_the_code_of_an_unwatched_one(run, points):
+    model, skips = Net(2), torch._dynamo.config.skip_nnmodule_hook_guards
+    optimizer = torch.optim.AdamW(model.parameters())
+    for block in model.blocks:
+        block.compile(backend=BACKEND, fullgraph=True)
+    watch = run.watch(model, optimizer, every=2, activations=["blocks.1.linear"])
+    for tokens in run.steps(batches(4)):
+        loss_of(model, tokens).backward()
+        optimizer.step()
+    watch.remove()
+    assert torch._dynamo.config.skip_nnmodule_hook_guards == skips
+    assert [*points(run)["layers/activation_rms/blocks.1.linear"]] == [2, 4]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_watched_model_can_be_traced(run):
+    model, x = nn.Sequential(nn.Linear(2, 1)), torch.ones(3, 2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    run.watch(model, optimizer, activations=["0"])
+    for _ in run.steps(range(10)):
+        model(x).sum().backward()
+        optimizer.step()
+    assert torch.equal(torch.jit.trace(model.eval(), x)(x), model(x))
+
+
+@needs_2_6
+def test_activations_inside_torch_func_get_one_warning(run):
+    model = nn.Sequential(nn.Linear(2, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    run.watch(model, optimizer, every=1, activations=["0"])
+
+    def loss(weights):
+        return torch.func.functional_call(model, weights, torch.ones(2)).sum()
+
+    def train():
+        for _ in run.steps(range(3)):
+            for name, gradient in torch.func.grad(loss)(dict(model.named_parameters())).items():
+                model.get_parameter(name).grad = gradient.detach()
+            optimizer.step()
+
+    with pytest.warns(RuntimeWarning, match="outside torch.func") as caught:
+        train()
+    assert len(caught) == 1
+
+
+@records
+def test_a_value_that_is_being_exported_is_rejected_for_what_it_is(run):
+    class Logging(nn.Module):
+        def forward(self, x):
+            evbus.log({"x": x.sum()})
+            return x + 1
+
+    with pytest.warns(RuntimeWarning, match="outside any vmap, trace or export"):
+        torch.export.export(Logging(), (torch.ones(2),), strict=False)
+
+
 @pytest.mark.filterwarnings("ignore:evbus.*record nothing")
 def test_a_decorator_around_timed_is_still_traced(run):
     @torch.no_grad()

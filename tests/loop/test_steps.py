@@ -3,6 +3,8 @@
 import io
 import itertools
 import json
+import threading
+import warnings
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from tqdm import tqdm
 
 import evbus
+from evbus.testing import CaptureSink
 
 
 class Stream(IterableDataset):
@@ -282,6 +285,37 @@ def test_a_loop_starts_at_one_after_bare_logs(run, points):
         run.log({"x": item})
     found = points(run)
     assert (found["setup"], found["train/x"]) == ({0: 0, 1: 1, 2: 2}, {1: 7, 2: 8})
+
+
+def test_a_loop_that_hides_bare_logs_says_why(make_run):
+    with make_run(sinks=[sink := CaptureSink()]) as run:
+        for _ in range(10):
+            run.log({"train/return": -1})
+        for _ in run.steps(range(3)):
+            run.log({"return": 1})
+        run.step = 0
+        for _ in run.steps(range(3)):
+            run.log({"return": 2})
+    said = [note.text for note in sink.notes if note.kind == "rollback"]
+    assert ["had counted as a step" in text for text in said] == [True, False]
+
+
+def test_a_thread_that_moves_the_loops_step_gets_one_warning(run):
+    def log_on_a_thread(step):
+        thread = threading.Thread(target=run.log, args=({"return": 1}, step))
+        thread.start()
+        thread.join()
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in run.steps(range(2)):
+            log_on_a_thread(run.step)
+        log_on_a_thread(5)
+        assert not caught
+        for _ in run.steps(range(3)):
+            log_on_a_thread(run.step + 80)
+    (warning,) = caught
+    assert "log(step=86) on another thread has moved the training loop" in str(warning.message)
 
 
 def test_a_checkpoint_restores_the_count_of_bare_logs(make_run, points):
