@@ -88,7 +88,8 @@ class Overview:
                 steps, _, amounts = amounts_of(self.history, name)
                 is_own = (attempt.get("replaces_from", 0) <= steps) & (steps < end)
                 amounts = amounts[is_own & np.isfinite(amounts)]
-                return float(amounts.mean()) / step_s if len(amounts) else None
+                if len(amounts):
+                    return float(amounts.mean()) / step_s
         return self.typical_rate(name)
 
     @cached_property

@@ -46,7 +46,7 @@ def _refuse(event: Event, name: str, value: object = None) -> None:
 Event.__setattr__ = Event.__delattr__ = _refuse  # type: ignore[method-assign, assignment]
 
 # A loop makes the next three at every step. Their `__init__` writes to `__dict__`, which is quicker
-# than a frozen dataclass's. It must stay Python, or `torch.compile` could not trace it.
+# than a frozen dataclass's. It must stay Python, so that `torch.compile` finds its stand-in.
 _NOW: Any = inspect.signature(Event).parameters["time"].default
 
 
@@ -89,6 +89,16 @@ class Metric(Event):
         own = self.__dict__
         own["time"] = _unix_time() if time is _NOW else time
         own["values"], own["step"] = values, step
+
+
+def _traced_init(event: Event, *, time: float = _NOW, **fields: Any) -> None:
+    """An older torch's Dynamo cannot follow a write to a frozen dataclass's `__dict__`."""
+    for name, value in {"time": _unix_time() if time is _NOW else time, **fields}.items():
+        object.__setattr__(event, name, value)
+
+
+for _kind in (StepStart, BatchEnd, Metric):
+    _kind.__init__._torchdynamo_inline = _traced_init  # type: ignore[union-attr]
 
 
 class Span(Event):

@@ -84,7 +84,8 @@ def _is_within(scope: Scope, loop: Loop) -> bool:
 
 
 def _look_at_other_loop(driver: Timeline, step: int) -> None:
-    if driver.scope is not None and _entered(driver.scope).parent is not None:
+    scope = None if driver.scope is None else _entered(driver.scope)
+    if scope is not None and scope.parent is not None and scope.in_pass is None:
         mistakes.move_other_loop(driver.state, step)
 
 

@@ -20,7 +20,7 @@ from evbus._loop import backward, compiling
 from evbus._values.vector import Vector
 
 _serials = itertools.count()
-_forward_names: set[object] = set()
+_forward_names: set[str] = set()
 
 
 @compiling.while_tracing
@@ -107,13 +107,22 @@ def _run(tensors: list[Any], numbers: list[int], plan: str) -> None:
 
 
 @functools.lru_cache(4096)
-def _parsed(plan: str) -> tuple[str, Any, set[object]]:
+def _parsed(plan: str) -> tuple[str, Any, set[str]]:
     """With the names of the call's values, or its method if they have none."""
     _, method, packed = ast.literal_eval(plan)
     _, _, (_, *arguments), (_, *keywords) = packed
     values: Any = arguments[0] if arguments else dict(keywords).get("values")
-    is_named = isinstance(values, tuple) and values[0] == "dict"
-    return method, packed, {name for name, _ in values[1:]} if is_named else {method}
+    return method, packed, {*_names_in(values, "")} if _is_dict(values) else {method}
+
+
+def _names_in(packed: Any, outer: str) -> Iterator[str]:
+    for key, value in packed[1:]:
+        name = f"{outer}/{key}"
+        yield from _names_in(value, name) if _is_dict(value) else [name]
+
+
+def _is_dict(packed: Any) -> bool:
+    return type(packed) is tuple and packed[0] == "dict"
 
 
 def _unpacked(packed: Any, tensors: Iterator[Any], numbers: Iterator[int]) -> Any:

@@ -18,6 +18,7 @@ from evbus._rundir.record import MOST_ROLLBACKS
 from evbus._subscribers.events import Curves, Ended, MergedRows, Opened, RowsGoOn
 from evbus._subscribers.meters import Meters
 from evbus._values.names import ETA, STEP_TIME
+from evbus._values.points import Column
 from evbus._values.rows import StepRow, last_step
 from evbus.sinks._base import Note
 
@@ -84,7 +85,8 @@ class Resume:
             pending = self._watch.rollback_from if self._watch else None
             names = {*self._inherited, *self._dense()}
             self._watch = _Watch(names, max(self._reached, pending or 0))
-            self._watch.after_bare_logs = not (event.is_declared or event.step)
+            was_driven = event.is_declared or event.step or self._meters.count(STEP_TIME)
+            self._watch.after_bare_logs = not was_driven
         elif self._watch and self._watch.rollback_from is None and event.step < self._furthest:
             self._watch = _Watch(self._watch.names, left_at=self._furthest)
 
@@ -105,7 +107,8 @@ class Resume:
     def _guess_curves(self, rows: list[StepRow]) -> None:
         """A flush has written the first rows, which wait for other ranks, and a kill may follow."""
         rows = [row for row in rows if row.kind == "current"]
-        counts = Counter(name for row in rows for name in _training_names(row) if name != ETA)
+        columns = (column for row in rows for column in row.columns if not column.is_evaluation)
+        counts = Counter(column.series.name for column in columns if _may_be_curve(column))
         if curves := [name for name in counts if counts[name] > max(len(rows) / 2, _SURE_POINTS)]:
             self._curves, self._first_step = curves[:_MAX_CURVES], rows[0].step
             self._emit(Curves({"curves": self._curves, "first_step": self._first_step}))
@@ -177,14 +180,19 @@ class Resume:
         names = [name for name, count in counts.items() if count > least]
         if steps:
             return [STEP_TIME, *names]
-        # With no loop, a count may come before the first `log` has said where a resume begins.
-        return [name for name in names if windows[name].column.rule.reduce != "sum"] or names
+        return [name for name in names if _may_be_curve(windows[name].column)] or names
 
 
 def _training_names(row: StepRow) -> Iterator[str]:
     for column in row.columns if row.kind == "current" else []:
         if not column.is_evaluation:
             yield column.series.name
+
+
+def _may_be_curve(column: Column) -> bool:
+    """With no loop, a count or a span may come before `log` has said where a resume begins."""
+    is_value = column.rule.is_logged and column.rule.reduce != "sum" and column.series.name != ETA
+    return is_value or column.series.name == STEP_TIME
 
 
 def _reach(rows: list[StepRow]) -> int:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import importlib
 import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import Any, Final, cast
+from typing import Any, Final
 
 from torch import Tensor, nn
 
@@ -103,18 +102,6 @@ class Hooks:
             table.pop(self._key, None)
             if len(_of_program(table)) == len(table):
                 vars(table).pop("__reduce_ex__", None)
-
-
-class HookGuards:
-    """By default, a module with hooks may get code that was compiled for one without any."""
-
-    def __init__(self) -> None:
-        self._config = cast(Any, importlib.import_module("torch._dynamo.config"))
-        self._skipped = self._config.skip_nnmodule_hook_guards
-        self._config.skip_nnmodule_hook_guards = False
-
-    def remove(self) -> None:
-        self._config.skip_nnmodule_hook_guards |= self._skipped
 
 
 def _of_program(table: Mapping[Any, Any]) -> list[tuple[Any, Any]]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable
 from typing import Any, Final
 
 import torch
@@ -19,6 +20,10 @@ from evbus._watch import modules
 from evbus._watch.findings import Findings, Look, Output
 
 _MOST_HELD: Final = 2_000
+_SHARED_CODE: Final = (
+    "torch.compile may give a watched module the code of an unwatched one of its class; set "
+    "torch._dynamo.config.skip_nnmodule_hook_guards = False before either runs"
+)
 
 
 def _tap_in_graph(tap: Tap, module: object, inputs: object, output: Any) -> None:
@@ -47,7 +52,9 @@ class Outputs:
     """Each is reduced at once, since a later layer may overwrite it or checkpointing free it."""
 
     def __init__(self, state: RunState, findings: Findings) -> None:
-        self._has_seen_any = self._has_warned = False
+        self._has_warned = False
+        self._seen: dict[str, int] = {}  # each module's last step with an output
+        self._checked = self._checked_before = -1  # the last two watched steps
         self._unreadable: str | None = None  # a module
         self._state, self._findings = state, findings
         self._number = self._step = 0
@@ -55,6 +62,8 @@ class Outputs:
         self._tensors: list[Tensor] = []
 
     def add(self, name: str, tensor: Any, number: int, is_watched: bool) -> None:
+        if not torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+            self._seen[name] = number
         # Activation checkpointing runs a module again. Its selective form counts the operations,
         # and needs the same ones both times.
         is_repeat = backward.is_in_backward()
@@ -65,7 +74,6 @@ class Outputs:
             if given.layout is not torch.strided or given.is_nested or _is_partial(given):
                 self._unreadable = self._unreadable or name
             return
-        self._has_seen_any = True
         found = [tensor.amin(), tensor.amax()]  # a sum can overflow, and `aminmax` may copy
         if is_watched:
             dtype = torch.float64 if tensor.dtype is torch.float64 else torch.float32
@@ -77,22 +85,30 @@ class Outputs:
             self._outputs.append(Output(name, tensor.numel() if is_watched else 0))
             self._tensors += found
 
-    def warn_of_gaps(self) -> None:
+    def warn_of_gaps(self, names: Iterable[str], number: int) -> None:
         """At a watched step, when the modules have had their turn."""
-        if self._has_warned or (self._has_seen_any and self._unreadable is None):
-            return
-        self._has_warned = True
-        if self._unreadable is None:
-            warn(
-                "watch has seen no output of the modules in activations=; call watch before "
-                "any compiled model of this class first runs, and name modules that give floats "
-                "and are called outside torch.func"
-            )
-        else:
-            warn(
+        if number != self._checked:
+            self._checked_before, self._checked = self._checked, number
+        if not self._has_warned and (said := self._gap(names)):
+            self._has_warned = True
+            warn(said)
+
+    def _gap(self, names: Iterable[str]) -> str | None:
+        if self._unreadable is not None:
+            return (
                 f"watch cannot read the output of {self._unreadable!r}, which is sparse, nested or "
                 "a partial sum, and blames a later module for its NaNs; take it out of activations="
             )
+        if not self._seen:
+            return (
+                "watch has seen no output of the modules in activations=; call watch before "
+                "a compiled model first runs, and name modules that give floats and are called "
+                f"outside torch.func. {_SHARED_CODE}"
+            )
+        quiet = [name for name in names if self._seen.get(name, -1) < self._checked_before]
+        if quiet and _has_compiled():  # else it is merely not called, as an expert may not be
+            return f"watch has seen no output of {quiet[0]!r} for a while. {_SHARED_CODE}"
+        return None
 
     def publish(self) -> None:
         if self._outputs:
@@ -101,6 +117,11 @@ class Outputs:
             for tensor in tensors:
                 look.add(tensor)
             look.publish(functools.partial(self._findings.of_outputs, self._number, outputs))
+
+
+def _has_compiled() -> bool:
+    dynamo = sys.modules.get("torch._dynamo.utils")
+    return bool(dynamo and dynamo.counters.get("stats", {}).get("unique_graphs"))
 
 
 def _first_real(output: Any) -> Tensor | None:

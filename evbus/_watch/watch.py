@@ -127,8 +127,6 @@ class Watch:
         taps, around = self._hooks
         for name, module in self._chosen.items():
             taps.add(module._forward_hooks, Tap(name, self._take_output).hook)
-        if self._chosen:
-            self._handles.append(modules.HookGuards())
         for module in modules.entry_points(self._model):
             around.add(module._forward_pre_hooks, self._before_forward)
             around.add(module._forward_hooks, self._after_forward)
@@ -276,7 +274,7 @@ class Watch:
         if not (schedule.has(number) and (own := self._parameters.held_by(optimizer))):
             return None
         if self._chosen and open_pause(self._state) is None:
-            self._outputs.warn_of_gaps()
+            self._outputs.warn_of_gaps(self._chosen, number)
         # An optimizer that missed that step is measured later, when the others are not.
         if number // self._every != self._totals_at // self._every:
             self._totals_at = number

@@ -144,11 +144,9 @@ class EvbusCallback(_Adapter, _Callback):
         self._finish(trainer, exception)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        for given, now in _hyperparameters(trainer):  # the `Tuner` may have changed some
-            if changed := {
-                key: now[key] for key in given if now.get(key, given[key]) != given[key]
-            }:
-                self.run.update_config(changed)
+        for given, now in _hyperparameters(trainer):
+            if tuned := _tuned(given, now):
+                self.run.update_config(tuned)
         total = trainer.estimated_stepping_batches
         if pl_module.automatic_optimization:
             done = trainer.global_step
@@ -495,13 +493,18 @@ class EvbusLogger(_Adapter, _Logger):
         return {**vars(self), "_trainer": None}
 
 
-def _hyperparameters(trainer: Any) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+def _hyperparameters(trainer: Any) -> Iterator[tuple[dict[str, Any], Any]]:
     """Those that Lightning gives its loggers, which are the first ones, and those of now."""
     for source in (trainer.datamodule, trainer.lightning_module):
         if trainer.enable_autolog_hparams and getattr(source, "_log_hyperparams", False):
-            given = copied_config(source.hparams_initial)
-            given.pop("_class_path", None)
-            yield given, copied_config(source.hparams)
+            given = source.hparams_initial
+            yield {key: given[key] for key in given if key != "_class_path"}, source.hparams
+
+
+def _tuned(given: Mapping[str, Any], now: Any) -> dict[str, Any]:
+    """The numbers that have changed, as the `Tuner` changes a learning rate or a batch size."""
+    numbers = (key for key in given if key in now and isinstance(now[key], (int, float)))
+    return {key: now[key] for key in numbers if repr(now[key]) != repr(given[key])}
 
 
 def _is_same(ours: tuple[object, Mapping[str, Any]], theirs: Any) -> bool:

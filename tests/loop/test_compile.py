@@ -22,6 +22,8 @@ needs_2_6 = pytest.mark.skipif(
 )
 records = pytest.mark.skipif(not CAN_RECORD, reason="this torch is too old to record in a graph")
 
+traces_hooks = pytest.mark.skipif(torch.__version__ < "2.13", reason="Dynamo refuses the hook")
+
 
 @pytest.fixture(autouse=True)
 def _fresh(monkeypatch):
@@ -60,6 +62,7 @@ def test_spans_leave_one_graph_and_warn_once(run, points):
     ]
 
 
+@needs_2_6
 def test_events_can_be_made_in_a_whole_graph(run):
     def model(x):
         run.publish(evbus.StepStart(step=1, time=1.0))
@@ -147,17 +150,17 @@ def test_a_sum_that_eager_checkpointing_doubles_gets_one_warning(run, add, use_r
 
 
 @pytest.mark.filterwarnings("ignore:.*should not be instantiated")  # as Dynamo does
-@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=records)])
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=traces_hooks)])
 def test_a_call_in_a_backward_pass_is_no_repeat(run, points, is_compiled):
     class Noted(torch.autograd.Function):
         @staticmethod
         def forward(_, x):
-            evbus.count({"forward": 1})
+            evbus.count({"way": {"forward": 1}})
             return x * 1
 
         @staticmethod
         def backward(_, gradient):
-            evbus.count({"backward": gradient.sum()})
+            evbus.count({"way": {"backward": gradient.sum()}})
             return gradient
 
     def step(x):
@@ -170,7 +173,7 @@ def test_a_call_in_a_backward_pass_is_no_repeat(run, points, is_compiled):
     for _ in run.steps(range(2)):
         step(torch.ones(2, requires_grad=True)).backward()
     got = points(run)
-    assert [got[f"train/{name}"] for name in ("forward", "backward", "hook")] == [
+    assert [got[f"train/{name}"] for name in ("way/forward", "way/backward", "hook")] == [
         {1: value, 2: value} for value in (1, 6, 3)
     ]
 
@@ -336,18 +339,24 @@ def test_a_compiled_model_is_watched_with_one_graph_and_trains_the_same(run, poi
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute")
 @records
-def test_a_watched_block_does_not_get_the_code_of_an_unwatched_one(run, points):
-    model, skips = Net(2), torch._dynamo.config.skip_nnmodule_hook_guards
-    optimizer = torch.optim.AdamW(model.parameters())
-    for block in model.blocks:
-        block.compile(backend=BACKEND, fullgraph=True)
-    watch = run.watch(model, optimizer, every=2, activations=["blocks.1.linear"])
-    for tokens in run.steps(batches(4)):
-        loss_of(model, tokens).backward()
-        optimizer.step()
-    watch.remove()
-    assert torch._dynamo.config.skip_nnmodule_hook_guards == skips
-    assert [*points(run)["layers/activation_rms/blocks.1.linear"]] == [2, 4]
+def test_a_block_that_gets_an_unwatched_ones_code_gets_a_warning_whose_advice_works(run, points):
+    def train():
+        torch._dynamo.reset()
+        model = Net(2)
+        optimizer = torch.optim.AdamW(model.parameters())
+        for block in model.blocks:
+            block.compile(backend=BACKEND, fullgraph=True)
+        watch = run.watch(model, optimizer, every=2, activations=["blocks.1.linear", "head"])
+        for tokens in run.steps(batches(6)):
+            loss_of(model, tokens).backward()
+            optimizer.step()
+        watch.remove()
+
+    with pytest.warns(RuntimeWarning, match="no output of 'blocks.1.linear'.*hook_guards = False"):
+        train()
+    with torch._dynamo.config.patch(skip_nnmodule_hook_guards=False):
+        train()
+    assert [*points(run)["layers/activation_rms/blocks.1.linear"]] == [8, 10, 12]
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")

@@ -310,6 +310,8 @@ def test_a_thread_that_moves_the_loops_step_gets_one_warning(run):
         warnings.simplefilter("always")
         for _ in run.steps(range(2)):
             log_on_a_thread(run.step)
+        for _ in run.steps(range(1), split="val"):
+            log_on_a_thread(4)
         log_on_a_thread(5)
         assert not caught
         for _ in run.steps(range(3)):

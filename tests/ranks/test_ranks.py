@@ -212,11 +212,15 @@ def named_on_rank_0_and_bare_on_all(run):
         dist.barrier()
 
 @scene
-def logged_on_rank_0_and_once_on_all(run):
+def logged_on_rank_0_and_at_the_end_on_all(run):
     for step in range(1, 6 * (rank == 0)):
         run.log({"loss": 1.0}, step)
+        run.flush()
     dist.barrier()
-    run.log({"memory": rank}, 5, across="max")
+    for part in range(6):
+        run.log({f"memory{part}": rank}, 5, across="max")
+        run.flush()
+        dist.barrier()
 
 @scene
 def rolled_back_on_rank_2_only(run):
@@ -412,8 +416,8 @@ def test_a_rank_that_is_not_told_the_step_gets_one_alert(scenes, scene, effect):
     assert re.match(f"rank [123] is not told the step that rank 0 is at, so {effect}", alert.text)
 
 
-def test_one_call_on_all_ranks_is_no_mistake(scenes):
-    assert len(curves(scenes, "logged_on_rank_0_and_once_on_all")["loss"]) == 5
+def test_results_on_all_ranks_at_the_last_step_are_no_mistake(scenes):
+    assert len(curves(scenes, "logged_on_rank_0_and_at_the_end_on_all")["loss"]) == 5
 
 
 def test_a_rank_that_is_only_late_is_not_apart(scenes):
@@ -772,6 +776,7 @@ def test_a_job_that_is_killed_while_its_first_rows_wait_can_be_resumed(jobs):
         run = start()
         dist.barrier()
         for step in range(20 * (rank == 0)):
+            run.count({"tokens": 8})
             run.log({"loss": 1}, step)
         run.flush()
         dist.barrier()
@@ -780,5 +785,6 @@ def test_a_job_that_is_killed_while_its_first_rows_wait_can_be_resumed(jobs):
     assert [process.wait() for process in job.ranks] == [-signal.SIGKILL] * 2
     with evbus.Run(job.folder / "run", sinks=[]) as run:
         for step in range(10, 15):
+            run.count({"tokens": 8})
             run.log({"loss": 2}, step)
     assert job.read()["loss"].values == [1] * 10 + [2] * 5
