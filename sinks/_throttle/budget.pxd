@@ -9,5 +9,5 @@ cdef class Queue:
     cdef public bint is_crowded, is_stuck
     cdef list[Held] _special
     cpdef Py_ssize_t count(self, str kind) except? -1
-    @cython.locals(index=Py_ssize_t, open_part=Py_ssize_t, parts=Py_ssize_t, size=Py_ssize_t, last=Held)
+    @cython.locals(index=Py_ssize_t, open_part=Py_ssize_t, start=Py_ssize_t, size=Py_ssize_t, last=Held)
     cpdef squeeze(self, Py_ssize_t share)

@@ -63,11 +63,11 @@ class Queue:
         if not self.is_crowded:
             return
         # What comes before a point that must go is paid for by that point, so it becomes one.
-        parts = share if count == size else 0
+        start = self.points.index(self._special[-1]) + 1 if self._special else 0
         squeezed: list[Held] = []
         index, open_part = 0, -1
         for held in self.points:
-            part = index * parts // size
+            part = 0 if index < start else (index - start) * share // (size - start)
             if held.kind != "ordinary" or held is self.curve.newest:
                 squeezed.append(held)
                 open_part = -1

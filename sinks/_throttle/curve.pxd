@@ -8,7 +8,7 @@ cdef Py_ssize_t _BLOCK
 cdef class Held(Point):
     cdef public double time
     cdef public double interval
-    cdef public bint is_alone, is_partial
+    cdef public bint is_alone, is_partial, is_setting
     cdef public str kind
     cpdef bint is_apart(self) except? -1
     cpdef absorb(self, Held later)
@@ -36,7 +36,7 @@ cdef class Curve:
     cdef Held _open
     cdef Spikes _spikes
     cdef double _step_before
-    cdef bint _was_finite
+    cdef bint _was_finite, _is_setting
     cdef long long _out_of_turn
     cpdef add(self, Held held, double most_out_of_turn)
     cpdef list due(self, bint is_last, double most_out_of_turn)

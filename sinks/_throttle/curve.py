@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import re
 from typing import Final
 
+from evbus._values import best
 from evbus._values.points import Point, is_finite, merge_into
 from evbus._values.rows import StepRow
 
@@ -14,6 +16,7 @@ except ModuleNotFoundError:
     from evbus._core import no_cython as cython
 
 _MEASURED: Final = ("time/", "rate/", "system/")  # they leap when the machine is busy: no spikes
+_LEARNING_RATE: Final = re.compile(r"(?<![a-z])(lrs?|learning.?rate)(?![a-z])", re.IGNORECASE)
 
 # Each block of a name's values is the baseline of the next, which takes one short sort.
 _BLOCK: Final = 32
@@ -30,12 +33,13 @@ _RETURN: Final = 0.85
 class Held(Point):
     """A point, or several that are reduced to one, which the sink does not have yet."""
 
-    __slots__ = ("interval", "is_alone", "is_partial", "kind", "time")
+    __slots__ = ("interval", "is_alone", "is_partial", "is_setting", "kind", "time")
 
     time: float
     interval: float
     is_alone: bool  # a whole interval has passed since the point before it
     is_partial: bool  # a sum whose step is still open, and which is far too low as yet
+    is_setting: bool  # a learning rate, whose mean would be one that was never used
     # `vital` for a first, last, evaluation or first non-finite point; `spike`; or `ordinary`.
     kind: str
 
@@ -45,6 +49,8 @@ class Held(Point):
     def absorb(self, later: Held) -> None:
         merge_into(self, later)
         self.time = later.time
+        if later.is_setting:
+            self.value = later.value
 
 
 def hold(row: StepRow, place: int) -> Held:
@@ -52,7 +58,7 @@ def hold(row: StepRow, place: int) -> Held:
     row.read(place, held)
     held.time = row.time
     held.interval = 0.0
-    held.is_alone = False
+    held.is_alone = held.is_setting = False
     held.is_partial = row.is_partial and held.rule.reduce == "sum"
     held.kind = "ordinary"
     return held
@@ -107,6 +113,7 @@ class Curve:
     def __init__(self, name: str) -> None:
         self.is_measured = name.startswith(_MEASURED)
         self.is_layer = name.startswith("layers/")
+        self._is_setting = bool(_LEARNING_RATE.search(name)) and not best.direction(name)
         self.ready: list[Held] = []  # in order, and waiting only for the budget
         self.newest: Held | None = None
         self.is_newest_sent = False
@@ -124,6 +131,7 @@ class Curve:
         self._out_of_turn = 0
 
     def add(self, held: Held, most_out_of_turn: float) -> None:
+        held.is_setting = self._is_setting and held.rule.is_mean
         newest = self.newest
         if newest is not None and newest.step == held.step:  # a revision
             held.interval = newest.interval

@@ -247,8 +247,8 @@ class Tracker(Sink):
         if self._is_rejoined and not self._has_left_step_0:
             return
         if self._config is not self._sent_config and not self._is_rejoined:
-            sent, entries = dict(flatten(self._sent_config)), flatten(self._config)
-            if changed := {k: v for k, v in entries if k not in sent or sent[k] != v}:
+            sent, entries = dict(flatten(self._sent_config)), dict(flatten(self._config))
+            if changed := {k: v for k, v in entries.items() if k not in sent or sent[k] != v}:
                 self._call("send_config", changed)
             self._sent_config = self._config
         while batch := outbox.batch(is_last=is_last):

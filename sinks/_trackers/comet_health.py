@@ -94,7 +94,10 @@ def end(experiment: Any, *, has_crashed: bool) -> None:
         experiment._report_experiment_error("The run failed.", has_crashed=True)
     experiment.end()
     if streamer and not streamer.has_connection_to_server():
-        raise TrackerError("Comet cannot be reached; send the SDK's archive with `comet upload`")
+        raise TrackerError(
+            "Comet cannot be reached; send the SDK's archive with `comet upload` if it has "
+            "named one, or else send the run with `evbus export`"
+        )
 
 
 def _online_streamer(experiment: Any) -> Any:

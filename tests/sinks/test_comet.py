@@ -541,6 +541,17 @@ def test_a_wrapper_or_subclass_hears_of_the_config_a_rollback_and_the_end(make_r
     assert (listener.parameters, listener.others) == ({"lr": 0.1}, {"evbus/status": "failed"})
 
 
+def test_the_later_of_two_keys_with_one_flat_name_stands(make_run):
+    listener = Listener(time.time)
+    with make_run(config={"optimizer": {"lr": 0.1}}, sinks=[Comet(experiment=listener)]) as run:
+        run.update_config({"optimizer.lr": 0.01})
+        run.log({"loss": 1})
+        run.flush()
+        until(lambda: listener.parameters == {"optimizer.lr": 0.01})
+        run.update_config({"note": "x"})
+    assert listener.parameters == {"optimizer.lr": 0.01, "note": "x"}
+
+
 @pytest.fixture
 def home(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -487,3 +487,18 @@ def test_a_flush_sends_a_spike_of_the_open_step(make_run):
             if run.step == 80:
                 run.flush()
                 assert sink.points("train/loss")[80] == 500
+
+
+@pytest.mark.parametrize(
+    ("name", "at_10"),
+    [("train/lr-SGD/pg1", 10), ("learning_rate", 10), ("psnr_lr", 6), ("controller", 6)],
+)
+def test_a_thinned_learning_rate_is_one_that_was_used(name, at_10):
+    sent = through(Thinner(every_steps=10), rows_of(range(1, 13), name=name))
+    assert dict(pairs(sent, name))[10] == at_10
+
+
+def test_a_crowded_start_is_thinned_evenly(timer):
+    sent = pairs(Thinner(per_minute=1_000).write(rows_of(range(1, 1_001))))
+    assert sent[0] == (1, 1)
+    assert max(np.diff([step for step, _ in sent])) <= 11
