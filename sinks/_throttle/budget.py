@@ -63,7 +63,9 @@ class Queue:
         if not self.is_crowded:
             return
         # What comes before a point that must go is paid for by that point, so it becomes one.
-        start = self.points.index(self._special[-1]) + 1 if self._special else 0
+        start = size if count < size else 0
+        while start and self.points[start - 1].kind == "ordinary":
+            start -= 1
         squeezed: list[Held] = []
         index, open_part = 0, -1
         for held in self.points:
