@@ -22,19 +22,6 @@ _Pair = tuple[Any, Any]  # a value and its weight: each a float, or a tensor tha
 _Totals = tuple[float, float, float]  # the weighted sum, the weight, and the non-finite updates
 
 
-def _update_in_graph(meter: AverageMeter, val: Any, n: Any) -> None:
-    if meter._token is None or compiling.needs_graph_break():
-        meter._add(val, n)
-    else:
-        in_graph(meter._token, "update", (val, n), {})
-
-
-@compiling.traced_as(_update_in_graph)
-def _update(meter: AverageMeter, val: Any, n: Any) -> None:
-    """A function, because after a graph break Dynamo calls a method's stand-in without `self`."""
-    meter._add(val, n)
-
-
 class AverageMeter:
     """The weighted mean of the last `window` updates, or of all since `reset`.
 
@@ -88,7 +75,10 @@ class AverageMeter:
 
     def update(self, val: Any, n: Any = 1) -> None:
         """Each is a number, or a tensor or array of one element."""
-        _update(self, val, n)
+        if compiling.is_traced() and not (self._token is None or compiling.needs_graph_break()):
+            in_graph(self._token, "update", (val, n), {})
+        else:
+            self._add(val, n)
 
     @compiling.not_traced
     def _add(self, val: Any, n: Any) -> None:
