@@ -137,6 +137,12 @@ for _kind in (Image, Audio, Histogram):  # Dynamo cannot trace their use of NumP
     not_traced(_kind.__init__)
 
 
+def has_compiled() -> bool:
+    """Whether `torch.compile` has made any graph in this process."""
+    dynamo = sys.modules.get("torch._dynamo.utils")
+    return bool(dynamo and dynamo.counters.get("stats", {}).get("unique_graphs"))
+
+
 def token_for(target: object) -> Any:
     """Its number as a tensor, so that one graph serves many targets. None until torch is loaded."""
     if (torch := sys.modules.get("torch")) is None:

@@ -59,4 +59,4 @@ class Member(Alone):
         position, era = self._position, self._era
         passes = [loop.step + era for loop in position.passes]
         reached, done = position.current + era, self._last_done() + era
-        return Place(reached, done, position.in_step, passes, position.is_counted)
+        return Place(reached, done, position.in_step, position.is_counted, passes)

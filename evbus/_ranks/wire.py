@@ -57,14 +57,14 @@ class Place:
         reached: int = -1,
         done: int = -1,
         in_step: bool = False,
-        passes: Sequence[int] = (),
         is_counted: bool = False,
+        passes: Sequence[int] = (),
     ) -> None:
         self.reached = reached
         self.done = done  # its training rows are out up to here
         self.in_step = in_step
-        self.passes = tuple(passes)  # where those under way began
         self.is_counted = is_counted  # its bare `log` calls are its steps
+        self.passes = tuple(passes)  # where those under way began
 
     def fields(self) -> tuple[int, int, bool, bool, tuple[int, ...]]:
         """For comparing two places, and for sending one."""
@@ -231,7 +231,7 @@ def _joined_letters(data: bytes, at: int, ack: int) -> Letter | None:
             bodies.append(data[body_at:at])
     if not bodies:
         return None
-    place = Place(last[1], last[2], last[3], rest[0], last[4])
+    place = Place(last[1], last[2], last[3], last[4], rest[0])
     return Letter(ack, place, names, notes, rest[3], b"".join(bodies), rest[4])
 
 

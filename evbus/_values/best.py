@@ -21,8 +21,8 @@ _HIGHEST: Final = re.compile(
 _ENDS_IN_A_SCORE: Final = re.compile(
     r"(.*[^a-z])?(accuracy|explained_variance|negative_mse)"
     r"|(.*[^a-z])?neg_((root_)?(mean|median|max)_\w*error|log_loss)"  # scikit-learn's
-    r"|(?!.*loss)(.*[^a-z])?(precision|recall|auc|f1|exact_match|em|r2(_?score)?)"
-    r"|(?!.*loss)(.*[^a-z])?((success|win)_rate|pass@\d+)"
+    r"|(?!.*loss)(.*[^a-z])?(precision|recall|auc|f1|exact_match|em|r2(_?score)?"
+    r"|(success|win)_rate|pass@\d+)"
 )
 _NO_RESULT: Final = frozenset({"scale", "weight", "coef", "std", "norm"})  # as in `loss_scale`
 _KIND_OF_LOSS: Final = re.compile(r"(?<![^/])[a-z]+_loss$")  # but `scale_loss` is a loss

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable, Iterable
 from typing import Any, Final
 
@@ -106,7 +105,7 @@ class Outputs:
                 f"outside torch.func. {_SHARED_CODE}"
             )
         quiet = [name for name in names if self._seen.get(name, -1) < self._checked_before]
-        if quiet and _has_compiled():  # else it is merely not called, as an expert may not be
+        if quiet and compiling.has_compiled():  # else it is merely not called, as an idle expert
             return f"watch has seen no output of {quiet[0]!r} for a while. {_SHARED_CODE}"
         return None
 
@@ -117,11 +116,6 @@ class Outputs:
             for tensor in tensors:
                 look.add(tensor)
             look.publish(functools.partial(self._findings.of_outputs, self._number, outputs))
-
-
-def _has_compiled() -> bool:
-    dynamo = sys.modules.get("torch._dynamo.utils")
-    return bool(dynamo and dynamo.counters.get("stats", {}).get("unique_graphs"))
 
 
 def _first_real(output: Any) -> Tensor | None:

@@ -174,7 +174,7 @@ def random_mailbox(rng):
         assert [(r.kind, r.step, p.series.index, p.value, p.weight) for r, p in arrived] == entries
         assert all(p.rule is RULES[p.series.index] and row.time == 0 for row, p in arrived)
         place = Place(
-            rng.getrandbits(62), -1, rng.random() < 0.5, [rng.getrandbits(62)], number % 2 == 0
+            rng.getrandbits(62), -1, rng.random() < 0.5, number % 2 == 0, [rng.getrandbits(62)]
         )
         notes = [("dropped", rng.getrandbits(50), rng.choice(texts))]
         status = rng.choice([None, "finished"])
