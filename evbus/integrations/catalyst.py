@@ -85,8 +85,12 @@ class EvbusCallback(Callback):
             self.run.log(metrics, self.run.step, split=prefix, across="first")
 
     def on_epoch_end(self, runner: Any) -> None:
-        if self._is_training:  # at the experiment's end, `load_best_on_end` has changed them
-            _weights.remember(runner.model, self.run.step)
+        if not self._is_training:
+            return
+        if metrics := dict(runner.epoch_metrics["_epoch_"]):
+            self.run.log(metrics, self.run.step, split="epoch", across="first")
+        # At the experiment's end, `load_best_on_end` has changed the weights.
+        _weights.remember(runner.model, self.run.step)
 
     def on_experiment_end(self, runner: Any) -> None:
         self._driver.close()

@@ -58,6 +58,7 @@ class EvbusHook(Hook):
         self._pause = ExitStack()
         self._loaded: list[int | None] = []  # the iteration of a checkpoint that is being loaded
         self._is_timer = self._is_skipping = False
+        self._histories: dict[str, object] = {}  # the hub's, when the iteration began
 
     @property
     def run(self) -> Run:
@@ -130,6 +131,8 @@ class EvbusHook(Hook):
             self._before_epoch(runner)
         driver, step = self._drive, runner.iter + 1 if mode == "train" else None
         driver.begin(mode, data_batch, size=_listed_size(data_batch), step=step)
+        if mode == "train":
+            self._histories = _histories(runner)
         if self._is_timer:
             waited_s = driver.clock() - self._paces[mode].mark
             runner.message_hub.update_scalar(f"{mode}/data_time", waited_s)
@@ -145,7 +148,12 @@ class EvbusHook(Hook):
         driver = self._drive
         if mode == "train":
             rates = {name: rate[0] for name, rate in runner.optim_wrapper.get_lr().items()}
-            driver.run.log({**rates, **(outputs or {})})
+            added = {
+                name: history[-1]
+                for name, history in _histories(runner).items()
+                if history is not self._histories.get(name)
+            }
+            driver.run.log({**added, **rates, **(outputs or {})})
         driver.end(mode)
         if self._is_timer:
             pace, now = self._paces[mode], driver.clock()
@@ -181,6 +189,15 @@ class _AfterSaving(Hook):
         self.resume()
 
     after_train_epoch = after_val_epoch = after_train_iter
+
+
+def _histories(runner: Any) -> dict[str, Any]:
+    """The hub's training values, such as `grad_norm`. Each update of one makes a new array."""
+    return {
+        name.removeprefix("train/"): buffer.data[0]
+        for name, buffer in runner.message_hub.log_scalars.items()
+        if name.startswith("train/") and name not in ("train/time", "train/data_time")
+    }
 
 
 def _length(loop: Any) -> int | None:

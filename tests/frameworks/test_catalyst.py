@@ -106,6 +106,16 @@ def test_its_numbers_are_the_runners(train, tmp_path):
     assert history["time/eta"].steps[-1] == 6
 
 
+def test_the_values_of_a_whole_epoch_are_recorded(train, tmp_path):
+    class Gap(dl.Callback):
+        def on_epoch_end(self, runner):
+            runner.epoch_metrics["_epoch_"]["gap"] = runner.epoch_step / 4
+
+    train(EvbusCallback(tmp_path, sinks=[]), Gap(dl.CallbackOrder.metric))
+    gap = evbus.read(tmp_path)["epoch/gap"]
+    assert (gap.steps, gap.values) == ([3, 6], [0.25, 0.5])
+
+
 def test_backward_and_the_optimizer_are_model_time(train, tmp_path):
     batches = Batches()
     train(batches, EvbusCallback(tmp_path, sinks=[]))

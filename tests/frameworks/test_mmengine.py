@@ -91,7 +91,7 @@ def make_runner(tmp_path, clock):
         sampler = {"type": "DefaultSampler", "shuffle": False}
         return {"dataset": Data(size), "batch_size": 4, "sampler": sampler}
 
-    def make(train_cfg, *, hooks=(), val_cfg=None, **arguments):
+    def make(train_cfg, *, hooks=(), val_cfg=None, wrapper=None, **arguments):
         eta = Eta()
         default_hooks = {
             "timer": {"type": "EvbusHook", "run": str(tmp_path / "run"), "sinks": []},
@@ -103,7 +103,7 @@ def make_runner(tmp_path, clock):
             work_dir=str(tmp_path),
             train_dataloader=loader(20 if train_cfg["by_epoch"] else 40),
             train_cfg=train_cfg,
-            optim_wrapper={"optimizer": {"type": "SGD", "lr": 0.1}},
+            optim_wrapper={"optimizer": {"type": "SGD", "lr": 0.1}, **(wrapper or {})},
             param_scheduler={"type": "ExponentialLR", "gamma": 0.9, "by_epoch": False},
             val_dataloader=loader(8),
             val_cfg=val_cfg or {},
@@ -174,6 +174,22 @@ def test_beside_the_stock_timer_with_a_run_that_stays_open(make_runner, make_run
     run.close()
     assert len(hub(runner, "train/time")) == 5
     assert list(evbus.read(tmp_path / "run")["after"].steps) == [5]
+
+
+def test_the_hubs_values_are_recorded_at_the_iterations_that_gave_them(make_runner, tmp_path):
+    loop = {"by_epoch": False, "max_iters": 8}
+    wrapper = {"clip_grad": {"max_norm": 1}, "accumulative_counts": 3}
+    first, _ = make_runner(dict(loop), wrapper=wrapper)
+    first.train()
+    norms = evbus.read(tmp_path / "run")["train/grad_norm"]
+    assert (norms.steps, norms.values) == ([3, 6, 8], hub(first, "train/grad_norm"))
+
+    checkpoint = str(tmp_path / "iter_3.pth")  # which holds the hub, with the norm of step 3
+    make_runner(loop, wrapper=wrapper, resume=True, load_from=checkpoint)[0].train()
+    history = evbus.read(tmp_path / "run")
+    assert history["train/grad_norm"].steps == [3, 6, 8]
+    logged = {name for name in history if name.startswith("train/")}
+    assert logged == {"train/loss", "train/lr", "train/grad_norm"}
 
 
 def test_the_example(tmp_path, monkeypatch):
