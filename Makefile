@@ -43,7 +43,8 @@ test-pythons: $(INSTALLED)
 	.ci/pythons 3.10 3.12 3.13
 
 test-versions:
-	TESTS="$(CORE) tests/loop/test_compile.py tests/ranks/test_ranks.py" .ci/versions $(VERSIONS)
+	TESTS="$(CORE) tests/loop/test_compile.py tests/ranks/test_ranks.py tests/watch" \
+		.ci/versions $(VERSIONS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

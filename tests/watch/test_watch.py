@@ -18,6 +18,10 @@ from tests.jobs import jobs, training_forker  # noqa: F401
 from tests.watched import Net, at, batches, by_hand, close_to, loss_of, train
 
 
+def needs_torch(version):
+    return pytest.mark.skipif(torch.__version__ < version, reason="the test uses a newer torch")
+
+
 def alerts_of(run, tmp_path):
     run.close()
     return [alert.text for alert in evbus.read(tmp_path).alerts]
@@ -100,6 +104,7 @@ def test_a_nan_in_an_optimizer_that_is_measured_late_is_reported(run, tmp_path):
     assert said.endswith("at step 6; it began in the gradients of b.weight")
 
 
+@needs_torch("2.6")
 @pytest.mark.parametrize("is_given", [True, False])
 @pytest.mark.parametrize("fused", [False, True])
 def test_gradients_are_unscaled_and_a_skipped_step_is_no_alarm(
@@ -144,6 +149,9 @@ CALLS = {
 
 @pytest.mark.parametrize("call", CALLS)
 def test_activations_cover_the_step_and_training_is_the_same_to_the_bit(run, points, call):
+    if call == "selective" and torch.__version__ < "2.6":
+        pytest.skip("this torch has no selective checkpointing")
+
     def trained(prepare):
         model = Net(call=CALLS[call])
         optimizer = torch.optim.AdamW(model.parameters())
@@ -376,7 +384,7 @@ def test_an_optimizer_that_steps_another_is_timed_as_a_whole(clock, make_run, po
             clock.sleep(2)
 
     run, model = make_run(), Net()
-    outer, inner = Outer(model.parameters()), torch.optim.Adam(model.parameters())
+    outer, inner = Outer(model.parameters(), 0.1), torch.optim.Adam(model.parameters())
     run.watch(model, outer)
     for _ in run.steps(range(2), size=1):
         outer.step()
@@ -460,6 +468,7 @@ def test_a_step_that_is_named_before_its_update_has_its_norms(run, points, way):
     assert [*points(run)["train/grad_norm_total"]] == [2, 4, 6]
 
 
+@pytest.mark.filterwarnings("ignore:Lazy modules are a new feature")
 def test_lazy_layers_are_watched_once_they_have_run(run, points):
     model = nn.Sequential(nn.LazyLinear(4), nn.LazyLinear(1))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -498,7 +507,7 @@ def test_an_update_includes_what_a_subclass_does_round_its_parents_step(run, poi
             self.param_groups[0]["params"][0].data /= 2
 
     model = nn.Linear(3, 1, bias=False)
-    torch.optim.SGD(model.parameters())  # torch now calls the hooks round the parent's step too
+    torch.optim.SGD(model.parameters(), 0)  # torch now calls the hooks round the parent's step too
     optimizer = Halving(model.parameters(), 0.0)
     run.watch(model, optimizer, every=1, updates=True)
     for x in run.steps([torch.ones(2, 3)] * 3):
@@ -645,6 +654,7 @@ for name, wrap in {"ddp": nn.parallel.DistributedDataParallel, "fsdp": shard}.it
 """
 
 
+@needs_torch("2.10")
 def test_ddp_and_fsdp2_give_the_whole_norms_with_no_collective(jobs):  # noqa: F811
     job = jobs.start(ON_RANKS, ranks=2).succeeds()
     for name in ("ddp", "fsdp"):
@@ -682,6 +692,7 @@ mark(f"expected{rank}", expected | {"train/loss": loss.item(), "train/grad_norm_
 """
 
 
+@needs_torch("2.6")
 def test_tensor_parallel_ranks_give_one_models_numbers(jobs):  # noqa: F811
     job = jobs.start(TENSOR_PARALLEL, ranks=2).succeeds()
     found = {name: series.values[0] for name, series in job.read("run").items()}
