@@ -32,6 +32,10 @@ class Rows(Sequence[Row]):
     def __add__(self, later: Rows) -> Rows:
         return Rows(self._rows + later._rows) if isinstance(later, Rows) else NotImplemented
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A sink may pass its rows on to another process."""
+        return list, (list(self),)
+
 
 def step_rows(rows: Sequence[Row]) -> list[StepRow]:
     """The scalars of any rows, in the form that compiled code reads."""

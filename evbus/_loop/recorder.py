@@ -154,10 +154,15 @@ class Recorder:
 
     def _publish_span(self, span: events.Span) -> None:
         state, scope = self._state, current(self._state)
-        name, step = checks.label("name", span.name, "forward"), _whole("step", span.step)
-        seconds = checks.seconds("duration_s", span.duration_s)
-        if not math.isfinite(seconds):
-            raise ValueError(f"duration_s={span.duration_s!r} is no duration; pass the seconds")
+        try:
+            name, step = checks.label("name", span.name, "forward"), _whole("step", span.step)
+            seconds = checks.seconds("duration_s", span.duration_s)
+            if not math.isfinite(seconds):
+                raise ValueError(f"duration_s={span.duration_s!r} is no duration; pass the seconds")
+        except (TypeError, ValueError) as error:  # as when the wall clock was set back
+            self._reject(span.name, scalars.NotScalar(str(error)))
+            post_event(state.dispatcher, span)
+            return
         event = span_event(scope, name, state.clock(), seconds)
         if event is None:
             return

@@ -99,6 +99,12 @@ class Span:
         else:
             self._state.dispatcher.post(event)
 
+    def __copy__(self) -> Span:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Span:
+        return self
+
     def _series_in(self, prefix: Prefix) -> Series | None:
         series = prefix.span(self._name)
         if self._series is None and series is not None and prefix.split == "train":

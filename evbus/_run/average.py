@@ -35,6 +35,7 @@ class AverageMeter:
     name: str | None = None  # also for a meter that was pickled before it had these
     fmt = ":.4f"
     _summary = "AVERAGE"
+    _is_labelled = False  # unless it is, `name` and `fmt` may be a subclass's, with any meaning
 
     def __init__(
         self,
@@ -52,6 +53,7 @@ class AverageMeter:
             window = name
         if fmt is not None:
             self.fmt = _checked_format(fmt)
+        self._is_labelled = isinstance(name, str) or fmt is not None
         self._summary = str(getattr(summary_type, "name", summary_type)).upper()
         if self._summary not in _SUMMARIES:
             choices = ", ".join(repr(each.lower()) for each in _SUMMARIES)
@@ -136,10 +138,11 @@ class AverageMeter:
 
     def __str__(self) -> str:
         left_out = f", {count} non-finite" if (count := self.nonfinite) else ""
-        val, avg = (f"{{{self.fmt}}}".format(number) for number in (self.val, self.avg))
-        if self.name is None:
+        shown = self if self._is_labelled else AverageMeter
+        val, avg = (f"{{{shown.fmt}}}".format(number) for number in (self.val, self.avg))
+        if shown.name is None:
             return f"{val} (avg: {avg}{left_out})"
-        return f"{self.name} {val} ({avg}{left_out})"
+        return f"{shown.name} {val} ({avg}{left_out})"
 
     def _read(self) -> _Totals:
         if self._window is not None:

@@ -6,6 +6,7 @@ import math
 import numbers
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from evbus._core.text import suggest
 from evbus._subscribers.meters import Meters, Window, weight_of
@@ -59,6 +60,10 @@ class MeterView(Mapping[str, Meter]):
 
     def __len__(self) -> int:
         return len(self._meters.windows())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has the meters as they are now."""
+        return dict, (dict(self),)
 
 
 def _snapshot(window: Window | None) -> Meter:

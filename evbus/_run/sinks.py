@@ -120,8 +120,7 @@ class Sinks:
 
 
 def _name(sink: Sink) -> str:
-    name = type(sink).__name__
-    return f"{name}({_name(sink._sink)})" if isinstance(sink, Throttled) else name
+    return f"Throttled({_name(sink._sink)})" if isinstance(sink, Throttled) else type(sink).__name__
 
 
 def _awaits(sink: Sink) -> bool:

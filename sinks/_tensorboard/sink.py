@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -46,12 +47,13 @@ class TensorBoard(Sink):
             )
         if self._folder is None:
             return
-        if note.kind == "config":
+        # A wrapper that rewords a note may have left out its data.
+        if note.kind == "config" and note.data:
             self._folder.configure(note.data["config"])
         elif note.kind == "resume":
             self._folder.resume(note.step)
         elif note.kind == "rollback":
-            self._folder.roll_back(note.step, note.data["time"])
+            self._folder.roll_back(note.step, note.data.get("time", math.inf))
         elif note.kind == "flush":
             self._folder.flush()
 

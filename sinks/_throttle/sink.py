@@ -74,6 +74,13 @@ class Throttled(Sink):
     def close(self) -> Awaitable[None] | None:
         return _run(self._close())
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, as for a spawned process, holds no points back."""
+        return {**vars(self), "_throttle": None, "_outbox": deque(), "_failed": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _throttle=state["_new_throttle"]())
+
     def _open(self, info: RunInfo) -> _Calls:
         self._wanted = set()
         if self._sink.open is not None:

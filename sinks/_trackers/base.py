@@ -103,12 +103,13 @@ class Tracker(Sink):
             self._burst()
 
     def note(self, note: Note) -> None:
-        if note.kind == "config":
+        # A wrapper that rewords a note may have left out its data.
+        if note.kind == "config" and note.data:
             self._config = note.data["config"]
             self._throttle.total_steps = note.data["total_steps"]
         elif note.kind in ("resume", "rollback"):
             self._go_back(note)
-        elif note.kind == "end":
+        elif note.kind == "end" and note.data:
             self._status = note.data["status"]
         elif note.kind in ("tick", "flush"):
             # Only what is due: a loop that flushes at every step would otherwise not be thinned.

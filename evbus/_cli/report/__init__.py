@@ -73,7 +73,8 @@ def _find(given: Sequence[Path]) -> list[Path]:
     paths: list[Path] = []
     for each in given:
         with loading.explained(each):
-            paths += many.find(each) if os.path.isdir(each) else []
+            found = many.find(each) if os.path.isdir(each) else []
+        paths += [each] if each in found else found  # a run stands for itself alone
         if not os.path.exists(each):  # but `runs/*` may well match a file, or a folder of logs
             loading.load(each)  # which says what is wrong
     return many.distinct(paths) or [given[0]]
