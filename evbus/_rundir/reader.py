@@ -12,6 +12,7 @@ import numpy as np
 from evbus._core import checks
 from evbus._core.events import Alert
 from evbus._core.scan import Progress, Scan
+from evbus._core.warn import warn
 from evbus._rundir import lines, lock, manifest
 from evbus._rundir.columns import Columns, Tables
 from evbus._rundir.history import History
@@ -53,12 +54,20 @@ class Reader:
         self._rollback = before_rollback
         if before_rollback is not None:
             self._rollback = checks.whole("before_rollback", before_rollback, least=1)
+        self._lacking = 0  # the attempt that the manifest was said to lack
         self._start_over()
 
     def read(self, progress: Progress | None = None) -> History:
         path, attempt = self._path, self._attempt
+        last_attempt = lines.last_attempt(path / lines.NAME)  # a writer saves the manifest first
         run = with_true_status(path)
         attempts = run["attempts"]
+        if last_attempt > max(len(attempts), self._lacking):
+            self._lacking = last_attempt
+            warn(
+                f"{path / manifest.NAME} lacks attempt {last_attempt}, which {lines.NAME} has, so "
+                "points that a resume has hidden may show; restore a newer copy of it"
+            )
         if attempt is not None and attempt > len(attempts):
             raise ValueError(f"{path} has no attempt={attempt}; pass 1 to {len(attempts)}")
         if self._rollback is not None:

@@ -206,3 +206,14 @@ def test_it_says_which_points_lack_ranks(tmp_path):
     lines = [{"_step": step, "_time": 1.0, "_attempt": 1, "a": 1.0, **more} for step, more in rows]
     (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     assert evbus.read(tmp_path)["a"].partial == {3: 1}
+
+
+def test_a_manifest_from_before_a_resume_gets_a_warning(tmp_path):
+    copies = []
+    for first in 1, 3:
+        with evbus.Run(tmp_path, sinks=[]) as run:
+            run.log({"loss": 1}, first)
+        copies.append((tmp_path / "run.json").read_bytes())
+    (tmp_path / "run.json").write_bytes(copies[0])
+    with pytest.warns(RuntimeWarning, match="run.json lacks attempt 2, which metrics.jsonl has"):
+        assert evbus.read(tmp_path)["loss"].steps == [1, 3]
