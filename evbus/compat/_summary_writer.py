@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 W = TypeVar("W", bound="SummaryWriter")
 
 _opening = threading.RLock()
+# Of writers that were let go unclosed. Closing waits for threads, which `__del__` must not do.
+_abandoned: list[EventStream] = []
 
 
 class SummaryWriter(RarerKinds):
@@ -138,6 +140,10 @@ class SummaryWriter(RarerKinds):
     def __exit__(self, exc_type: object, exc_val: object, exc_tb: object) -> None:
         self.close()
 
+    def __del__(self) -> None:
+        if stream := vars(self).get("_stream"):
+            _abandoned.append(stream)
+
     def __getstate__(self) -> dict[str, Any]:
         """A copy, as in a spawned process, opens files of its own if it is written to."""
         return {**vars(self), "_stream": None, "_encoder": None}
@@ -152,6 +158,8 @@ class SummaryWriter(RarerKinds):
         from evbus.compat._event_stream import EventStream
 
         with _opening:
+            while _abandoned:
+                _abandoned.pop().close()
             if self._stream is stream:  # or another thread was first
                 log_dir = str(self.log_dir)
                 directory = os.path.join(self._base, log_dir)

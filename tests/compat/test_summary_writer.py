@@ -334,3 +334,13 @@ atexit.register(endings._at_exit)
         for path in (forked.folder / "logs").iterdir()
     }
     assert files == {True: {"loss": LOSS}, False: {"child": [(1, 1)]}}
+
+
+def test_writers_that_are_let_go_unclosed_keep_no_threads_and_lose_nothing(tmp_path):
+    with SummaryWriter(tmp_path):
+        with_one = threading.active_count()
+    for step in range(20):
+        SummaryWriter(tmp_path).add_scalar("loss", step, step)
+    with SummaryWriter(tmp_path):
+        assert threading.active_count() <= with_one
+    assert accumulator(tmp_path) == {"loss": [(step, step) for step in range(20)]}
