@@ -107,7 +107,7 @@ class Parts:
             Slowdown(alert),
             CutShort(alert, position),
             Skipped(alert),
-            Mixed(alert),
+            Mixed(alert, position),
             NoStep(alert),
             Stall(emit, alert, clock, stall_after_s, lambda: whereabouts(home, last_step())),
             # From those to the run's rows, over all ranks.

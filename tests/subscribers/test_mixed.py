@@ -52,8 +52,8 @@ def test_a_figure_that_joins_the_last_steps_point(run, alerts, train, names_step
         figures = {"train/lr": 0.1, "val/loss": 2.0, "train/loss": 2.0}
         run.log(figures, step=run.step if names_step else None)
     assert alerts() == [
-        "train/loss is logged at training's steps and outside the loop at step 3, where the two "
-        "are averaged; give any other figure, such as an epoch's, a name of its own"
+        "train/loss is logged at training's steps and outside the loop at step 3, which has one "
+        "point for both; give any other figure, such as an epoch's, a name of its own"
     ]
 
 
@@ -165,7 +165,8 @@ def test_a_second_fold_with_no_loop(run, alerts):
     for steps in (50, 100):
         for step in range(steps):
             run.log({"loss": 1.0}, step=step)
-    assert alerts() == []
+    [said] = alerts()
+    assert "again from step 0, after step 49, so its points are replaced" in said
 
 
 @pytest.mark.parametrize("has_loop", [True, False])
@@ -201,4 +202,25 @@ def test_two_rollbacks_that_look_like_epochs(run, alerts, second):
     for start, end in [(0, 100), (19, 300), (second, 310)]:
         for step in range(start + 1, end + 1):
             run.log({"loss": 1.0}, step=step)
+    assert alerts() == []
+
+
+@pytest.mark.parametrize(("first", "every"), [(0, 1), (1, 1), (10, 10)])
+def test_a_counter_that_starts_again_at_each_epoch(run, alerts, first, every):
+    run.log({"val/loss": 1.0}, 0)
+    for _ in range(3):
+        for step in range(first, 50, every):
+            run.log({"loss": 1.0, "lr": 0.1}, step)
+    [said] = alerts()
+    assert said.startswith(f"loss is logged at training's steps and again from step {first}, after")
+
+
+def test_a_second_training_after_a_rollback_and_results_that_are_logged_again(run, alerts):
+    for _ in range(2):
+        run.step = 0
+        for step in range(50):
+            run.log({"loss": 1.0}, step)
+    for _ in range(2):
+        for step in range(10, 50, 10):
+            run.log({"val/loss": 1.0, "bleu": 1.0}, step)
     assert alerts() == []

@@ -165,3 +165,15 @@ def test_a_program_of_sums_alone_still_resumes(make_run, tmp_path):
             for step in steps:
                 run.log({"reward": 1.0}, step, reduce="sum")
     assert evbus.read(tmp_path)["reward"].steps == [*range(30)]
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_calls_with_no_step_after_the_step_was_set_once(run, alerts, points, is_loaded):
+    if is_loaded:
+        run.load_state_dict({"step": 3})
+    else:
+        run.step = 3
+    for _ in range(500):
+        run.log({"loss": 1.0})
+    assert len(points(run)["loss"]) == (500 if is_loaded else 1)
+    assert alerts() == ([] if is_loaded else [("no_step", "loss")])

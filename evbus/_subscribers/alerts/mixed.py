@@ -1,7 +1,8 @@
 # cython: boundscheck=False, wraparound=False, initializedcheck=False
 """`mixed`: an epoch's figure is logged under a name that the steps have too.
 
-It is then averaged with the last step's value, or with `step=epoch` it replaces an early one.
+It is then averaged with the last step's value, or with `step=epoch` it replaces an early one. A
+second loop that names the same steps replaces them too.
 """
 
 from __future__ import annotations
@@ -14,9 +15,11 @@ from evbus._bus.dispatcher import Taker
 from evbus._bus.internal import Handlers, StepSet
 from evbus._core import text
 from evbus._core.events import Alert
+from evbus._subscribers import prominence
 from evbus._subscribers.alerts.limit import Raise
+from evbus._subscribers.position import Position
 from evbus._values.packed import unpack
-from evbus._values.points import Series
+from evbus._values.points import Column, Series
 
 _NAMED: Final = 3
 _NEAR_STEPS: Final = 8
@@ -26,10 +29,11 @@ _FIX: Final = "give any other figure, such as an epoch's, a name of its own"
 
 
 class Mixed(Taker):
-    def __init__(self, alert: Raise) -> None:
-        self._alert = alert
+    def __init__(self, alert: Raise, position: Position) -> None:
+        self._alert, self._position = alert, position
         self._calls: list[Logged] = []  # that a training loop has made for its latest step
-        self._highest = array("q", [0])  # step, by series
+        self._highest = array("q", [-1])  # step, by series
+        self._first: dict[Series, int] = {}  # step
         self._went_back: dict[Series, tuple[int, int]] = {}  # last, from which step to which
         self._reported: set[Series] = set()
 
@@ -55,8 +59,10 @@ class Mixed(Taker):
         for column in event.columns:
             if column.index >= len(self._highest):
                 known = [self._highest[index] for index in range(len(self._highest))]
-                self._highest = array("q", known + [0] * (column.index + 1))
+                self._highest = array("q", known + [-1] * (column.index + 1))
             if event.step > self._highest[column.index]:
+                if self._highest[column.index] < 0:
+                    self._first[column.series] = event.step
                 self._highest[column.index] = event.step
             elif event.step < self._highest[column.index]:
                 has_gone_back = True
@@ -64,6 +70,15 @@ class Mixed(Taker):
             self._go_back(event)
 
     def _go_back(self, event: Logged) -> None:
+        names = [each.series for each in event.columns if self._starts_over(each, event)]
+        if names:
+            step = self._position.step
+            said = (
+                f"again from step {self._first[names[0]]}, after step {step}, so its points are "
+                "replaced one by one and the later ones stay; count on across epochs, or set "
+                "run.step = 0 before a new training"
+            )
+            self._report(names, step, said)
         names = [each.series for each in event.columns if self._is_epoch(each.series, event.step)]
         if names:
             highest = self._highest[names[0].index]
@@ -72,6 +87,17 @@ class Mixed(Taker):
                 f"two axes and may lose early points; leave out step=, and {_FIX}"
             )
             self._report(names, highest, said)
+
+    def _starts_over(self, column: Column, event: Logged) -> bool:
+        """A loss goes on from its first step, and the run's step has not been set back."""
+        series = column.series
+        highest = self._highest[series.index]
+        return (
+            self._went_back.get(series) == (highest, self._first[series])
+            and self._first[series] < event.step < min(highest, self._position.step)
+            and not (event.in_loop or column.is_evaluation or series in self._reported)
+            and prominence.is_loss(series.name)
+        )
 
     def _is_epoch(self, series: Series, step: int) -> bool:
         """A late result goes back too, but an epoch's number rises by one, or in proportion."""
@@ -111,7 +137,7 @@ class Mixed(Taker):
             if is_watched and differs and column.series not in self._reported:
                 differing.append(column.series)
         if differing:
-            said = f"outside the loop at step {event.step}, where the two are averaged; {_FIX}"
+            said = f"outside the loop at step {event.step}, which has one point for both; {_FIX}"
             self._report(differing, event.step, said)
 
     def _report(self, names: list[Series], step: int, said: str) -> None:
