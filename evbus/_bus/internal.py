@@ -61,6 +61,13 @@ class Idle:
 
 
 @dataclass(frozen=True, slots=True)
+class CellEnded:
+    """A notebook's cell is over, and no task or thread trains on."""
+
+    has_failed: bool
+
+
+@dataclass(frozen=True, slots=True)
 class StepSet:
     """The current step is now this one, which may be behind the last."""
 

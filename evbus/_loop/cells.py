@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from evbus._bus.internal import Idle
+from evbus._bus.internal import CellEnded, Idle
 from evbus._loop import owner
 from evbus._loop.loop import Loop, Scope, current
 from evbus._loop.state import RunState, Timeline
@@ -46,6 +46,12 @@ class Cells:
             loop.is_left = True
             if was_cut_short:
                 loop.close()
+        state = self._state
+        if state.driver in (None, timeline) and not owner.is_at_work_elsewhere(timeline.trainer):
+            if scope.open_pass is not None and scope.open_pass.result_of is None:  # of `batch()`
+                scope.end_pass()
+            timeline.left_at = state.clock()
+            state.dispatcher.post(CellEnded(has_failed))
         is_idle = self._is_only_trainer(timeline)
         self._idle_since = (timeline, timeline.edges, timeline.training_time()) if is_idle else None
 

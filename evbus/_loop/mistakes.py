@@ -82,7 +82,8 @@ def note_pass(state: RunState, split: str, step: int) -> None:
     if previous == step and _is_first(state, f"second pass: {split}"):
         warn(
             f"a second {split!r} pass at step {step} replaces the first one's times, and its "
-            "points of the same names; chain the loaders into one pass, or give each its own split"
+            "points of the same names (of several ranks, only this one's share); chain the loaders "
+            "into one pass, or give each its own split"
         )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -157,6 +158,7 @@ class Timeline:
         self.device_times: Any = None  # a `DeviceTimes`, once a device is in use
         # What the stall alert reads, from the bus's thread.
         self.progress_at: float = state.clock()
+        self.left_at = -math.inf  # when a notebook's cell last ended
         self.scope: Any = None  # the `Loop` that was entered last
         self.span: Any = None  # the `OpenSpan` that began last
 

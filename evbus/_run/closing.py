@@ -71,7 +71,7 @@ class Closing:
             raise
         finally:
             self._on_bus(lambda: None, deadline)  # the alerts that closing has raised go out
-            said = "the run is closed, so this is not recorded"
+            said = "the run is closed, so this is not recorded; open a new Run to go on"
             dispatcher.stop(deadline, lambda: print_alert("dropped", said))
             self._say_losses(deadline)
             self._unlink(Deadline(min(deadline.left_s, _LAST_WORDS_S)))

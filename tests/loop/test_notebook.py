@@ -135,3 +135,36 @@ idle()
 """)
     cell("has_data.set(); await task")
     assert closed()["time/train/step"].values == [1, 1, 1, 61, 1, 1]
+
+
+def test_a_cell_that_is_run_again_replaces_its_results(cell, closed):
+    cell("loop(1)")
+    for value in 1, 5:
+        said = cell(f"""
+run.log({{"acc": {value}}})
+run.log({{"acc": {value + 2}}})
+run.log({{"bleu": {value}}}, step=1)
+for _ in range(2):
+    with run.batch(split="val"):
+        work({value})
+""")
+    found = closed()
+    assert [found[name].values for name in ("acc", "bleu", "val/loss")] == [[6], [5], [5]]
+    assert "a second 'val' pass at step 3 replaces" in said
+
+
+def test_only_a_pass_that_its_cell_has_failed_in_is_cut_short(cell, closed):
+    cell("loop(1)\nfor _ in run.steps(range(3), split='test'): work(1); break")
+    cell("1 / 0", "error")
+    cell("loop(1, 'val', stop_in='val')", "error")
+    cell("1 / 0", "error")
+    [alert] = closed().alerts
+    assert alert.kind == "cut_short"
+    assert alert.text.startswith("the 'val' pass at step 3 ended after 2 of 3 batches")
+
+
+def test_a_stall_is_within_the_cell_that_trains(cell, closed):
+    cell("batches(1)")
+    cell("now += 1000; run.flush()")
+    cell("batches(1); now += 1000; run.flush()")
+    assert [(alert.kind, alert.step) for alert in closed().alerts] == [("stall", 6)]
