@@ -20,16 +20,7 @@ from evbus._bus.compact import (
     StepBegan,
 )
 from evbus._bus.dispatcher import Dispatcher, Taker
-from evbus._bus.internal import (
-    CellEnded,
-    Drained,
-    Flush,
-    Handlers,
-    LoopEnded,
-    LoopStarted,
-    StepSet,
-    Tick,
-)
+from evbus._bus.internal import Drained, Flush, Handlers, LoopEnded, LoopStarted, StepSet, Tick
 from evbus._core.clock import Clock
 from evbus._subscribers.events import Ending, OwnRows, Rewound
 from evbus._subscribers.open_row import OpenRow
@@ -81,7 +72,6 @@ class Steps(Taker):
             LoopStarted: self._start_loop,
             LoopEnded: self._end_loop,
             StepSet: self._set_step,
-            CellEnded: self._end_cell,
             Drained: self._publish,
             Tick: self._tick,
             Flush: self._send_open_rows,
@@ -247,12 +237,6 @@ class Steps(Taker):
             self._dispatcher.emit(Rewound())
         self._position.current = self._position.step = event.step
         self._position.is_counted = False
-
-    def _end_cell(self, _: CellEnded) -> None:
-        """A cell that is run again replaces its points, and is not averaged with its first try."""
-        if not self._position.in_step:
-            for row in [*self._late.values(), self._current]:
-                self._finish(row, row.step)
 
     def _tick(self, _: Tick) -> None:
         """A row that no loop holds open waits one tick for more, and so is out within a second."""

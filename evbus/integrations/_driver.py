@@ -363,6 +363,12 @@ class Repeats:
         self._names.update(names)
 
 
+def is_in_loop(driver: Driver) -> bool:
+    """After training, that is a loop of the program's own, whose values are no later results."""
+    run = driver._run
+    return run is not None and _is_open(run) and isinstance(current(run._state), Loop)
+
+
 def copied_config(values: object) -> dict[str, Any]:
     """As `update_config` would copy it, for a run that cannot be opened yet."""
     return snapshot(values)

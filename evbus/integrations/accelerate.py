@@ -10,7 +10,7 @@ from accelerate.state import PartialState
 from accelerate.tracking import GeneralTracker
 
 from evbus import Run, Text
-from evbus.integrations._driver import Driver, Target
+from evbus.integrations._driver import Driver, Target, is_in_loop
 
 __all__ = ["EvbusTracker"]
 
@@ -61,7 +61,7 @@ class EvbusTracker(GeneralTracker):
         """`options` are `Run.log`'s, from `log_kwargs={"evbus": {...}}`."""
         if isinstance(values, Mapping) and str in map(type, values.values()):
             values = {k: Text(v) if isinstance(v, str) else v for k, v in values.items()}
-        if self._has_ended:
+        if self._has_ended and not is_in_loop(self._driver):
             self._driver.log(values, step, **options)
             if not self._is_given:  # no later call is sure to come
                 self._driver.close()

@@ -15,7 +15,7 @@ from typing import Any, Final
 from evbus import Run
 from evbus.integrations import _lightning_state as state
 from evbus.integrations import _weights
-from evbus.integrations._driver import Driver, Repeats, Target, copied_config, rank
+from evbus.integrations._driver import Driver, Repeats, Target, copied_config, is_in_loop, rank
 from evbus.integrations._lightning_axis import Axis
 
 __all__ = ["EvbusCallback", "EvbusLogger"]
@@ -116,7 +116,8 @@ class EvbusCallback(_Adapter, _Callback):
         return self._axis.step - (self._is_accumulating and not self._axis.gap)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        self._axis = Axis(**state_dict)
+        # A subclass may have added keys.
+        self._axis = Axis(**{key: state_dict[key] for key in vars(Axis()) if key in state_dict})
         self._loaded_step = self._axis.step
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -394,6 +395,9 @@ class EvbusLogger(_Adapter, _Logger):
             self._add_later(lambda driver: driver.run.update_config(self._configs.pop()))
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        if self._has_ended and self._trainer is None and is_in_loop(self._driver):
+            self._log_last(self._driver.run, metrics, step)
+            return
         if self._has_ended and not self._is_open:  # a trainer at work would have opened the run
             if rank() == 0:
                 self._add_later(lambda driver: driver.log(metrics, step, reduce="last"))
@@ -412,12 +416,15 @@ class EvbusLogger(_Adapter, _Logger):
                 run.load_state_dict(left_off)
                 if left_off == {"step": run.step}:  # the program had taken charge of the step
                     run.step = run.step
-            self._repeats.look(run, metrics, step)
-            run.log(metrics, step, reduce="last", across="first")
+            self._log_last(run, metrics, step)
         elif not trainer.sanity_checking:
             is_self_log = state.is_from_self_log(trainer, metrics)
             if not (is_self_log and self._callbacks):
                 self._log_for(trainer, dict(metrics), step, is_self_log)
+
+    def _log_last(self, run: Run, metrics: Mapping[str, Any], step: int | None) -> None:
+        self._repeats.look(run, metrics, step)
+        run.log(metrics, step, reduce="last", across="first")
 
     def _log_for(
         self, trainer: Any, values: dict[str, Any], step: int | None, is_self_log: bool

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -10,6 +11,7 @@ from numbers import Real
 from typing import Any
 
 from mmengine.hooks import Hook, IterTimerHook
+from mmengine.optim import OptimWrapperDict
 from mmengine.registry import HOOKS
 from mmengine.runner import IterBasedTrainLoop
 
@@ -153,6 +155,8 @@ class EvbusHook(Hook):
                 for name, history in _histories(runner).items()
                 if history is not self._histories.get(name)
             }
+            if not math.isfinite(added.get("grad_norm", 0)) and _scales_loss(runner.optim_wrapper):
+                del added["grad_norm"]  # the scaler has skipped this update, as it does at times
             driver.run.log({**added, **rates, **(outputs or {})})
         driver.end(mode)
         if self._is_timer:
@@ -198,6 +202,11 @@ def _histories(runner: Any) -> dict[str, Any]:
         for name, buffer in runner.message_hub.log_scalars.items()
         if name.startswith("train/") and name not in ("train/time", "train/data_time")
     }
+
+
+def _scales_loss(wrapper: Any) -> bool:
+    wrappers = wrapper.values() if isinstance(wrapper, OptimWrapperDict) else [wrapper]
+    return any(hasattr(each, "loss_scaler") for each in wrappers)
 
 
 def _length(loop: Any) -> int | None:

@@ -129,3 +129,18 @@ def test_what_is_logged_after_the_end_replaces_nothing(tmp_path):
     accelerator.log({"loss": 7})
     accelerator.end_training()
     assert evbus.read(tmp_path, attempt=4)["loss"].steps == [0]
+
+
+@pytest.mark.parametrize("is_given", [True, False])
+def test_a_loop_of_the_programs_own_after_the_end(make_run, tmp_path, is_given):
+    tracker = EvbusTracker(make_run()) if is_given else EvbusTracker(tmp_path, sinks=[])
+    accelerator = tracked(tracker)
+    accelerator.log({"train/loss": 1}, step=5)
+    accelerator.end_training()
+    with tracker.tracker as run:
+        test = run.steps([0.0, 1.0, 2.0], split="test")
+        for loss in test:
+            accelerator.log({"loss": loss})
+        assert test.result() == {"loss": 1}
+    found = evbus.read(tmp_path)["test/loss"]
+    assert (found.steps, found.values) == ([5], [1])

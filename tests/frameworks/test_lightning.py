@@ -660,3 +660,18 @@ def test_a_step_that_fetches_for_itself_does_not_get_the_last_batchs_size(tmp_pa
     trainer_for(tmp_path).fit(Fetching(), loader(10))
     assert len(read(tmp_path)["train/loss"]) == 6
     assert "rate/train/samples" not in read(tmp_path)
+
+
+def test_a_loop_of_the_programs_own_after_fit(tmp_path):
+    trainer = trainer_for(tmp_path, "logger")
+    trainer.fit(Model(), loader(), loader(8))
+    with trainer.logger.experiment as run:
+        for loss in run.steps([1.0, 2.0]):
+            trainer.logger.log_metrics({"tuning_loss": loss})
+    assert read(tmp_path)["train/tuning_loss"] == {9: 1, 10: 2}
+
+
+def test_a_subclass_adds_keys_to_the_state(tmp_path):
+    callback = EvbusCallback(tmp_path, sinks=[])
+    callback.load_state_dict({"step": 6, "best": 0.5})
+    assert callback.state_dict() == {"step": 6}

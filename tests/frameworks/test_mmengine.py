@@ -192,6 +192,19 @@ def test_the_hubs_values_are_recorded_at_the_iterations_that_gave_them(make_runn
     assert logged == {"train/loss", "train/lr", "train/grad_norm"}
 
 
+def test_an_update_that_the_scaler_skips_is_no_alarm(make_runner, tmp_path, monkeypatch):
+    amp = "mmengine.optim.optimizer.amp_optimizer_wrapper"
+    monkeypatch.setattr(f"{amp}.is_cuda_available", lambda: True)
+    monkeypatch.setattr(f"{amp}.GradScaler", lambda **given: torch.amp.GradScaler("cpu", **given))
+    scale = {"init_scale": 3e38, "backoff_factor": 1e-30}
+    wrapper = {"type": "AmpOptimWrapper", "clip_grad": {"max_norm": 1}, "loss_scale": scale}
+    runner, _ = make_runner({"by_epoch": False, "max_iters": 3}, wrapper=wrapper)
+    runner.model.layer.bias.data.fill_(10)
+    runner.train()
+    history = evbus.read(tmp_path / "run")
+    assert (history["train/grad_norm"].steps, history.alerts) == ([2, 3], [])
+
+
 def test_the_example(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(EXAMPLE))

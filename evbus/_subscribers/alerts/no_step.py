@@ -36,8 +36,6 @@ class NoStep(Taker):
         self._first_calls = 0
         self._early: set[Series] = set()  # came before any step was named
         self._repeats: Counter[Series] = Counter()  # since then
-        self._set_to: list[int] = []  # the first steps that `run.step` or a state gave
-        self._unnamed: Counter[Series] = Counter()  # calls, while there is one such step
 
     def handlers(self) -> Handlers:
         return {Compact: self, StepSet: self._set_step}
@@ -58,32 +56,14 @@ class NoStep(Taker):
                 self._is_settled = len(self._named) > _STEPS or not (self._early or is_baseline)
         elif self._named:
             self._count(_names(event), event.step)
-        else:
-            if self._first_calls < _FIRST_CALLS:
-                self._first_calls += 1
-                self._early.update(_names(event))
-            if len(self._set_to) == 1 and type(event) is Logged and not event.is_bare:
-                self._count_at_set_step(_names(event), event.step)
+        elif self._first_calls < _FIRST_CALLS:
+            self._first_calls += 1
+            self._early.update(_names(event))
 
     def _set_step(self, event: StepSet) -> None:
         if event.is_declared:
             self._early.clear()
             self._is_settled |= bool(self._named)
-            if event.step not in self._set_to and len(self._set_to) < 2:
-                self._set_to.append(event.step)
-
-    def _count_at_set_step(self, names: list[Series], step: int) -> None:
-        """Once `run.step` is set, calls no longer count as steps."""
-        self._unnamed.update(names)
-        for series in names:
-            if self._unnamed[series] >= _MANY_CALLS and prominence.is_loss(series.name):
-                self._settle(
-                    step,
-                    f"{series.name} names no step, so all its values land on the one that run.step "
-                    "was set to; set run.step at the top of each iteration, or resume with "
-                    "load_state_dict(), after which each call is a step",
-                )
-                return
 
     def _count(self, names: list[Series], step: int) -> None:
         if step != self._named[-1]:  # it names a past one
@@ -91,17 +71,14 @@ class NoStep(Taker):
         for series in names:
             self._repeats[series] += 1
             if self._is_misplaced(series):
-                self._settle(
-                    step,
+                self._is_settled = True
+                said = (
                     f"{series.name} names no step, so it lands on the last one that log(step=) has "
                     "named before it; set run.step at the top of each iteration, loop over "
-                    "run.steps(), or give a trainer its EvbusCallback",
+                    "run.steps(), or give a trainer its EvbusCallback"
                 )
+                self._alert(Alert(kind="no_step", step=step, text=text.one_line(said)))
                 return
-
-    def _settle(self, step: int, said: str) -> None:
-        self._is_settled = True
-        self._alert(Alert(kind="no_step", step=step, text=text.one_line(said)))
 
     def _is_misplaced(self, series: Series) -> bool:
         # By the second step, `run.step` has shown if it is what moves them.
