@@ -60,6 +60,10 @@ class EventStream:
         self._ending = endings.Ending(self._end, self._disown)
         self.main = self.writer("")
 
+    @property
+    def is_failing(self) -> bool:
+        return self._worker is not None and self._worker.is_failing
+
     def create(self) -> None:
         """Make the main file now. A wrong path raises; a disk that may recover is retried."""
         try:

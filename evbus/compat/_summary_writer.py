@@ -158,8 +158,9 @@ class SummaryWriter(RarerKinds):
         from evbus.compat._event_stream import EventStream
 
         with _opening:
-            while _abandoned:
-                _abandoned.pop().close()
+            for each in [each for each in _abandoned if not each.is_failing]:
+                _abandoned.remove(each)
+                each.close()
             if self._stream is stream:  # or another thread was first
                 log_dir = str(self.log_dir)
                 directory = os.path.join(self._base, log_dir)

@@ -90,11 +90,12 @@ def test_a_span_that_cannot_be_recorded_still_reaches_subscribers(run, points):
     assert (points(run), heard) == ({}, [span])
 
 
-def test_a_report_of_a_run_leaves_out_a_run_inside_it(make_run, tmp_path):
+def test_a_report_of_a_run_leaves_out_a_run_inside_it(make_run, tmp_path, capsys):
     for name in "a", "a/b":
         with make_run(tmp_path / name) as run:
             run.log({f"metric_of_{name[-1]}": 1})
     page = tmp_path / "page.html"
     assert not main(["report", str(tmp_path / "a"), "--attempt", "1", "-o", str(page)])
+    assert f"left out, unless you name them: {tmp_path / 'a/b'}" in capsys.readouterr().err
     assert "metric_of_a" in page.read_text()
     assert "metric_of_b" not in page.read_text()

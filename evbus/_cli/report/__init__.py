@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import argparse
 import os
+import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from evbus._cli.errors import CommandError
 from evbus._cli.output import output_file
 from evbus._cli.progress import ProgressLine
-from evbus._core.text import one_line
+from evbus._core.text import listed, one_line
 
 
 def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -74,7 +75,12 @@ def _find(given: Sequence[Path]) -> list[Path]:
     for each in given:
         with loading.explained(each):
             found = many.find(each) if os.path.isdir(each) else []
-        paths += [each] if each in found else found  # a run stands for itself alone
+        if each in found and len(found) > 1:  # a run stands for itself alone
+            if inside := [str(path) for path in found if path not in given]:
+                said = f"Runs inside {each} are left out, unless you name them: {listed(inside, 3)}"
+                print(one_line(said), file=sys.stderr)
+            found = [each]
+        paths += found
         if not os.path.exists(each):  # but `runs/*` may well match a file, or a folder of logs
             loading.load(each)  # which says what is wrong
     return many.distinct(paths) or [given[0]]
