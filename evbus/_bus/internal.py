@@ -62,7 +62,7 @@ class Idle:
 
 @dataclass(frozen=True, slots=True)
 class CellEnded:
-    """A notebook's cell is over, and no task or thread trains on."""
+    """A notebook's cell is over, and no other task or thread is known to train on."""
 
     has_failed: bool
 

@@ -46,12 +46,10 @@ class Cells:
             loop.is_left = True
             if was_cut_short:
                 loop.close()
-        state = self._state
-        if state.driver in (None, timeline) and not owner.is_at_work_elsewhere(timeline.trainer):
-            if scope.open_pass is not None and scope.open_pass.result_of is None:  # of `batch()`
-                scope.end_pass()
-            timeline.left_at = state.clock()
-            state.dispatcher.post(CellEnded(has_failed))
+        driver = self._state.driver or timeline
+        if not owner.is_at_work_elsewhere(driver.trainer):
+            driver.left_at = self._state.clock()
+            self._state.dispatcher.post(CellEnded(has_failed))
         is_idle = self._is_only_trainer(timeline)
         self._idle_since = (timeline, timeline.edges, timeline.training_time()) if is_idle else None
 

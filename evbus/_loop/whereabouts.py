@@ -12,9 +12,9 @@ def whereabouts(home: Timeline, last_step: int) -> Whereabouts | None:
     """None while no progress is expected. `home` is that of the thread that opened the run."""
     state = home.state
     timeline, spans = state.driver or home, []
-    if timeline.progress_at <= timeline.left_at:  # the notebook waits for its user
-        return None
     span = still_open(timeline.span)
+    if span is None and timeline.progress_at <= timeline.left_at:  # a notebook waits for its user
+        return None
     while span is not None:
         if not span.is_repeat:
             spans.append(f"{'pause' if span.is_pause else 'span'} {span.name!r}")

@@ -137,20 +137,23 @@ idle()
     assert closed()["time/train/step"].values == [1, 1, 1, 61, 1, 1]
 
 
-def test_a_cell_that_is_run_again_replaces_its_results(cell, closed):
-    cell("loop(1)")
+@pytest.mark.parametrize("wait", ["", "; await asyncio.sleep(0)"])
+def test_a_cell_that_is_run_again_is_told_of_each_mean(cell, closed, wait):
+    cell(f"loop(1){wait}")
     for value in 1, 5:
-        said = cell(f"""
-run.log({{"acc": {value}}})
-run.log({{"acc": {value + 2}}})
-run.log({{"bleu": {value}}}, step=1)
-for _ in range(2):
-    with run.batch(split="val"):
-        work({value})
-""")
+        cell(f"run.log({{'acc': {value}}}); run.log({{'bleu': {value}}}, reduce='last')")
+        cell(f"run.count({{'tokens': {value}}}); loop({value}, 'test')")
     found = closed()
-    assert [found[name].values for name in ("acc", "bleu", "val/loss")] == [[6], [5], [5]]
-    assert "a second 'val' pass at step 3 replaces" in said
+    assert [found[name].values for name in ("acc", "bleu", "tokens")] == [[3], [5], [6]]
+    [alert] = found.alerts
+    assert alert.text.startswith("acc is logged at step 3 by an earlier cell too")
+
+
+def test_a_pass_of_batch_calls_that_is_run_again_is_told_too(cell, closed):
+    said = [cell("run.step = 0; loop(1); run.log({'acc': 1})") for _ in range(2)]
+    said += [cell("with run.batch(split='val'): work(1)") for _ in range(2)]
+    assert ["[mixed]" in each for each in said] == [False, False, False, True]
+    assert "val/loss is logged at step 3 by an earlier cell too" in said[3]
 
 
 def test_only_a_pass_that_its_cell_has_failed_in_is_cut_short(cell, closed):

@@ -52,8 +52,8 @@ def test_a_figure_that_joins_the_last_steps_point(run, alerts, train, names_step
         figures = {"train/lr": 0.1, "val/loss": 2.0, "train/loss": 2.0}
         run.log(figures, step=run.step if names_step else None)
     assert alerts() == [
-        "train/loss is logged at training's steps and outside the loop at step 3, which has one "
-        "point for both; give any other figure, such as an epoch's, a name of its own"
+        "train/loss is logged at training's steps and outside the loop at step 3, where the two "
+        "are averaged; give any other figure, such as an epoch's, a name of its own"
     ]
 
 
@@ -212,7 +212,7 @@ def test_a_counter_that_starts_again_at_each_epoch(run, alerts, first, every):
         for step in range(first, 50, every):
             run.log({"loss": 1.0, "lr": 0.1}, step)
     [said] = alerts()
-    assert said.startswith(f"loss is logged at training's steps and again from step {first}, after")
+    assert said.startswith(f"loss is logged again from step {first}, after")
 
 
 def test_a_second_training_after_a_rollback_and_results_that_are_logged_again(run, alerts):
@@ -222,5 +222,15 @@ def test_a_second_training_after_a_rollback_and_results_that_are_logged_again(ru
             run.log({"loss": 1.0}, step)
     for _ in range(2):
         for step in range(10, 50, 10):
-            run.log({"val/loss": 1.0, "bleu": 1.0}, step)
+            run.log({"val/loss": 1.0, "eval_loss": 1.0, "bleu": 1.0}, step)
+    assert alerts() == []
+
+
+def test_losses_that_are_logged_late_after_a_rollback(run, alerts):
+    for _ in range(2):
+        run.step = 0
+        for _ in run.steps(range(20)):
+            pass
+        for step in range(1, 21):
+            run.log({"loss": 1.0}, step)
     assert alerts() == []

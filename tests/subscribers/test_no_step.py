@@ -177,3 +177,11 @@ def test_calls_with_no_step_after_the_step_was_set_once(run, alerts, points, is_
         run.log({"loss": 1.0})
     assert len(points(run)["loss"]) == (500 if is_loaded else 1)
     assert alerts() == ([] if is_loaded else [("no_step", "loss")])
+
+
+def test_a_mean_for_each_epoch(run, alerts):
+    for epoch in range(2):
+        run.step = epoch
+        for _ in range(500):
+            run.log({"loss": 1.0})
+    assert alerts() == []

@@ -12,7 +12,13 @@ cdef class Mixed(Taker):
     cdef dict _first, _went_back
     cdef list[Logged] _calls
     cdef long long[::1] _highest
-    cdef set _reported
+    cdef set _reported, _cell_series
+    cdef list _cell_passes
+    cdef long long _cell_step
+    @cython.locals(series=Series)
+    cdef _set_step(self, long long step)
+    @cython.locals(column=Column, series=Series)
+    cdef _look_for_rerun(self, Logged event)
     cdef int take(self, event) except -1
     cdef int _begin_step(self, StepBegan event) except -1
     @cython.locals(column=Column, has_gone_back=cython.bint)

@@ -2,7 +2,8 @@
 """`mixed`: an epoch's figure is logged under a name that the steps have too.
 
 It is then averaged with the last step's value, or with `step=epoch` it replaces an early one. A
-second loop that names the same steps replaces them too.
+second loop that names the same steps replaces them too, and a notebook's cell that is run again is
+averaged with its first try.
 """
 
 from __future__ import annotations
@@ -10,9 +11,9 @@ from __future__ import annotations
 from array import array
 from typing import Any, Final
 
-from evbus._bus.compact import Logged, StepBegan
+from evbus._bus.compact import Logged, LoopInfo, StepBegan
 from evbus._bus.dispatcher import Taker
-from evbus._bus.internal import Handlers, StepSet
+from evbus._bus.internal import CellEnded, Handlers, StepSet
 from evbus._core import text
 from evbus._core.events import Alert
 from evbus._subscribers import prominence
@@ -36,9 +37,13 @@ class Mixed(Taker):
         self._first: dict[Series, int] = {}  # step
         self._went_back: dict[Series, tuple[int, int]] = {}  # last, from which step to which
         self._reported: set[Series] = set()
+        # At the last cell's end: the step, the series that had a value there, and the open passes.
+        self._cell_step = -1
+        self._cell_series: set[Series] = set()
+        self._cell_passes: list[LoopInfo] = []
 
     def handlers(self) -> Handlers:
-        return {Logged: self, StepBegan: self, StepSet: self}
+        return {Logged: self, StepBegan: self, StepSet: self, CellEnded: self._end_cell}
 
     def take(self, event: Any) -> None:
         if type(event) is Logged:
@@ -46,7 +51,40 @@ class Mixed(Taker):
         elif type(event) is StepBegan:
             self._begin_step(event)
         else:
-            del self._calls[:]
+            self._set_step(event.step)
+
+    def _set_step(self, step: int) -> None:
+        del self._calls[:]
+        self._cell_step = -1
+        for series in self._first:
+            if self._highest[series.index] > step:  # a rollback
+                self._highest[series.index] = step - 1
+                self._went_back.pop(series, None)
+
+    def _end_cell(self, _: CellEnded) -> None:
+        step = self._cell_step = self._position.step
+        self._cell_series = {each for each in self._first if self._highest[each.index] == step}
+        self._cell_passes = list(self._position.passes)
+
+    def _look_for_rerun(self, event: Logged) -> None:
+        """A `batch()` pass goes on from cell to cell. Any other loop has its own warning."""
+        goes_on = event.in_pass in self._cell_passes and event.result_of is None
+        if event.is_bare or (event.in_loop and not goes_on):
+            return
+        means = [column.series for column in event.columns if column.rule.is_mean]
+        names = [
+            series
+            for series in means
+            if series in self._cell_series
+            and series not in self._reported
+            and self._highest[series.index] == event.step
+        ]
+        if names:
+            said = (
+                f"at step {event.step} by an earlier cell too, so its point may be the mean of "
+                "both; to replace a result, log it with reduce='last', or in a pass over steps()"
+            )
+            self._report(names, event.step, said)
 
     def _begin_step(self, event: StepBegan) -> None:
         if event.in_pass is None:
@@ -55,6 +93,8 @@ class Mixed(Taker):
     def _take_call(self, event: Logged) -> None:
         if event.in_pass is None:
             self._follow_calls(event)
+        if event.step == self._cell_step:
+            self._look_for_rerun(event)
         has_gone_back = False
         for column in event.columns:
             if column.index >= len(self._highest):
@@ -83,8 +123,9 @@ class Mixed(Taker):
         if names:
             highest = self._highest[names[0].index]
             said = (
-                f"also by epoch, such as step={event.step} after step {highest}, so one curve has "
-                f"two axes and may lose early points; leave out step=, and {_FIX}"
+                f"at training's steps and also by epoch, such as step={event.step} after step "
+                f"{highest}, so one curve has two axes and may lose early points; leave out "
+                f"step=, and {_FIX}"
             )
             self._report(names, highest, said)
 
@@ -97,6 +138,7 @@ class Mixed(Taker):
             and self._first[series] < event.step < min(highest, self._position.step)
             and not (event.in_loop or column.is_evaluation or series in self._reported)
             and prominence.is_loss(series.name)
+            and not prominence.names_an_evaluation(series.name)
         )
 
     def _is_epoch(self, series: Series, step: int) -> bool:
@@ -137,12 +179,15 @@ class Mixed(Taker):
             if is_watched and differs and column.series not in self._reported:
                 differing.append(column.series)
         if differing:
-            said = f"outside the loop at step {event.step}, which has one point for both; {_FIX}"
+            said = (
+                f"at training's steps and outside the loop at step {event.step}, where the two "
+                f"are averaged; {_FIX}"
+            )
             self._report(differing, event.step, said)
 
     def _report(self, names: list[Series], step: int, said: str) -> None:
         self._reported.update(names)
-        words = f"{names[0].name} is logged at training's steps and {said}"
+        words = f"{names[0].name} is logged {said}"
         if len(names) > 1:
             words += f", as for {text.listed([each.name for each in names[1:]], _NAMED)}"
         self._alert(Alert(kind="mixed", step=step, text=text.one_line(words)))
