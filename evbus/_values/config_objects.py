@@ -140,7 +140,16 @@ def _from_module(module: Any) -> str:
     size = sum(parameter.numel() for parameter in module.parameters())
     if size or any(True for _ in module.buffers()):
         return f"<{name} with {counted(size, 'parameter')}>"
-    return repr(module)  # a loss or an activation, whose settings are what matters
+    if (said := repr(module)) != f"{name}()":
+        return said
+    # A loss or an activation, whose settings are what matters. A loss's `repr` has none.
+    settings = [
+        f"{key}={value!r}"
+        for key, parameter in inspect.signature(type(module).__init__).parameters.items()
+        if isinstance(value := vars(module).get(key), str | int | float)
+        and value != parameter.default
+    ]
+    return f"{name}({', '.join(settings)})"
 
 
 def _declared_fields(value: Any) -> Mapping[Any, Any] | None:
@@ -151,6 +160,8 @@ def _declared_fields(value: Any) -> Mapping[Any, Any] | None:
             with contextlib.suppress(Exception):
                 if isinstance(fields := getattr(value, exporter)(), Mapping):
                     return fields
+    if is_a(value, "ml_collections", "ConfigDict"):  # whose `to_dict` raises for an unset value
+        return {key: item(value, key) for key in value}
     if isinstance(value, argparse.Namespace | types.SimpleNamespace):
         return vars(value)
     if is_a(value, "pydantic", "BaseModel") or is_a(value, "pydantic.v1", "BaseModel"):

@@ -389,3 +389,15 @@ def test_an_update_to_an_equal_value_of_another_type_is_kept(make_run, tmp_path)
     with make_run(config={"amp": 0}) as run:
         run.update_config({"amp": False})
     assert evbus.read(tmp_path).config["amp"] is False
+
+
+def test_a_losss_settings_that_are_not_the_defaults():
+    losses = [torch.nn.CrossEntropyLoss(label_smoothing=0.1), torch.nn.HuberLoss(), torch.nn.ELU(2)]
+    said = ["CrossEntropyLoss(label_smoothing=0.1)", "HuberLoss()", "ELU(alpha=2)"]
+    assert snapshot({"losses": losses}) == {"losses": said}
+
+
+def test_a_config_dict_with_a_value_that_is_not_set():
+    config = ml_collections.ConfigDict({"model": {"width": 3}})
+    config.model.path = ml_collections.config_dict.required_placeholder(str)
+    assert snapshot(config) == {"model": {"width": 3, "path": "<RequiredValueError>"}}

@@ -1,9 +1,7 @@
 # cython: boundscheck=False, wraparound=False, initializedcheck=False
 """`mixed`: an epoch's figure is logged under a name that the steps have too.
 
-It is then averaged with the last step's value, or with `step=epoch` it replaces an early one. A
-second loop that names the same steps replaces them too, and a notebook's cell that is run again is
-averaged with its first try.
+It is then averaged with the last step's value, or with `step=epoch` it replaces an early one.
 """
 
 from __future__ import annotations
@@ -11,16 +9,14 @@ from __future__ import annotations
 from array import array
 from typing import Any, Final
 
-from evbus._bus.compact import Logged, LoopInfo, StepBegan
+from evbus._bus.compact import Logged, StepBegan
 from evbus._bus.dispatcher import Taker
-from evbus._bus.internal import CellEnded, Handlers, StepSet
+from evbus._bus.internal import Handlers, StepSet
 from evbus._core import text
 from evbus._core.events import Alert
-from evbus._subscribers import prominence
 from evbus._subscribers.alerts.limit import Raise
-from evbus._subscribers.position import Position
 from evbus._values.packed import unpack
-from evbus._values.points import Column, Series
+from evbus._values.points import Series
 
 _NAMED: Final = 3
 _NEAR_STEPS: Final = 8
@@ -30,20 +26,15 @@ _FIX: Final = "give any other figure, such as an epoch's, a name of its own"
 
 
 class Mixed(Taker):
-    def __init__(self, alert: Raise, position: Position) -> None:
-        self._alert, self._position = alert, position
+    def __init__(self, alert: Raise) -> None:
+        self._alert = alert
         self._calls: list[Logged] = []  # that a training loop has made for its latest step
-        self._highest = array("q", [-1])  # step, by series
-        self._first: dict[Series, int] = {}  # step
+        self._highest = array("q", [0])  # step, by series
         self._went_back: dict[Series, tuple[int, int]] = {}  # last, from which step to which
         self._reported: set[Series] = set()
-        # At the last cell's end: the step, the series that had a value there, and the open passes.
-        self._cell_step = -1
-        self._cell_series: set[Series] = set()
-        self._cell_passes: list[LoopInfo] = []
 
     def handlers(self) -> Handlers:
-        return {Logged: self, StepBegan: self, StepSet: self, CellEnded: self._end_cell}
+        return {Logged: self, StepBegan: self, StepSet: self}
 
     def take(self, event: Any) -> None:
         if type(event) is Logged:
@@ -51,40 +42,7 @@ class Mixed(Taker):
         elif type(event) is StepBegan:
             self._begin_step(event)
         else:
-            self._set_step(event.step)
-
-    def _set_step(self, step: int) -> None:
-        del self._calls[:]
-        self._cell_step = -1
-        for series in self._first:
-            if self._highest[series.index] > step:  # a rollback
-                self._highest[series.index] = step - 1
-                self._went_back.pop(series, None)
-
-    def _end_cell(self, _: CellEnded) -> None:
-        step = self._cell_step = self._position.step
-        self._cell_series = {each for each in self._first if self._highest[each.index] == step}
-        self._cell_passes = list(self._position.passes)
-
-    def _look_for_rerun(self, event: Logged) -> None:
-        """A `batch()` pass goes on from cell to cell. Any other loop has its own warning."""
-        goes_on = event.in_pass in self._cell_passes and event.result_of is None
-        if event.is_bare or (event.in_loop and not goes_on):
-            return
-        means = [column.series for column in event.columns if column.rule.is_mean]
-        names = [
-            series
-            for series in means
-            if series in self._cell_series
-            and series not in self._reported
-            and self._highest[series.index] == event.step
-        ]
-        if names:
-            said = (
-                f"at step {event.step} by an earlier cell too, so its point may be the mean of "
-                "both; to replace a result, log it with reduce='last', or in a pass over steps()"
-            )
-            self._report(names, event.step, said)
+            del self._calls[:]
 
     def _begin_step(self, event: StepBegan) -> None:
         if event.in_pass is None:
@@ -93,16 +51,12 @@ class Mixed(Taker):
     def _take_call(self, event: Logged) -> None:
         if event.in_pass is None:
             self._follow_calls(event)
-        if event.step == self._cell_step:
-            self._look_for_rerun(event)
         has_gone_back = False
         for column in event.columns:
             if column.index >= len(self._highest):
                 known = [self._highest[index] for index in range(len(self._highest))]
-                self._highest = array("q", known + [-1] * (column.index + 1))
+                self._highest = array("q", known + [0] * (column.index + 1))
             if event.step > self._highest[column.index]:
-                if self._highest[column.index] < 0:
-                    self._first[column.series] = event.step
                 self._highest[column.index] = event.step
             elif event.step < self._highest[column.index]:
                 has_gone_back = True
@@ -110,36 +64,14 @@ class Mixed(Taker):
             self._go_back(event)
 
     def _go_back(self, event: Logged) -> None:
-        names = [each.series for each in event.columns if self._starts_over(each, event)]
-        if names:
-            step = self._position.step
-            said = (
-                f"again from step {self._first[names[0]]}, after step {step}, so its points are "
-                "replaced one by one and the later ones stay; count on across epochs, or set "
-                "run.step = 0 before a new training"
-            )
-            self._report(names, step, said)
         names = [each.series for each in event.columns if self._is_epoch(each.series, event.step)]
         if names:
             highest = self._highest[names[0].index]
             said = (
-                f"at training's steps and also by epoch, such as step={event.step} after step "
-                f"{highest}, so one curve has two axes and may lose early points; leave out "
-                f"step=, and {_FIX}"
+                f"also by epoch, such as step={event.step} after step {highest}, so one curve has "
+                f"two axes and may lose early points; leave out step=, and {_FIX}"
             )
             self._report(names, highest, said)
-
-    def _starts_over(self, column: Column, event: Logged) -> bool:
-        """A loss goes on from its first step, and the run's step has not been set back."""
-        series = column.series
-        highest = self._highest[series.index]
-        return (
-            self._went_back.get(series) == (highest, self._first[series])
-            and self._first[series] < event.step < min(highest, self._position.step)
-            and not (event.in_loop or column.is_evaluation or series in self._reported)
-            and prominence.is_loss(series.name)
-            and not prominence.names_an_evaluation(series.name)
-        )
 
     def _is_epoch(self, series: Series, step: int) -> bool:
         """A late result goes back too, but an epoch's number rises by one, or in proportion."""
@@ -179,15 +111,12 @@ class Mixed(Taker):
             if is_watched and differs and column.series not in self._reported:
                 differing.append(column.series)
         if differing:
-            said = (
-                f"at training's steps and outside the loop at step {event.step}, where the two "
-                f"are averaged; {_FIX}"
-            )
+            said = f"outside the loop at step {event.step}, where the two are averaged; {_FIX}"
             self._report(differing, event.step, said)
 
     def _report(self, names: list[Series], step: int, said: str) -> None:
         self._reported.update(names)
-        words = f"{names[0].name} is logged {said}"
+        words = f"{names[0].name} is logged at training's steps and {said}"
         if len(names) > 1:
             words += f", as for {text.listed([each.name for each in names[1:]], _NAMED)}"
         self._alert(Alert(kind="mixed", step=step, text=text.one_line(words)))

@@ -4,11 +4,10 @@ from evbus._bus.dispatcher cimport Taker
 cdef Py_ssize_t _FIRST_CALLS
 
 cdef class NoStep(Taker):
-    cdef object _alert, _repeats, _piled
+    cdef object _alert, _repeats
     cdef bint _is_settled
     cdef list _named
     cdef Py_ssize_t _first_calls
-    cdef set _early, _set_to
+    cdef set _early
     cdef int take(self, event) except -1
-    cdef _pile(self, Logged event)
     cdef _look(self, Compact event)

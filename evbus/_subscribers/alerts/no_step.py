@@ -19,7 +19,6 @@ from evbus._core import text
 from evbus._core.events import Alert
 from evbus._subscribers import prominence
 from evbus._subscribers.alerts.limit import Raise
-from evbus._subscribers.events import Ending
 from evbus._values.names import MAX_NAMES
 from evbus._values.points import Series
 
@@ -37,11 +36,9 @@ class NoStep(Taker):
         self._first_calls = 0
         self._early: set[Series] = set()  # came before any step was named
         self._repeats: Counter[Series] = Counter()  # since then
-        self._set_to: set[int] = set()  # the first two steps that the program has declared
-        self._piled: Counter[Series] = Counter()  # calls with no step, after the first of those
 
     def handlers(self) -> Handlers:
-        return {Compact: self, StepSet: self._set_step, Ending: self._end}
+        return {Compact: self, StepSet: self._set_step}
 
     def take(self, event: Any) -> None:
         if not self._is_settled:
@@ -59,37 +56,14 @@ class NoStep(Taker):
                 self._is_settled = len(self._named) > _STEPS or not (self._early or is_baseline)
         elif self._named:
             self._count(_names(event), event.step)
-        else:
-            if self._first_calls < _FIRST_CALLS:
-                self._first_calls += 1
-                self._early.update(_names(event))
-            if len(self._set_to) == 1 and type(event) is Logged:
-                self._pile(event)
-
-    def _pile(self, event: Logged) -> None:
-        if not event.is_bare and event.weight == 1.0:  # with `n=`, a mean is meant
-            self._piled.update(_names(event))
+        elif self._first_calls < _FIRST_CALLS:
+            self._first_calls += 1
+            self._early.update(_names(event))
 
     def _set_step(self, event: StepSet) -> None:
         if event.is_declared:
             self._early.clear()
             self._is_settled |= bool(self._named)
-            if len(self._set_to) < 2:
-                self._set_to.add(event.step)
-
-    def _end(self, _: Ending) -> None:
-        """Setting `run.step` ends the counting of calls. Only now is it sure to be set no more."""
-        if self._is_settled or self._named or len(self._set_to) != 1:
-            return
-        for series, calls in self._piled.items():
-            if calls >= _MANY_CALLS and prominence.is_loss(series.name):
-                said = (
-                    f"{series.name} names no step, so its {calls:,} values are one point, at the "
-                    "step that run.step was set to; if they are steps, resume with "
-                    "load_state_dict(), after which each call counts as one"
-                )
-                self._alert(Alert(kind="no_step", step=min(self._set_to), text=text.one_line(said)))
-                return
 
     def _count(self, names: list[Series], step: int) -> None:
         if step != self._named[-1]:  # it names a past one
