@@ -343,3 +343,24 @@ def test_an_evaluation_gets_a_column_whatever_its_name(command, tmp_path, names,
     out = command("ls", tmp_path)[1]
     assert out.splitlines()[0].split()[5:] == columns
     assert f"Best {columns[0]}:" in out
+
+
+def test_where_matches_a_number_as_yaml_and_numpy_give_it(command, tmp_path):
+    for index, lr in enumerate([0.001, "1e-3", 0.0010000000474974513, 0.0010001, "1e-4"]):
+        write(tmp_path / str(index), [{"loss": 1}], config={"lr": lr})
+    _, out, _ = command("ls", tmp_path, "--json", "-w", "lr=0.001")
+    assert [Path(each["path"]).name for each in json.loads(out)] == ["0", "1", "2"]
+
+
+@pytest.mark.parametrize("batches", [1, 3])
+def test_the_best_value_is_marked_if_its_pass_was_cut_short(command, tmp_path, batches):
+    for name, loss, done in ("whole", 0.5, 3), ("last", 0.1, batches):
+        with evbus.Run(tmp_path / name, sinks=[]) as run:
+            for index in run.steps(range(3), split="val"):
+                run.log({"loss": loss})
+                if index + 1 == done:
+                    break
+            run.close("interrupted")
+    out = " ".join(command("ls", tmp_path)[1].split())
+    assert "Best val/loss: 0.1, at step 0 of last" in out
+    assert ("where the pass was cut short" in out) == (batches == 1)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
+import re
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -18,6 +19,8 @@ from evbus._rundir import many, reader
 from evbus._values.names import STEP_TIME
 
 _OWN_KEYS: Final = ("path", "status", "step", "age", "pace")
+_EXPONENT: Final = re.compile(r"\d+e-\d+")  # which PyYAML reads as text
+_FLOAT32_ROUNDING: Final = 2.0**-24
 
 
 class Listed(NamedTuple):
@@ -121,8 +124,10 @@ def _has(run: Listed, key: str, wanted: str) -> bool:
     if value is None or isinstance(value, bool):
         return wanted.lower() in (str(value).lower(), configs.spelled(value))
     with suppress(ValueError):
-        if isinstance(value, float):
-            return value == float(wanted) or (math.isnan(value) and math.isnan(float(wanted)))
+        if isinstance(value, float) or (isinstance(value, str) and _EXPONENT.fullmatch(value)):
+            ours, theirs = float(value), float(wanted)
+            is_close = math.isclose(ours, theirs, rel_tol=_FLOAT32_ROUNDING)
+            return is_close or (math.isnan(ours) and math.isnan(theirs))
     with suppress(ValueError, RecursionError):
         return value == wanted or bool(value == json.loads(wanted))
     return False

@@ -8,11 +8,12 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, Final, NamedTuple
 
-from evbus._cli import configs, overview, trouble
+from evbus._cli import configs, loading, overview, trouble
 from evbus._cli.ls.listing import Listed
 from evbus._cli.screen import GAP, Screen
 from evbus._core import text
 from evbus._core.styles import BOLD, DIM, GREEN, PLAIN, RED, YELLOW, Line, Piece
+from evbus._rundir.many import Entry
 from evbus._values import best
 
 _MISSING: Final = ("-", DIM)
@@ -171,13 +172,24 @@ def _footer(
 
 def _best(runs: list[Listed], name: str, screen: Screen) -> list[Line]:
     reached = [
-        (*point, run.title)
+        (*point, run)
         for run in runs
         if name in run.entry.summaries and (point := run.entry.summaries[name].best(name))
     ]
     if not reached:
         return []
     pick = min if best.direction(name) == "min" else max
-    value, step, title = pick(reached, key=lambda each: each[0])
-    said = f"Best {name}: {text.value_of(name, value)}, at step {step:,} of {title}"
+    value, step, run = pick(reached, key=lambda each: each[0])
+    said = f"Best {name}: {text.value_of(name, value)}, at step {step:,} of {run.title}"
+    if _is_cut_short(run.entry, name, step):
+        said += ", where the pass was cut short and covers only some batches"
     return screen.paragraph([], text.one_line(said), BOLD)
+
+
+def _is_cut_short(entry: Entry, name: str, step: int) -> bool:
+    """The run is read whole, so only if it has ended early at that very step."""
+    if entry.status in ("finished", "running") or step != entry.step:
+        return False
+    of_pass = f"the {name.partition('/')[0]!r} pass at step {step} "
+    alerts = loading.load(entry.path).alerts
+    return any(alert.kind == "cut_short" and of_pass in alert.text for alert in alerts)
