@@ -7,10 +7,11 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar, overload
+from typing import Any, Final, TypeVar, overload
 
 from evbus._bus import caller
 from evbus._core import checks
+from evbus._core.warn import warn
 from evbus._loop import compiling
 from evbus._loop.calls import Calls
 from evbus._loop.compiling import traced_as, traced_as_empty_context
@@ -18,6 +19,8 @@ from evbus._loop.in_graph import in_graph
 from evbus._loop.wrapping import wrap
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_MANY_RUNS: Final = 32
 
 _open: list[tuple[threading.Thread, Calls]] = []  # with the thread that opened each
 _numbers: dict[int, Calls] = {}  # of those, and of the runs that are closing
@@ -33,6 +36,14 @@ class _Nothing:
 
 
 _NOTHING: AbstractContextManager[None] = _Nothing()
+
+
+def warn_of_many() -> None:
+    if len(_open) == _MANY_RUNS:
+        warn(
+            f"{_MANY_RUNS} runs are open, and each keeps threads and files, and gets its status "
+            "only at exit; open each trial in a `with` block, or close it"
+        )
 
 
 def enter(run: Calls) -> None:

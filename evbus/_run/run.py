@@ -76,6 +76,7 @@ class Run(Calls):
 
         if path is not None:
             endings.close_run_in(path)
+        current.warn_of_many()
         self._build(
             path,
             total_steps=total_steps,

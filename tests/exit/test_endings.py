@@ -396,3 +396,9 @@ def test_the_files_are_whole_while_close_waits_and_ctrl_c_ends_the_wait(launch):
     assert program.send(SIGINT).wait() == -SIGINT
     assert program.recorded() == ("interrupted", 100)
     assert "sink Hung did not finish in time" in program.err
+
+
+def test_trials_that_are_left_open_get_one_warning(make_run):
+    with pytest.warns(RuntimeWarning, match="32 runs are open") as said:
+        _ = [make_run(None) for _ in range(35)]
+    assert len(said) == 1
