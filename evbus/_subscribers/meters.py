@@ -65,6 +65,9 @@ class Window:
     def last(self) -> float:
         return self._ring[self._at]
 
+    def last_step(self) -> int:
+        return int(self._ring[self._at + 2])
+
     def roll_back(self, step: int, time: float) -> None:
         if self._ring[self._at + 2] >= step and self.time < time:
             self.time = math.nan

@@ -11,7 +11,7 @@ from typing import Final
 from evbus._core import text
 from evbus._values import best
 from evbus._values.names import MAX_NAMES
-from evbus._values.points import EVALUATION_PREFIXES
+from evbus._values.points import EVALUATION_PREFIXES, Column
 
 HIDDEN_PREFIXES: Final = ("layers/", "system/gpu/")  # shown only to a sink that asks for them
 
@@ -26,6 +26,15 @@ _MEASUREMENTS: Final = frozenset({"norm", "per", "ms", "time"})  # as in `grad_n
 
 def is_loss(name: str) -> bool:
     return "loss" in name.lower() and is_result(name)
+
+
+def is_evaluation(column: Column) -> bool:
+    """By its pass, its split or its name."""
+    return column.is_evaluation or names_an_evaluation(column.series.name)
+
+
+def is_training_loss(column: Column) -> bool:
+    return is_loss(column.series.name) and not is_evaluation(column)
 
 
 def main_loss(names: Iterable[str]) -> str | None:

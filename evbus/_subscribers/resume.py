@@ -15,6 +15,7 @@ from typing import Final
 from evbus._bus.compact import MediaLogged
 from evbus._bus.internal import Drained, Emit, Handlers
 from evbus._rundir.record import MOST_ROLLBACKS
+from evbus._subscribers import prominence
 from evbus._subscribers.events import Curves, Ended, MergedRows, Opened, RowsGoOn
 from evbus._subscribers.meters import Meters
 from evbus._values.names import ETA, STEP_TIME
@@ -180,7 +181,10 @@ class Resume:
         names = [name for name, count in counts.items() if count > least]
         if steps:
             return [STEP_TIME, *names]
-        return [name for name in names if _may_be_curve(windows[name].column)] or names
+        names = [name for name in names if _may_be_curve(windows[name].column)] or names
+        # One that is logged by epoch, beside others by step, cannot tell where a resume begins.
+        furthest = max((windows[name].last_step() for name in names), default=0)
+        return [name for name in names if 2 * windows[name].last_step() >= furthest]
 
 
 def _training_names(row: StepRow) -> Iterator[str]:
@@ -192,7 +196,7 @@ def _training_names(row: StepRow) -> Iterator[str]:
 def _may_be_curve(column: Column) -> bool:
     """With no loop, a count or a span may come before `log` has said where a resume begins."""
     is_value = column.rule.is_logged and column.rule.reduce != "sum" and column.series.name != ETA
-    return is_value or column.series.name == STEP_TIME
+    return (is_value and not prominence.is_evaluation(column)) or column.series.name == STEP_TIME
 
 
 def _reach(rows: list[StepRow]) -> int:
@@ -201,9 +205,11 @@ def _reach(rows: list[StepRow]) -> int:
 
 
 def _resuming(step: int) -> str:
+    how = " To go on from a checkpoint, call load_state_dict() before any training."
     if step:
-        return f"Resuming at step {step:,}. Earlier attempts' points from there on are hidden."
+        said = f"Resuming at step {step:,}. Earlier attempts' points from there on are hidden."
+        return said + how * (step == 1)
     return (
         "Training starts again from the beginning, so this attempt is shown alone. "
-        "evbus.read(directory, attempt=1) reads the first attempt, and so on."
+        f"evbus.read(directory, attempt=1) reads the first attempt, and so on.{how}"
     )

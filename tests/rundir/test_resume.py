@@ -569,3 +569,21 @@ def test_damaged_values_cost_the_rebuilt_event_files_no_others(tmp_path):
     with attempt(tmp_path):
         pass
     assert accumulator(tmp_path / "tensorboard") == {"loss": [(1, 1), (2, 1)]}
+
+
+def test_a_name_that_is_logged_by_epoch_does_not_place_the_resume(tmp_path):
+    for epochs in range(3), range(3, 6):
+        with evbus.Run(tmp_path, sinks=[]) as run:
+            for epoch in epochs:
+                run.log({"lr": 0.1}, epoch)
+                run.log({"loss": 1.0}, 100 * (epoch + 1))
+    assert evbus.read(tmp_path)["loss"].steps == [100, 200, 300, 400, 500, 600]
+
+
+def test_a_script_that_logs_a_result_by_its_name_alone_hides_no_training(tmp_path):
+    with evbus.Run(tmp_path, sinks=[]) as run:
+        for epoch in range(1, 6):
+            run.log({"train_loss": 1.0, "val_acc": 0.5}, epoch)
+    with evbus.Run(tmp_path, sinks=[]) as run:
+        run.log({"val_acc": 0.9})
+    assert evbus.read(tmp_path)["train_loss"].steps == [1, 2, 3, 4, 5]
