@@ -46,6 +46,8 @@ class Cells:
             loop.is_left = True
             if was_cut_short:
                 loop.close()
+        if scope.open_pass is not None and scope.open_pass.result_of is None:  # of `batch()`
+            scope.open_pass.close_if_own()
         driver = self._state.driver or timeline
         if not owner.is_at_work_elsewhere(driver.trainer):
             driver.left_at = self._state.clock()

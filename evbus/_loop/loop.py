@@ -400,6 +400,11 @@ class Loop(Scope):
         self.in_batch = self.is_left = False
         self.close()
 
+    def close_if_own(self) -> None:
+        """Between its batches, unless another task or thread may come back to it."""
+        if not (self.is_entered or owner.is_at_work_elsewhere(self._owner)):
+            self.close()
+
     def forget_wait(self) -> None:
         """For a batch whose arrival was not told: all time since the last one is the model's."""
         self._moved_s = -self._data_s

@@ -25,12 +25,14 @@ from evbus._run.closing import Closing
 from evbus._run.meter import MeterView
 from evbus._run.sinks import Sinks
 from evbus._subscribers import progress
+from evbus._subscribers.alerts.averaged import Averaged
 from evbus._subscribers.alerts.cut_short import CutShort
 from evbus._subscribers.alerts.limit import AlertGate
 from evbus._subscribers.alerts.mixed import Mixed
 from evbus._subscribers.alerts.model_parts import ModelParts
 from evbus._subscribers.alerts.no_step import NoStep
 from evbus._subscribers.alerts.nonfinite import Nonfinite
+from evbus._subscribers.alerts.piled import Piled
 from evbus._subscribers.alerts.skipped import Skipped
 from evbus._subscribers.alerts.slowdown import Slowdown
 from evbus._subscribers.alerts.spike import Spike
@@ -108,7 +110,9 @@ class Parts:
             CutShort(alert, position),
             Skipped(alert),
             Mixed(alert, position),
+            Averaged(alert),
             NoStep(alert),
+            Piled(alert),
             Stall(emit, alert, clock, stall_after_s, lambda: whereabouts(home, last_step())),
             # From those to the run's rows, over all ranks.
             across,

@@ -146,14 +146,15 @@ def test_a_cell_that_is_run_again_is_told_of_each_mean(cell, closed, wait):
     found = closed()
     assert [found[name].values for name in ("acc", "bleu", "tokens")] == [[3], [5], [6]]
     [alert] = found.alerts
-    assert alert.text.startswith("acc is logged at step 3 by an earlier cell too")
+    assert alert.text.startswith("a second value at step 3 is averaged with the first, for acc;")
 
 
-def test_a_pass_of_batch_calls_that_is_run_again_is_told_too(cell, closed):
-    said = [cell("run.step = 0; loop(1); run.log({'acc': 1})") for _ in range(2)]
-    said += [cell("with run.batch(split='val'): work(1)") for _ in range(2)]
-    assert ["[mixed]" in each for each in said] == [False, False, False, True]
-    assert "val/loss is logged at step 3 by an earlier cell too" in said[3]
+def test_a_pass_of_batch_calls_that_is_run_again_replaces_the_first(cell, closed):
+    said = [cell(f"run.step = 0; loop(1); run.log({{'acc': {acc}}})") for acc in (1, 2)]
+    said += [cell(f"with run.batch(split='val'): work({loss})") for loss in (1, 3)]
+    assert "[mixed]" not in "".join(said)
+    assert "a second 'val' pass at step 3 replaces" in said[3]
+    assert closed()["val/loss"].values == [3]
 
 
 def test_only_a_pass_that_its_cell_has_failed_in_is_cut_short(cell, closed):

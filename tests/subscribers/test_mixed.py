@@ -234,3 +234,39 @@ def test_losses_that_are_logged_late_after_a_rollback(run, alerts):
         for step in range(1, 21):
             run.log({"loss": 1.0}, step)
     assert alerts() == []
+
+
+def test_a_batchs_index_as_the_step_in_a_loop(run, alerts):
+    for _ in range(3):
+        for index in run.steps(range(5)):
+            run.log({"acc": 1.0}, index)
+    [said] = alerts()
+    assert said.startswith("train/acc is logged again from step 0, after step 4")
+
+
+def test_each_stage_counts_its_epochs_from_0(run, alerts):
+    for epochs in 5, 3:
+        for epoch in range(epochs):
+            with_steps(run)
+            run.log({"val_acc": 1.0}, epoch)
+    [said] = alerts()
+    assert said.startswith("val_acc is logged again from step 0, after step 4")
+
+
+@pytest.mark.parametrize(("last", "count"), [(0.9, 1), (0.5, 0)])
+def test_the_best_weights_are_evaluated_again_at_the_last_step(run, alerts, last, count):
+    for epoch in range(3):
+        run.log({"loss": 1.0, "val_acc": 0.5}, epoch)
+    run.log({"val_acc": last})
+    said = "a second value at step 2 is averaged with the first, for val_acc;"
+    assert [each.startswith(said) for each in alerts()] == [True] * count
+
+
+def test_means_over_a_validations_batches_and_over_episodes(run, alerts):
+    for epoch in range(5):
+        run.step = epoch
+        for value in range(3):
+            run.log({"val_acc": value})
+        for value in range(1 + epoch // 4):
+            run.log({"episodic_return": value})
+    assert alerts() == []

@@ -176,7 +176,7 @@ def test_calls_with_no_step_after_the_step_was_set_once(run, alerts, points, is_
     for _ in range(500):
         run.log({"loss": 1.0})
     assert len(points(run)["loss"]) == (500 if is_loaded else 1)
-    assert alerts() == ([] if is_loaded else [("no_step", "loss")])
+    assert alerts() == ([] if is_loaded else [("no_step", "all")])
 
 
 def test_a_mean_for_each_epoch(run, alerts):
@@ -185,3 +185,10 @@ def test_a_mean_for_each_epoch(run, alerts):
         for _ in range(500):
             run.log({"loss": 1.0})
     assert alerts() == []
+
+
+def test_calls_with_no_step_after_a_constant_at_step_0(run, alerts):
+    run.log({"parameters": 18}, step=0)
+    for _ in range(20):
+        run.log({"train_loss": 1.0})
+    assert alerts() == [("no_step", "all")]

@@ -8,8 +8,8 @@ cdef long long _NEAR_STEPS
 cdef Py_ssize_t _MAX_CALLS
 
 cdef class Mixed(Taker):
-    cdef object _alert
-    cdef dict _went_back
+    cdef object _alert, _position
+    cdef dict _first, _at_first, _went_back
     cdef list[Logged] _calls
     cdef long long[::1] _highest
     cdef set _reported
@@ -17,6 +17,9 @@ cdef class Mixed(Taker):
     cdef int _begin_step(self, StepBegan event) except -1
     @cython.locals(column=Column, has_gone_back=cython.bint)
     cdef int _take_call(self, Logged event) except -1
+    @cython.locals(series=Series)
+    cdef _set_step(self, long long step)
+    cdef bint _starts_over(self, Column column, Logged event) except -1
     cdef bint _is_epoch(self, Series series, step) except -1
     cdef int _follow_calls(self, Logged event) except -1
     @cython.locals(call=Logged, column=Column)

@@ -2,6 +2,7 @@
 """`mixed`: an epoch's figure is logged under a name that the steps have too.
 
 It is then averaged with the last step's value, or with `step=epoch` it replaces an early one.
+A counter that starts again, at each epoch or stage, replaces points too.
 """
 
 from __future__ import annotations
@@ -14,9 +15,11 @@ from evbus._bus.dispatcher import Taker
 from evbus._bus.internal import Handlers, StepSet
 from evbus._core import text
 from evbus._core.events import Alert
+from evbus._subscribers import prominence
 from evbus._subscribers.alerts.limit import Raise
+from evbus._subscribers.position import Position
 from evbus._values.packed import unpack
-from evbus._values.points import Series
+from evbus._values.points import Column, Series
 
 _NAMED: Final = 3
 _NEAR_STEPS: Final = 8
@@ -26,10 +29,13 @@ _FIX: Final = "give any other figure, such as an epoch's, a name of its own"
 
 
 class Mixed(Taker):
-    def __init__(self, alert: Raise) -> None:
-        self._alert = alert
+    def __init__(self, alert: Raise, position: Position) -> None:
+        self._alert, self._position = alert, position
         self._calls: list[Logged] = []  # that a training loop has made for its latest step
-        self._highest = array("q", [0])  # step, by series
+        self._highest = array("q", [-1])  # step, by series
+        self._first: dict[Series, int] = {}  # step
+        # For one that is back at that step: its highest step then, and the run's.
+        self._at_first: dict[Series, tuple[int, int]] = {}
         self._went_back: dict[Series, tuple[int, int]] = {}  # last, from which step to which
         self._reported: set[Series] = set()
 
@@ -42,7 +48,14 @@ class Mixed(Taker):
         elif type(event) is StepBegan:
             self._begin_step(event)
         else:
-            del self._calls[:]
+            self._set_step(event.step)
+
+    def _set_step(self, step: int) -> None:
+        del self._calls[:]
+        for series in self._first:
+            if self._highest[series.index] > step:  # a rollback
+                self._highest[series.index] = step - 1
+                self._went_back.pop(series, None)
 
     def _begin_step(self, event: StepBegan) -> None:
         if event.in_pass is None:
@@ -55,8 +68,10 @@ class Mixed(Taker):
         for column in event.columns:
             if column.index >= len(self._highest):
                 known = [self._highest[index] for index in range(len(self._highest))]
-                self._highest = array("q", known + [0] * (column.index + 1))
+                self._highest = array("q", known + [-1] * (column.index + 1))
             if event.step > self._highest[column.index]:
+                if self._highest[column.index] < 0:
+                    self._first[column.series] = event.step
                 self._highest[column.index] = event.step
             elif event.step < self._highest[column.index]:
                 has_gone_back = True
@@ -64,14 +79,35 @@ class Mixed(Taker):
             self._go_back(event)
 
     def _go_back(self, event: Logged) -> None:
+        names = [each.series for each in event.columns if self._starts_over(each, event)]
+        if names:
+            said = (
+                f"again from step {self._first[names[0]]}, after step "
+                f"{self._highest[names[0].index]}, so its points are replaced one by one; count "
+                "on across epochs, or give each fold or stage names or a directory of its own"
+            )
+            self._report(names, self._position.step, said)
         names = [each.series for each in event.columns if self._is_epoch(each.series, event.step)]
         if names:
             highest = self._highest[names[0].index]
             said = (
-                f"also by epoch, such as step={event.step} after step {highest}, so one curve has "
-                f"two axes and may lose early points; leave out step=, and {_FIX}"
+                f"at training's steps and also by epoch, such as step={event.step} after step "
+                f"{highest}, so one curve has two axes and may lose early points; leave out "
+                f"step=, and {_FIX}"
             )
             self._report(names, highest, said)
+
+    def _starts_over(self, column: Column, event: Logged) -> bool:
+        """It goes on from its first step in a training, unlike checkpoints that are scored anew."""
+        series, now = column.series, self._position.step
+        first, highest = self._first[series], self._highest[series.index]
+        if event.step == first < highest:
+            self._at_first[series] = highest, now
+            return False
+        was_highest, then = self._at_first.pop(series, (-1, now))
+        if not first < event.step < highest == was_highest or series in self._reported:
+            return False
+        return now > then or event.in_loop or prominence.is_training_loss(column)
 
     def _is_epoch(self, series: Series, step: int) -> bool:
         """A late result goes back too, but an epoch's number rises by one, or in proportion."""
@@ -111,12 +147,15 @@ class Mixed(Taker):
             if is_watched and differs and column.series not in self._reported:
                 differing.append(column.series)
         if differing:
-            said = f"outside the loop at step {event.step}, where the two are averaged; {_FIX}"
+            said = (
+                f"at training's steps and outside the loop at step {event.step}, where the two "
+                f"are averaged; {_FIX}"
+            )
             self._report(differing, event.step, said)
 
     def _report(self, names: list[Series], step: int, said: str) -> None:
         self._reported.update(names)
-        words = f"{names[0].name} is logged at training's steps and {said}"
+        words = f"{names[0].name} is logged {said}"
         if len(names) > 1:
             words += f", as for {text.listed([each.name for each in names[1:]], _NAMED)}"
         self._alert(Alert(kind="mixed", step=step, text=text.one_line(words)))

@@ -1,0 +1,61 @@
+"""`no_step`, for a whole training that has landed on one step.
+
+Calls count as steps only until the program names one, as with `log(constants, step=0)` or
+`run.step = 100`. Whether it ever names another is known only at the end.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any, Final
+
+from evbus._bus.compact import Logged
+from evbus._bus.dispatcher import Taker
+from evbus._bus.internal import Handlers
+from evbus._core import text
+from evbus._core.events import Alert
+from evbus._subscribers import prominence
+from evbus._subscribers.alerts.limit import Raise
+from evbus._subscribers.events import Ending
+from evbus._values.points import Column
+
+_MANY_CALLS: Final = 20
+
+
+class Piled(Taker):
+    def __init__(self, alert: Raise) -> None:
+        self._alert = alert
+        self._step = -1
+        self._is_settled = False
+        self._calls: Counter[Column] = Counter()
+
+    def handlers(self) -> Handlers:
+        return {Logged: self, Alert: self._hear, Ending: self._judge}
+
+    def take(self, event: Any) -> None:
+        if not self._is_settled:
+            self._count(event)
+
+    def _count(self, event: Logged) -> None:
+        if event.is_bare or event.in_pass is not None:
+            return
+        self._is_settled = event.in_loop or self._step not in (-1, event.step)
+        self._step = event.step
+        if not event.moves_step and event.weight == 1.0:  # with `step=` or `n=`, a mean is meant
+            self._calls.update(event.columns)
+
+    def _hear(self, alert: Alert) -> None:
+        self._is_settled |= alert.kind == "no_step"
+
+    def _judge(self, _: Ending) -> None:
+        if self._is_settled:
+            return
+        for column, calls in self._calls.items():
+            if calls >= _MANY_CALLS and prominence.is_training_loss(column):
+                said = (
+                    f"all {calls:,} values of {column.series.name} are one point, as calls stopped "
+                    f"counting as steps once step {self._step} was named or set; name the step in "
+                    "all calls or in none, and resume with load_state_dict()"
+                )
+                self._alert(Alert(kind="no_step", step=self._step, text=text.one_line(said)))
+                return
