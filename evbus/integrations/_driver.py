@@ -53,6 +53,7 @@ class Driver:
         # From `evaluate_at` until `train_from`.
         self._is_after_training = False
         self._weights_step: int | None = None
+        self._kept_loop: int | None = None  # one of the program's, that training left unfinished
         self._end_step = 0  # where the run was when this driver last closed it
         self._restored_step: int | None = None  # that this driver took the run to
         self._earlier: Earlier | None = None
@@ -110,6 +111,7 @@ class Driver:
         """
         self._weights_step = checks.optional_whole("step", step, least=0)
         self._is_after_training, self._earlier = True, None
+        self._kept_loop = _loop_number(self._run)
 
     def log(
         self,
@@ -365,8 +367,12 @@ class Repeats:
 
 def is_in_loop(driver: Driver) -> bool:
     """After training, that is a loop of the program's own, whose values are no later results."""
-    run = driver._run
-    return run is not None and _is_open(run) and isinstance(current(run._state), Loop)
+    return _loop_number(driver._run) not in (None, driver._kept_loop)
+
+
+def _loop_number(run: Run | None) -> int | None:
+    scope = current(run._state) if run is not None and _is_open(run) else None
+    return scope.info.number if isinstance(scope, Loop) else None
 
 
 def copied_config(values: object) -> dict[str, Any]:

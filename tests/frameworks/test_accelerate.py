@@ -144,3 +144,14 @@ def test_a_loop_of_the_programs_own_after_the_end(make_run, tmp_path, is_given):
         assert test.result() == {"loss": 1}
     found = evbus.read(tmp_path)["test/loss"]
     assert (found.steps, found.values) == ([5], [1])
+
+
+def test_an_iterator_that_training_has_left_takes_no_later_result(run, points):
+    accelerator = tracked(EvbusTracker(run))
+    kept = iter(run.steps(range(3)))
+    next(kept)
+    accelerator.log({"loss": 1})
+    accelerator.end_training()
+    accelerator.log({"loss": 5})
+    found = points(run)
+    assert (found["train/loss"], found["loss"]) == ({1: 1}, {1: 5})
