@@ -7,6 +7,7 @@ cdef class Window:
     cdef readonly Column column
     cdef readonly long long first_step, count
     cdef readonly double first_value, time
+    cdef readonly bint was_late
     cdef long long _bad_since
     cdef double[::1] _ring
     cdef Py_ssize_t _size, _at
@@ -19,5 +20,5 @@ cdef class Meters:
     cdef readonly Py_ssize_t size
     cdef object _names
     cdef list[Window] _windows
-    @cython.locals(windows=list[Window])
+    @cython.locals(windows=list[Window], is_late=bint)
     cdef _take_rows(self, list[StepRow] rows)

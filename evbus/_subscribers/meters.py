@@ -26,6 +26,7 @@ class Window:
         self.first_value = 0.0  # the first that is finite, once there is one
         self.count = 0
         self.time = 0.0  # of the newest point, or NaN once a rollback has hidden that
+        self.was_late = False  # some point was for a step that the run had passed
         self._size = size
         self._ring = array("d", bytes(24 * min(size, _FIRST_SIZE)))  # value, weight and step
         self._at = 0  # where the newest begins
@@ -150,6 +151,7 @@ class Meters:
     def _take_rows(self, rows: list[StepRow]) -> None:
         windows = self._windows
         for row in rows:
+            is_late = row.kind == "late"
             for place in range(row.size):
                 column = row.columns[place]
                 value = row.block.values[row.start + place]
@@ -164,3 +166,4 @@ class Meters:
                 else:
                     window.add(column, row.step, value, weight)
                 window.time = row.time
+                window.was_late |= is_late

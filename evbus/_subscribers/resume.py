@@ -17,7 +17,7 @@ from evbus._bus.internal import Drained, Emit, Handlers
 from evbus._rundir.record import MOST_ROLLBACKS
 from evbus._subscribers import prominence
 from evbus._subscribers.events import Curves, Ended, MergedRows, Opened, RowsGoOn
-from evbus._subscribers.meters import Meters
+from evbus._subscribers.meters import Meters, Window
 from evbus._values.names import ETA, STEP_TIME
 from evbus._values.points import Column
 from evbus._values.rows import StepRow, last_step
@@ -181,10 +181,7 @@ class Resume:
         names = [name for name, count in counts.items() if count > least]
         if steps:
             return [STEP_TIME, *names]
-        names = [name for name in names if _may_be_curve(windows[name].column)] or names
-        # One that is logged by epoch, beside others by step, cannot tell where a resume begins.
-        furthest = max((windows[name].last_step() for name in names), default=0)
-        return [name for name in names if 2 * windows[name].last_step() >= furthest]
+        return _surest_curves([windows[name] for name in names])
 
 
 def _training_names(row: StepRow) -> Iterator[str]:
@@ -196,7 +193,19 @@ def _training_names(row: StepRow) -> Iterator[str]:
 def _may_be_curve(column: Column) -> bool:
     """With no loop, a count or a span may come before `log` has said where a resume begins."""
     is_value = column.rule.is_logged and column.rule.reduce != "sum" and column.series.name != ETA
-    return (is_value and not prominence.is_evaluation(column)) or column.series.name == STEP_TIME
+    return is_value or column.series.name == STEP_TIME
+
+
+def _surest_curves(windows: list[Window]) -> list[str]:
+    """A script that only evaluates logs `val_acc` too, and `step=epoch` is far from the step."""
+    windows = [each for each in windows if _may_be_curve(each.column)] or windows
+    windows = [each for each in windows if not prominence.is_evaluation(each.column)] or windows
+    furthest = max((each.last_step() for each in windows), default=0)
+    return [
+        each.column.series.name
+        for each in windows
+        if not (each.was_late and 2 * each.last_step() < furthest)
+    ]
 
 
 def _reach(rows: list[StepRow]) -> int:

@@ -587,3 +587,13 @@ def test_a_script_that_logs_a_result_by_its_name_alone_hides_no_training(tmp_pat
     with evbus.Run(tmp_path, sinks=[]) as run:
         run.log({"val_acc": 0.9})
     assert evbus.read(tmp_path)["train_loss"].steps == [1, 2, 3, 4, 5]
+
+
+def test_a_resume_in_the_first_of_two_stages_hides_the_second(tmp_path):
+    for steps in range(1, 251), range(51, 81):
+        with evbus.Run(tmp_path, sinks=[]) as run:
+            for step in steps:
+                run.log({"pretrain/loss" if step <= 100 else "finetune/loss": 1.0}, step)
+    assert {name: each.steps for name, each in evbus.read(tmp_path).items()} == {
+        "pretrain/loss": [*range(1, 81)]
+    }
