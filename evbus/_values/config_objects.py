@@ -138,7 +138,8 @@ def _from_tensor(tensor: Any) -> Any:
 def _from_module(module: Any) -> str:
     name = type(module).__name__
     size = sum(parameter.numel() for parameter in module.parameters())
-    if size or any(True for _ in module.buffers()):
+    is_loss = is_a(module, "torch.nn.modules.loss", "_Loss")  # whose buffer has classes' weights
+    if size or (not is_loss and any(True for _ in module.buffers())):
         return f"<{name} with {counted(size, 'parameter')}>"
     if (said := repr(module)) != f"{name}()":
         return said
@@ -147,8 +148,9 @@ def _from_module(module: Any) -> str:
         f"{key}={value!r}"
         for key, parameter in inspect.signature(type(module).__init__).parameters.items()
         if isinstance(value := vars(module).get(key), str | int | float)
-        and value != parameter.default
+        and repr(value) != repr(parameter.default)
     ]
+    settings += [f"{key}={_from_tensor(each)}" for key, each in module.named_buffers()]
     return f"{name}({', '.join(settings)})"
 
 

@@ -270,3 +270,10 @@ def test_means_over_a_validations_batches_and_over_episodes(run, alerts):
         for value in range(1 + epoch // 4):
             run.log({"episodic_return": value})
     assert alerts() == []
+
+
+def test_episodes_that_all_fail_at_first(run, alerts):
+    for step in range(5):
+        for episode in range(3):
+            run.log({"eval/success": step == 4 and episode == 2}, step)
+    assert alerts() == []

@@ -192,3 +192,13 @@ def test_calls_with_no_step_after_a_constant_at_step_0(run, alerts):
     for _ in range(20):
         run.log({"train_loss": 1.0})
     assert alerts() == [("no_step", "all")]
+
+
+@pytest.mark.parametrize(("has_loop", "name"), [(True, "loss"), (False, "dev_loss")])
+def test_an_evaluations_batches_at_one_step(run, alerts, has_loop, name):
+    run.step = 50
+    for _ in run.steps(range(has_loop)):
+        pass
+    for _ in range(30):
+        run.log({name: 1.0})
+    assert alerts() == []

@@ -394,6 +394,8 @@ def test_an_update_to_an_equal_value_of_another_type_is_kept(make_run, tmp_path)
 def test_a_losss_settings_that_are_not_the_defaults():
     losses = [torch.nn.CrossEntropyLoss(label_smoothing=0.1), torch.nn.HuberLoss(), torch.nn.ELU(2)]
     said = ["CrossEntropyLoss(label_smoothing=0.1)", "HuberLoss()", "ELU(alpha=2)"]
+    losses.append(torch.nn.BCEWithLogitsLoss(pos_weight=torch.tensor([2.0])))
+    said.append("BCEWithLogitsLoss(pos_weight=[2.0])")
     assert snapshot({"losses": losses}) == {"losses": said}
 
 

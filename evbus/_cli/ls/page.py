@@ -190,6 +190,7 @@ def _is_cut_short(entry: Entry, name: str, step: int) -> bool:
     """The run is read whole, so only if it has ended early at that very step."""
     if entry.status in ("finished", "running") or step != entry.step:
         return False
-    of_pass = f"the {name.partition('/')[0]!r} pass at step {step} "
-    alerts = loading.load(entry.path).alerts
-    return any(alert.kind == "cut_short" and of_pass in alert.text for alert in alerts)
+    splits = [name[:end] for end, character in enumerate(name) if character == "/"]
+    starts = [f"the {split!r} pass at step {step} " for split in splits]
+    said = [alert.text for alert in loading.load(entry.path).alerts if alert.kind == "cut_short"]
+    return any(start in each for start in starts for each in said)

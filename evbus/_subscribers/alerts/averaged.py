@@ -62,15 +62,17 @@ class Averaged(Taker):
         return self._results[column]
 
     def _look(self, event: Logged) -> None:
+        if not event.weight:  # which moves no mean
+            return
         doubled = []
         for column, value in zip(event.columns, unpack(event.values), strict=True):
             if (result := self._find(column)) is None:
                 continue
             if result.step != event.step:
                 result.steps += 1
-            elif not math.isclose(value, result.value, rel_tol=_ROUNDING):
+            else:
                 is_new = result.cell != self._cell or (result.is_single and result.steps > _HABIT)
-                if is_new and not result.is_reported:
+                if is_new and not result.is_reported and _differ(value, result.value):
                     doubled.append(result.name)
                     result.is_reported = True
                 result.is_single = False
@@ -90,6 +92,10 @@ class Averaged(Taker):
 
     def _end_cell(self, _: CellEnded) -> None:
         self._cell += 1
+
+
+def _differ(a: float, b: float) -> bool:
+    return not (math.isclose(a, b, rel_tol=_ROUNDING) or (math.isnan(a) and math.isnan(b)))
 
 
 def _result_of(column: Column) -> Result | None:

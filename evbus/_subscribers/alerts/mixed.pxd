@@ -19,6 +19,8 @@ cdef class Mixed(Taker):
     cdef int _take_call(self, Logged event) except -1
     @cython.locals(series=Series)
     cdef _set_step(self, long long step)
+    @cython.locals(names=list[Series])
+    cdef _go_back(self, Logged event)
     cdef bint _starts_over(self, Column column, Logged event) except -1
     cdef bint _is_epoch(self, Series series, step) except -1
     cdef int _follow_calls(self, Logged event) except -1

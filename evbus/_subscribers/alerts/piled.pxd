@@ -1,4 +1,4 @@
-from evbus._bus.compact cimport Logged
+from evbus._bus.compact cimport Compact, Logged, StepBegan
 from evbus._bus.dispatcher cimport Taker
 
 cdef class Piled(Taker):
@@ -6,4 +6,5 @@ cdef class Piled(Taker):
     cdef long long _step
     cdef bint _is_settled
     cdef int take(self, event) except -1
+    cdef _look(self, Compact event)
     cdef _count(self, Logged event)

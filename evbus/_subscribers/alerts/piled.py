@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any, Final
 
-from evbus._bus.compact import Logged
+from evbus._bus.compact import Compact, Logged, StepBegan
 from evbus._bus.dispatcher import Taker
 from evbus._bus.internal import Handlers
 from evbus._core import text
@@ -20,6 +20,7 @@ from evbus._subscribers.events import Ending
 from evbus._values.points import Column
 
 _MANY_CALLS: Final = 20
+_HELD_OUT: Final = frozenset({"dev", "holdout", "heldout"})
 
 
 class Piled(Taker):
@@ -30,17 +31,21 @@ class Piled(Taker):
         self._calls: Counter[Column] = Counter()
 
     def handlers(self) -> Handlers:
-        return {Logged: self, Alert: self._hear, Ending: self._judge}
+        return {Logged: self, StepBegan: self, Alert: self._hear, Ending: self._judge}
 
     def take(self, event: Any) -> None:
         if not self._is_settled:
+            self._look(event)
+
+    def _look(self, event: Compact) -> None:
+        if event.in_pass is not None or event.is_bare:
+            return
+        self._is_settled = type(event) is StepBegan or self._step not in (-1, event.step)
+        self._step = event.step
+        if type(event) is Logged:
             self._count(event)
 
     def _count(self, event: Logged) -> None:
-        if event.is_bare or event.in_pass is not None:
-            return
-        self._is_settled = event.in_loop or self._step not in (-1, event.step)
-        self._step = event.step
         if not event.moves_step and event.weight == 1.0:  # with `step=` or `n=`, a mean is meant
             self._calls.update(event.columns)
 
@@ -51,7 +56,8 @@ class Piled(Taker):
         if self._is_settled:
             return
         for column, calls in self._calls.items():
-            if calls >= _MANY_CALLS and prominence.is_training_loss(column):
+            is_held_out = not _HELD_OUT.isdisjoint(text.words(column.series.name))
+            if calls >= _MANY_CALLS and prominence.is_training_loss(column) and not is_held_out:
                 said = (
                     f"all {calls:,} values of {column.series.name} are one point, as calls stopped "
                     f"counting as steps once step {self._step} was named or set; name the step in "
