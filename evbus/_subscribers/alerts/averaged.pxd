@@ -1,24 +1,25 @@
 cimport cython
 from evbus._bus.compact cimport Logged
 from evbus._bus.dispatcher cimport Taker
-from evbus._values.packed cimport unpack
+from evbus._values.packed cimport doubles
+from evbus._values.points cimport Column
 
 @cython.final
 cdef class Result:
-    cdef object name
+    cdef Column column
     cdef long long step, cell, steps
     cdef double value
-    cdef bint is_single, is_reported
+    cdef bint is_watched, is_single
 
 cdef class Averaged(Taker):
     cdef object _alert
-    cdef dict[object, Result] _results
-    cdef list _others
+    cdef list[Result] _results
     cdef long long _cell
-    cdef Result _find(self, column)
     cdef int take(self, event) except -1
-    cdef _take_call(self, Logged event)
+    cdef int _take_call(self, Logged event) except -1
+    @cython.locals(result=Result, place=Py_ssize_t, doubled=list)
+    cdef int _add(self, list[Column] columns, bytes packed, long long step) except -1
     @cython.locals(result=Result)
-    cdef _look(self, Logged event)
+    cdef Result _find(self, Column column)
     @cython.locals(result=Result)
     cpdef _set_step(self, event)
