@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import Context, copy_context
+from typing import Any
 
 # ipykernel tells which cell some output belongs to by a context variable. A worker thread lacks
 # it, or has the value of the cell that started the thread, so writes borrow the newest cell's
@@ -19,6 +20,12 @@ def cell_context() -> Context:
     return cells[-1].copy() if cells else copy_context()
 
 
+def ipython() -> Any:
+    """The shell that runs the program's cells, or None."""
+    get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
+    return get_ipython() if get_ipython else None
+
+
 def follow_cells(begin: Callable[[], object], end: Callable[[bool], object]) -> Callable[[], None]:
     """Under IPython, send output to the running cell, and say when each cell begins and ends.
 
@@ -26,8 +33,7 @@ def follow_cells(begin: Callable[[], object], end: Callable[[bool], object]) -> 
     so it needs a time limit. Returns the undo, which may be called on any thread, once the last
     line is written.
     """
-    get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
-    shell = get_ipython() if get_ipython else None
+    shell = ipython()
     if shell is None:
         return lambda: None
     key = object()

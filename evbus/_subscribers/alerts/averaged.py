@@ -13,7 +13,7 @@ from typing import Any, Final
 from evbus._bus.compact import Logged
 from evbus._bus.dispatcher import Taker
 from evbus._bus.internal import CellEnded, Handlers, StepSet
-from evbus._core import text
+from evbus._core import notebook, text
 from evbus._core.events import Alert
 from evbus._subscribers import prominence
 from evbus._subscribers.alerts.limit import Raise
@@ -34,12 +34,12 @@ _ROUNDING: Final = 1e-6  # as between a float32 and the float that it was made f
 class Result:
     """A name's latest value."""
 
-    def __init__(self, column: Column) -> None:
+    def __init__(self, column: Column, has_cells: bool) -> None:
         name, is_evaluation = column.series.name, prominence.is_evaluation(column)
         is_score = prominence.is_result(name) and not prominence.is_loss(name)
         is_averaged = column.rule.is_mean and column.rule.is_logged
         self.column = column
-        self.is_watched = is_averaged and (is_evaluation or is_score)
+        self.is_watched = is_averaged and (is_evaluation or (is_score and has_cells))
         self.is_single = is_evaluation  # episodes' returns, say, share a step now and then
         self.step, self.cell, self.value = -1, 0, 0.0
         self.steps = 0
@@ -49,7 +49,8 @@ class Averaged(Taker):
     def __init__(self, alert: Raise) -> None:
         self._alert = alert
         self._results: list[Result] = []  # by series; None for one that has not been here
-        self._cell = 0
+        self._unwatched: list[Column] = []  # of the last call that had no result
+        self._has_cells, self._cell = notebook.ipython() is not None, 0
 
     def handlers(self) -> Handlers:
         return {Logged: self, StepSet: self._set_step, CellEnded: self._end_cell}
@@ -58,16 +59,19 @@ class Averaged(Taker):
         self._take_call(event)
 
     def _take_call(self, event: Logged) -> None:
-        if not (event.in_loop or event.is_bare or event.weight == 0.0):
+        is_skipped = event.in_loop or event.is_bare or event.columns is self._unwatched
+        if event.weight and not is_skipped:
             self._add(event.columns, event.values, event.step)
 
     def _add(self, columns: list[Column], packed: bytes, step: int) -> None:
         values = doubles(packed)
         doubled = []
+        has_results = False
         for place in range(min(len(columns), len(packed) // 8)):
             result = self._find(columns[place])
             if not result.is_watched:
                 continue
+            has_results = True
             if result.step != step:
                 result.steps += 1
             else:
@@ -77,6 +81,8 @@ class Averaged(Taker):
                     result.is_watched = False
                 result.is_single = False
             result.step, result.cell, result.value = step, self._cell, values[place]
+        if not has_results:
+            self._unwatched = columns
         if doubled:
             said = (
                 f"a second value at step {step} is averaged with the first, for "
@@ -90,7 +96,7 @@ class Averaged(Taker):
             self._results.append(None)  # type: ignore[arg-type]
         result = self._results[column.index]
         if result is None or result.column is not column:
-            result = self._results[column.index] = Result(column)
+            result = self._results[column.index] = Result(column, self._has_cells)
         return result
 
     def _set_step(self, event: StepSet) -> None:
