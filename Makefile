@@ -42,8 +42,9 @@ test-gpu: $(BUILT)
 test-pythons: $(INSTALLED)
 	.ci/pythons 3.10 3.12 3.13
 
+# watch goes first: in torch 2.1, compiling anything turns off the hooks of all optimizers.
 test-versions:
-	TESTS="$(CORE) tests/loop/test_compile.py tests/ranks/test_ranks.py tests/watch" \
+	TESTS="tests/watch $(CORE) tests/loop/test_compile.py tests/ranks/test_ranks.py" \
 		.ci/versions $(VERSIONS)
 
 lint: $(INSTALLED)
