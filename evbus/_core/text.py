@@ -94,6 +94,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def pass_at(split: str, step: int) -> str:
+    """How a `cut_short` alert names its pass. `evbus ls` finds stored alerts by these words."""
+    return f"the {split!r} pass at step {step}"
+
+
 def listed(items: Sequence[str], most: int) -> str:
     """`a, b, c`, or `a, b and 7 more`."""
     more = f" and {len(items) - most:,} more" if len(items) > most else ""

@@ -9,7 +9,7 @@ from typing import Final
 
 import numpy as np
 
-from evbus._core import checks
+from evbus._core import checks, text
 from evbus._core.events import Alert
 from evbus._core.scan import Progress, Scan
 from evbus._core.warn import warn
@@ -125,7 +125,7 @@ def _killed_passes(series: Columns) -> list[Alert]:
         if (split := timed_split(name)) not in (None, "train"):
             for step, time in series.unfinished(name):
                 words = (
-                    f"the {split!r} pass at step {step} was still open when the process was "
+                    f"{text.pass_at(split, step)} was still open when the process was "
                     "killed, so its values may cover only its first batches; evaluate that step "
                     "again before you compare it with others"
                 )

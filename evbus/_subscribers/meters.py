@@ -78,7 +78,7 @@ class Window:
         if is_finite(self.last()):
             return None
         if self._bad_since < 0:
-            return int(self._ring[self._at + 2]), self.last()
+            return self.last_step(), self.last()
         return self._bad_since, self._bad_value
 
     def points(self) -> list[Point]:

@@ -28,6 +28,10 @@ def is_loss(name: str) -> bool:
     return "loss" in name.lower() and is_result(name)
 
 
+def is_score(name: str) -> bool:
+    return is_result(name) and not is_loss(name)
+
+
 def is_evaluation(column: Column) -> bool:
     """By its pass, its split or its name."""
     return column.is_evaluation or names_an_evaluation(column.series.name)

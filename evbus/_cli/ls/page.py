@@ -191,6 +191,6 @@ def _is_cut_short(entry: Entry, name: str, step: int) -> bool:
     if entry.status in ("finished", "running") or step != entry.step:
         return False
     splits = [name[:end] for end, character in enumerate(name) if character == "/"]
-    starts = [f"the {split!r} pass at step {step} " for split in splits]
+    starts = [f"{text.pass_at(split, step)} " for split in splits]
     said = [alert.text for alert in loading.load(entry.path).alerts if alert.kind == "cut_short"]
     return any(start in each for start in starts for each in said)

@@ -35,8 +35,8 @@ class Result:
     """A name's latest value."""
 
     def __init__(self, column: Column, has_cells: bool) -> None:
-        name, is_evaluation = column.series.name, prominence.is_evaluation(column)
-        is_score = prominence.is_result(name) and not prominence.is_loss(name)
+        is_evaluation = prominence.is_evaluation(column)
+        is_score = prominence.is_score(column.series.name)
         is_averaged = column.rule.is_mean and column.rule.is_logged
         self.column = column
         self.is_watched = is_averaged and (is_evaluation or (is_score and has_cells))

@@ -6,6 +6,7 @@ from collections.abc import Container
 from typing import Final
 
 from evbus._bus.internal import CellEnded, Handlers, LoopStarted
+from evbus._core import text
 from evbus._core.events import Alert
 from evbus._subscribers.alerts.limit import Raise
 from evbus._subscribers.events import Ending
@@ -56,7 +57,7 @@ class CutShort:
             whole = loop.total or before or 0
             if is_last and progress.done < whole and progress.done != before:
                 words = (
-                    f"the {loop.split!r} pass at step {loop.step} ended after {progress.done:,} of "
+                    f"{text.pass_at(loop.split, loop.step)} ended after {progress.done:,} of "
                     f"{whole:,} batches, and its values cover only those; evaluate that step again "
                     "before you compare it with others"
                 )

@@ -100,5 +100,4 @@ def _names(event: Any) -> list[Series]:
 @lru_cache(maxsize=MAX_NAMES)
 def _is_around_training(name: str) -> bool:
     name = name.removeprefix("span/")
-    is_score = prominence.is_result(name) and not prominence.is_loss(name)
-    return is_score or any(map(_AROUND_TRAINING.fullmatch, text.words(name)))
+    return prominence.is_score(name) or any(map(_AROUND_TRAINING.fullmatch, text.words(name)))
