@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
@@ -173,7 +173,13 @@ class Runs(Mapping[str, History]):
             "step": pandas.array([each.step for each in entries], "Int64"),
             "error": [each.reason for each in entries],
         }
-        rest = pandas.DataFrame(records(entries, ["path", *own]), index)
+        exact = pandas.DataFrame(records(entries, ["path", *own]), index, dtype=object)
+        rest = exact.apply(lambda column: column if _has_long(column) else column.infer_objects())
         logged = {name for each in entries for name in each.summaries}
         config_first = sorted(rest.columns, key=lambda key: key.removeprefix("last.") in logged)
         return pandas.concat([pandas.DataFrame(own, index), rest[config_first]], axis=1)
+
+
+def _has_long(values: Iterable[object]) -> bool:
+    """Such as a 64-bit seed. Where some run has none, pandas would round it to a float."""
+    return any(isinstance(value, int) and float(value) != value for value in values)

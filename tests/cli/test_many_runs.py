@@ -315,6 +315,13 @@ def test_to_pandas_has_a_row_for_each_run(runs):
     assert frame["val/loss"].idxmin() == "run2"
 
 
+def test_to_pandas_keeps_a_long_seed_that_some_runs_lack(runs):
+    write(runs / "z", [{"loss": 7}], config={"data_seed": 2**62 + 1})
+    frame = evbus.read_all(runs).to_pandas()
+    assert frame["data_seed"].dropna().tolist() == [2**62 + 1]
+    assert (frame["seed"].dtype, frame["val/loss"].dtype) == (float, float)
+
+
 @pytest.mark.parametrize(
     ("shared", "columns"),
     [
