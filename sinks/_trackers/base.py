@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,10 +16,10 @@ from evbus._core.clock import Deadline
 from evbus._exit.endings import impatient
 from evbus.sinks._base import Note, Row, RunInfo, Sink
 from evbus.sinks._config import flatten
-from evbus.sinks._files import replace
 from evbus.sinks._throttle.throttle import Throttle
-from evbus.sinks._trackers.child import Child, Died
-from evbus.sinks._trackers.client import Client, Start, TrackerError
+from evbus.sinks._trackers import memory
+from evbus.sinks._trackers.child import Child
+from evbus.sinks._trackers.client import Client, Died, Start, TrackerError
 from evbus.sinks._trackers.outbox import Outbox
 
 _BURST_GAP_S: Final = 0.5  # an SDK may pass nothing on until its queue has been quiet
@@ -60,7 +59,7 @@ class Tracker(Sink):
         """
         self._client, self._is_given, self._is_limited = client, is_given, is_limited
         self._doubt_s = 0.0 if is_given else doubt_s
-        self._place = None if place is None else list(place)
+        self._place = list(place or ())
         self._thinning = partial(
             Throttle, every_steps=every_steps, every_samples=every_samples, every_s=every_s
         )
@@ -89,7 +88,8 @@ class Tracker(Sink):
         self._id = self._recall()
         self._is_rejoined = self._id is not None  # and it may yet prove to train from the start
         self._has_left_step_0 = False
-        self._join()
+        if not self._is_rejoined:
+            self._join()
 
     def write(self, rows: Sequence[Row]) -> None:
         if self._is_replay:
@@ -187,7 +187,8 @@ class Tracker(Sink):
             self._refusal = str(error) if isinstance(error, TrackerError) else None
             raise
         self._sent_config: Mapping[str, Any] = {}
-        self._remember()
+        if (path := self._memory()) and self._id:
+            memory.remember(path, self._place, self._id)
 
     def _unlink(self) -> None:
         link, self._link = self._link, None
@@ -240,13 +241,13 @@ class Tracker(Sink):
     def _send(self, *, is_last: bool) -> None:
         """What the limit allows. After a `ConnectionError`, what did not go is still waiting."""
         outbox = self._outbox
+        # Until a later attempt shows what it does, its config and its baseline at step 0 may belong
+        # to a new remote run, and the old one is left alone.
+        if self._is_rejoined and not self._has_left_step_0:
+            return
         if self._link is None:
             outbox.resend()
             self._join()
-        # Until a rejoined run shows what it does, its config and its baseline at step 0 may belong
-        # to a new remote run.
-        if self._is_rejoined and not self._has_left_step_0:
-            return
         if self._config is not self._sent_config and not self._is_rejoined:
             sent, entries = dict(flatten(self._sent_config)), dict(flatten(self._config))
             if changed := {k: v for k, v in entries.items() if k not in sent or sent[k] != v}:
@@ -276,22 +277,13 @@ class Tracker(Sink):
 
     def _memory(self) -> Path | None:
         directory = self._info.directory
-        if directory is None or self._place is None or self._is_replay:
+        if directory is None or not self._place or self._is_replay:
             return None
         return directory / f"{self._NAME}.json"
 
     def _recall(self) -> str | None:
-        if (path := self._memory()) and self._info.attempt > 1:
-            with suppress(OSError, ValueError, KeyError, TypeError):
-                memory = json.loads(path.read_bytes())
-                if memory["place"] == self._place and isinstance(memory["id"], str):
-                    return memory["id"]
-        return None
-
-    def _remember(self) -> None:
-        if path := self._memory():
-            with suppress(OSError):  # the run's own files report a disk that fails
-                replace(path, [json.dumps({"id": self._id, "place": self._place}).encode()])
+        path = self._memory()
+        return memory.recall(path, self._place) if path and self._info.attempt > 1 else None
 
 
 def _by_second(rows: Sequence[Row]) -> Iterator[list[Row]]:

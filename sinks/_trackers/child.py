@@ -22,17 +22,13 @@ from evbus._core import descriptors
 from evbus._core.media import Audio, Histogram, Image, Text
 from evbus._exit import signals
 from evbus.sinks._files import write_all
-from evbus.sinks._trackers.client import Client, TrackerError
+from evbus.sinks._trackers.client import Client, Died, TrackerError
 
 # Not `multiprocessing`, which runs the program's script again, and refuses in a daemonic process.
 _MAIN: Final = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 # A scheduler signals every process of a job, and the run still has its last rows to send.
 _IGNORED: Final = (signal.SIGINT, *signals.NUMBERS)
 _EXIT_S: Final = 5.0
-
-
-class Died(ConnectionError):
-    """The child has gone, with whatever its SDK had not sent."""
 
 
 def check_python(instead: str) -> None:

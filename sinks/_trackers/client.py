@@ -17,6 +17,10 @@ class TrackerError(Exception):
     """A fault that another try would not mend, unlike a `ConnectionError`."""
 
 
+class Died(ConnectionError):
+    """The child or its SDK's own process has gone, with whatever that had not sent."""
+
+
 @dataclass(frozen=True, slots=True)
 class Start:
     earlier_id: str | None  # of a remote run to rejoin
@@ -60,6 +64,10 @@ class Client:
         """An SDK's error as text with no credentials, as it is bound for the run's files."""
         return sdks.reason(error)
 
+    def is_death(self, error: Exception) -> bool:
+        """Whether an SDK's error means that only a new child can go on."""
+        return False
+
     def call(self, method: str, *arguments: object) -> Any:
         """Call a method. Only `ConnectionError` and `TrackerError` come out, with safe text."""
         try:
@@ -67,5 +75,7 @@ class Client:
         except Exception as error:
             if type(error) in (ConnectionError, TrackerError):
                 raise
+            if self.is_death(error):
+                raise Died(f"{self.TITLE}'s SDK has ended: {self.reason(error)}") from None
             what = method.replace("_", " ")
             raise TrackerError(f"{self.TITLE} did not {what}: {self.reason(error)}") from None

@@ -15,9 +15,11 @@ from evbus.sinks._media import png, wav
 from evbus.sinks._trackers import sdks
 from evbus.sinks._trackers.client import Client, Start, TrackerError, Values
 from evbus.sinks._trackers.sdks import STATUS
+from evbus.sinks._trackers.wandb_health import Health
 
 _STEP: Final = "evbus/step"
 _EXIT_CODES: Final = {"failed": 1, "interrupted": 255}  # as the SDK's own exit hooks give them
+_NO_SERVICE: Final = ("HandleAbandonedError", "MailboxClosedError")
 _MOST_BINS: Final = 512
 # `*` is a glob to `define_metric`, `_step` and its like are W&B's, and media is filed by name.
 _REFUSED: Final = re.compile(r"[*\\\x00-\x1f\ud800-\udfff]|^[_/]|\.(?=\.)")
@@ -54,13 +56,18 @@ class WandBClient(Client):
                 message = f"W&B did not start the run: {self.reason(error)}"
                 raise (ConnectionError if may_pass else TrackerError)(message) from None
         self._run.define_metric(_STEP, hidden=True)
+        self._health = Health(self._run)
+        if start.earlier_id:  # a resume forgets the axes of the charts that are there
+            for key in self._run.summary.keys():  # noqa: SIM118
+                if key not in (_STEP, STATUS) and not key.startswith("_"):
+                    self._chart(key)
         return str(self._run.id)
 
     def _start(self, start: Start) -> Any:
         sdk, arguments = importlib.import_module("wandb"), dict(self._arguments)
         arguments["id"] = arguments["id"] or start.earlier_id
         arguments["dir"] = arguments["dir"] or start.directory
-        resume = "allow" if arguments["id"] and arguments["mode"] == "online" else None
+        resume = "allow" if arguments["id"] else None
         return sdk.init(**arguments, resume=resume, settings=sdk.Settings(**_SWITCHED_OFF))
 
     def send_config(self, config: Mapping[str, Any]) -> None:
@@ -90,6 +97,16 @@ class WandBClient(Client):
             self._charted.add(key)
         return key
 
+    def check(self) -> None:
+        if not self._is_given:
+            self._run.status()  # which raises if the service has gone
+        self._health.check()
+
+    def is_death(self, error: Exception) -> bool:
+        """Its service ends on SIGTERM and SIGINT, which a scheduler sends to every process."""
+        is_gone = isinstance(error, ConnectionError) or type(error).__name__ in _NO_SERVICE
+        return is_gone and not self._is_given
+
     def disconnect(self, status: str | None, time: float) -> None:
         if status is not None:
             self._run.summary[STATUS] = status
@@ -97,6 +114,7 @@ class WandBClient(Client):
             status = status or self._run.summary.get(STATUS)
             self._run.finish(exit_code=_EXIT_CODES.get(status or "", 0))
             importlib.import_module("wandb").teardown()  # which waits for its files to be closed
+        self._health.check_faults()
 
 
 def _converted(media: object, folder: Path) -> Any:

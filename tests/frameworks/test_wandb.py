@@ -147,6 +147,7 @@ def test_a_resume_rejoins_and_a_fresh_start_does_not(tmp_path, make_run):
         s for got in written(tmp_path) if got.run.run_id == ids[0] for s, _ in got["train/loss"]
     ]
     assert sorted(steps) == [1, 2, 3, 4]
+    assert len(written(tmp_path)) == 3  # an empty one with the old id would wipe that run
 
 
 def test_the_programs_own_run_stays_open(tmp_path, make_run):

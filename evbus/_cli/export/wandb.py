@@ -5,6 +5,7 @@ from __future__ import annotations
 from evbus._cli.errors import CommandError
 from evbus._cli.export.job import Job
 from evbus._cli.export.replay import replay
+from evbus.sinks._trackers import memory
 from evbus.sinks._trackers.wandb import WandB
 from evbus.sinks._trackers.wandb_settings import configured, has_key
 
@@ -16,9 +17,11 @@ def export(job: Job) -> None:
                 "W&B has no API key; set WANDB_API_KEY or run `wandb login`. "
                 "With no network, pass -o FOLDER for an offline run"
             )
+        place = memory.place_of(job.directory / "wandb.json", job.experiment)
+        entity, project = place or (None, None)  # an id is one only within its project
         return WandB(
-            job.project,
-            entity=job.workspace,
+            job.project or project,
+            entity=job.workspace or entity,
             run_id=job.experiment,
             name=job.name,
             online=job.folder is None,

@@ -1,0 +1,37 @@
+"""How W&B's uploads fare. Its service tells the SDK nothing of that, so its log is read."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+from evbus.sinks._trackers.client import TrackerError
+
+
+class Health:
+    def __init__(self, run: Any) -> None:
+        self._path = getattr(getattr(run, "settings", None), "log_internal", "")
+        self._id, self._offset = run.id, 0
+        self._is_retrying = self._has_given_up = False
+
+    def check(self) -> None:
+        self.check_faults()
+        if self._is_retrying:
+            raise ConnectionError("W&B cannot be reached; its SDK keeps the points")
+
+    def check_faults(self) -> None:
+        """Those that do not pass."""
+        with suppress(OSError, TypeError), open(self._path, "rb") as log:
+            log.seek(self._offset)
+            for line in log:
+                self._offset += len(line) * line.endswith(b"\n")
+                self._has_given_up |= b'"filestream: fatal error' in line
+                if b'"api: retrying' in line and b"/file_stream" in line:
+                    self._is_retrying = True
+                elif b'"filestream: request sent"' in line:
+                    self._is_retrying = False
+        if self._has_given_up:
+            raise TrackerError(
+                "W&B has refused an upload, and its SDK sends no more of this attempt; send the "
+                f"run later with `evbus export --to wandb --experiment {self._id}`"
+            )
