@@ -89,7 +89,11 @@ class Run(Calls):
         cells = Cells(self._state, lambda: self.flush(_CELL_FLUSH_S))
         self._stop_following = follow_cells(cells.begin, cells.end)
         current.enter(self)
-        self._ending.watch()
+        try:
+            self._ending.watch()
+        except OSError as error:  # such as no descriptors left
+            self._ending.close("failed", error)
+            raise
 
     def _build(self, path: Path | None, **settings: Any) -> None:
         from evbus._run.wiring import Parts  # which loads NumPy, as `import evbus` must not
@@ -261,7 +265,8 @@ def _checked_directory(directory: object) -> Path | None:
         raise ValueError(
             f"directory={directory!r} is not a local folder; pass one, such as 'runs/first'"
         )
-    path = Path(directory).expanduser().absolute()  # the program may change directory later
+    # The program may change directory later, and a link such as `latest` may move on.
+    path = Path(os.path.realpath(Path(directory).expanduser()))
     if path.is_file():
         raise NotADirectoryError(f"directory={str(directory)!r} is a file; pass a folder")
     return path

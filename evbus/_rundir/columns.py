@@ -168,6 +168,9 @@ class Columns(Mapping[str, Series]):
         row = part.last_row
         return Point(int(part.step[row]), float(part.time[row]), part.table.item(row, places[part]))
 
+    def last_steps(self) -> dict[str, int]:
+        return {name: self.last(name).step for name in self}
+
     def unfinished(self, name: str) -> list[tuple[int, float]]:
         """The steps and times of the points that only a killed attempt's draft has."""
         axis = self._axis(name)

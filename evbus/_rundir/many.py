@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
 from evbus._core import cause, text
 from evbus._core.warn import warn
-from evbus._rundir import lines, manifest, reader, summary
+from evbus._rundir import lines, manifest, reader, summary, summary_files
 from evbus._rundir.history import History
 from evbus.sinks._config import flatten
 
@@ -105,6 +105,7 @@ def entry(path: Path) -> Entry:
         summaries = summary.load(path)
     except (OSError, ValueError, RuntimeError) as error:
         return Entry(path, "damaged", None, {}, [], {}, None, str(error))
+    summary_files.warn_of_changes(path, run, lambda: summary.last_steps(summaries))
     return Entry(
         path,
         run.get("status", "killed"),

@@ -13,7 +13,7 @@ from evbus._core import checks, text
 from evbus._core.events import Alert
 from evbus._core.scan import Progress, Scan
 from evbus._core.warn import warn
-from evbus._rundir import lines, lock, manifest
+from evbus._rundir import lines, lock, manifest, summary_files
 from evbus._rundir.columns import Columns, Tables
 from evbus._rundir.history import History
 from evbus._rundir.view import View
@@ -90,6 +90,8 @@ class Reader:
         alerts = [self._alerts[index] for index in is_shown.nonzero()[0]]
         shown = run if attempt is None else attempts[attempt - 1]
         series = Columns(self._tables, view)
+        if attempt is None:
+            summary_files.warn_of_changes(path, run, series.last_steps)
         if self._drafts:
             alerts += _killed_passes(series)
         return History(path, series, shown, run, alerts)

@@ -17,7 +17,7 @@ import orjson
 from evbus._core import text
 from evbus._core.cause import Cause
 from evbus._core.version import VERSION
-from evbus._rundir import encoder, lines, lock, manifest, provenance, trace
+from evbus._rundir import encoder, lines, lock, manifest, provenance, summary_files, trace
 from evbus._rundir.summary_keeper import SummaryKeeper
 from evbus._values.best import Summary
 from evbus._values.rows import StepRow
@@ -49,6 +49,7 @@ class Record(Sink):
             self._manifest.pop(key, None)
         lines.make_utf8(directory / lines.NAME)
         lines.make_utf8(directory / lines.ALERTS)
+        self._size = 0  # of the metrics, after the last write
         self._encoder = encoder.LineEncoder(self.attempt)
         self._keeper = SummaryKeeper(directory, self.attempt)
         self._asker = threading.Thread(target=self._note_code, name="evbus-git", daemon=True)
@@ -88,6 +89,7 @@ class Record(Sink):
             path.unlink(missing_ok=True)
 
     def trace(self, encode: Callable[[], bytes]) -> None:
+        self._metrics.append(b"")
         trace.save(self._directory, self.attempt, encode())
 
     def describe_training(self, training: Mapping[str, Any]) -> None:
@@ -120,16 +122,31 @@ class Record(Sink):
     def save(self, _: object = None) -> None:
         """Also whenever `metrics.jsonl` is opened: at the start, or after it failed or vanished."""
         self._directory.mkdir(parents=True, exist_ok=True)
-        if self._lock.acquire() is False:
+        if self._lock.acquire() is False or self._has_successor():
+            self._lock.release()
             raise OSError(f"another process has taken over {self._directory}")
         manifest.save(self._directory, self._manifest)
 
     def summaries(self) -> dict[str, Summary]:
         return self._keeper.summaries()
 
+    def _has_successor(self) -> bool:
+        """The directory was removed or moved, and another run has been there since."""
+        try:
+            writer = manifest.load(self._directory)["attempts"][-1].get("environment")
+        except (OSError, ValueError):
+            return False
+        ours = [each.get("environment") for each in self._manifest["attempts"]]
+        return bool(writer) and writer not in ours
+
     def _append(self, rows: list[StepRow]) -> None:
+        if (lost := self._size - self._metrics.append(b"")) > 0:
+            self._size -= lost
+            self._keeper.forget()
+            raise OSError(f"{lost:,} bytes of {self._metrics.path} were removed, with their points")
         content = self._encoder.encode(rows)
-        self._keeper.add(rows, self._metrics.append(content) + len(content))
+        self._size = self._metrics.append(content) + len(content)
+        self._keeper.add(rows, self._size)
 
     def _note_code(self) -> None:
         """On a thread of its own, as git may be slow. It goes out with the next `save`."""
@@ -178,7 +195,8 @@ class Record(Sink):
     def _take_over(self) -> manifest.Manifest:
         """The directory's manifest, once no other process is writing it."""
         directory, got = self._directory, None
-        _load_or_new(directory)  # a folder that is refused is left untouched
+        found = _load_or_new(directory)  # a folder that is refused is left untouched
+        summary_files.warn_of_changes(directory, found, lambda: _last_steps(directory))
         try:
             directory.mkdir(parents=True, exist_ok=True)
             got = self._lock.acquire()
@@ -198,6 +216,12 @@ class Record(Sink):
         if is_running:
             found["attempts"][-1]["status"] = "killed"
         return found
+
+
+def _last_steps(directory: Path) -> dict[str, int]:
+    from evbus._rundir import summary  # and NumPy, which most runs never need
+
+    return summary.last_steps(summary.load(directory))
 
 
 def _is_another_process(writer: Mapping[str, Any]) -> bool:

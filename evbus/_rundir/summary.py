@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ from evbus._rundir import lines, reader, summary_files
 from evbus._rundir.arrays import Floats, Ints
 from evbus._values.best import Summary
 
-__all__ = ["Summary", "load", "of_series"]
+__all__ = ["Summary", "last_steps", "load", "of_series"]
 
 
 def of_series(steps: Ints, values: Floats) -> Summary:
@@ -29,6 +30,10 @@ def load(directory: Path) -> dict[str, Summary]:
         if found := _carried_on(directory, stored):
             return found
     return _carried_on(directory, summary_files.Stored(1, 0, {})) or {}
+
+
+def last_steps(summaries: Mapping[str, Summary]) -> dict[str, int]:
+    return {name: each.last_step for name, each in summaries.items()}
 
 
 def _carried_on(directory: Path, stored: summary_files.Stored) -> dict[str, Summary] | None:

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import contextlib
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import orjson
 
 from evbus._core import text
+from evbus._core.warn import warn
 from evbus._rundir import lines
 from evbus._values.best import Summary
 from evbus.sinks import _files
@@ -65,10 +66,29 @@ def newest_first(directory: Path) -> Iterator[Stored]:
         yield from _load(directory, path)
 
 
-def _load(directory: Path, path: Path) -> list[Stored]:
+def warn_of_changes(
+    directory: Path, run: Mapping[str, Any], last_steps: Callable[[], Mapping[str, int]]
+) -> None:
+    """If a closed run's lines were changed so that a curve no longer ends where it did."""
+    if run.get("status") not in ("finished", "failed", "interrupted"):
+        return
+    for stored in _load(directory, directory / NAME, is_current=False):
+        now = last_steps() if stored.attempt == len(run["attempts"]) else None
+        for name, summary in stored.names.items():
+            if now is not None and now.get(name) != summary.last_step:
+                end = f"ends at step {now[name]}" if name in now else "has no points"
+                warn(
+                    f"{directory / lines.NAME} was changed or removed after the run: {name!r} "
+                    f"ended at step {summary.last_step}, and now {end}; restore the file, or "
+                    f"remove {NAME} if that is meant"
+                )
+                return
+
+
+def _load(directory: Path, path: Path, *, is_current: bool = True) -> list[Stored]:
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
         found = orjson.loads(path.read_bytes())
-        if found["check"] == _check(directory, found["offset"]):
+        if (found["check"] == _check(directory, found["offset"])) == is_current:
             names = {
                 name: Summary(float(entry["last"]), *(entry[key] for key in Summary._fields[1:]))
                 for name, entry in found["names"].items()
@@ -77,10 +97,11 @@ def _load(directory: Path, path: Path) -> list[Stored]:
     return []
 
 
-def _check(directory: Path, offset: int) -> int:
-    with (directory / lines.NAME).open("rb") as file:
+def _check(directory: Path, offset: int) -> int | None:
+    with contextlib.suppress(FileNotFoundError), (directory / lines.NAME).open("rb") as file:
         start = file.seek(max(offset - _CHECKED_BYTES, 0))
         return zlib.crc32(file.read(offset - start))
+    return None
 
 
 def _earlier(directory: Path) -> list[tuple[int, int, Path]]:

@@ -31,8 +31,12 @@ class SummaryKeeper:
         if self._spacing.is_due(end):
             self.save()
 
-    def hide_from(self, step: int) -> None:
+    def forget(self) -> None:
+        """The file has to be read again for the next summary."""
         self._tally.is_exact = False
+
+    def hide_from(self, step: int) -> None:
+        self.forget()
         summary_files.drop_from(self._directory, step)
 
     def summaries(self) -> dict[str, Summary]:

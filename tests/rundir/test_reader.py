@@ -108,6 +108,7 @@ def test_a_torn_line_is_skipped_and_does_not_damage_the_next(make_run, tmp_path)
             run.log({"loss": step}, step)
     metrics = tmp_path / "metrics.jsonl"
     metrics.write_bytes(metrics.read_bytes()[:-9])
+    (tmp_path / "summary.json").unlink()  # as after a kill
     with pytest.warns(match="skipped 1 torn .* line 6"):
         assert evbus.read(tmp_path)["loss"].steps == [1, 2, 3, 4, 5]
 

@@ -196,6 +196,7 @@ def a_kill_with_tensorboard_ahead_of_the_record(directory):
         by_step(run, 1, 70, 1)
     lines = (directory / "metrics.jsonl").read_bytes().splitlines(keepends=True)
     (directory / "metrics.jsonl").write_bytes(b"".join(lines[:60]))
+    (directory / "summary.json").unlink()  # which only the close wrote
     with attempt(directory) as run:
         by_step(run, 71, 75, 2)
     return {

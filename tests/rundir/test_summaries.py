@@ -4,6 +4,7 @@ import json
 import math
 import random
 import shutil
+from contextlib import nullcontext
 
 import pytest
 
@@ -91,7 +92,8 @@ def test_one_that_does_not_fit_the_lines_is_passed_over(tmp_path, change):
         metrics.write_bytes(b"".join(lines[:10]))
     else:
         metrics.write_bytes(b"".join(lines[3:]).replace(b"\n", b"\r\n"))
-    assert_right(tmp_path)
+    with pytest.warns(match="now ends at step 10") if change == "lines cut" else nullcontext():
+        assert_right(tmp_path)
 
 
 @pytest.mark.parametrize("has_directory", [True, False])
