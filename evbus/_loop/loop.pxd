@@ -32,8 +32,7 @@ cdef class Scope:
 
 cdef class Loop(Scope):
     cdef readonly LoopInfo info
-    cdef readonly bint is_timed, in_batch, in_step, names_other_steps, has_weighed_in_doubt
-    cdef public bint pools_batches
+    cdef readonly bint is_timed, in_batch, in_step, names_other_steps
     cdef public double size
     cdef public long long announced, usual_calls
     cdef public Sizer sizer

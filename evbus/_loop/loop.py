@@ -187,6 +187,10 @@ class Scope:
     def count_as_data(self, seconds: float, paused_at: float) -> None:
         """Outside a batch, all time is waiting for data already."""
 
+    def is_paused_by(self, paused_at: float) -> bool:
+        """Whether a pause that is open, and began then, stops the clock of this scope's rates."""
+        return False
+
     def look_for_device(self) -> None:
         """Only loops are timed on a device."""
 
@@ -234,8 +238,7 @@ class Loop(Scope):
         self.sizer: Sizer | None = None
         self.usual_calls = 0  # how many of `logged` the batch before had
         self.announced = -1  # the step of the last `StepStart` that was published by hand
-        self.names_other_steps = self.has_weighed_in_doubt = False
-        self.pools_batches = not drives  # several become one point, so their weights matter
+        self.names_other_steps = False
         self.look_at_gradients()
         self.in_batch = self.in_step = False
         self._began = self._mark = info.began - self.timeline.breaks_s  # in training time
@@ -279,9 +282,7 @@ class Loop(Scope):
         return _UNKNOWN if size < 0 else float(size)
 
     def weigh_in_doubt(self) -> None:
-        self.has_weighed_in_doubt = True
-        if self.pools_batches:
-            mistakes.doubt_sizes(self.state, self.info.split, self.size_doubt)
+        mistakes.doubt_sizes(self.state, self.info.split, self.size_doubt)
 
     def place(self, event: Logged, step: int) -> None:
         if step < 0 or step == event.step:
@@ -302,6 +303,11 @@ class Loop(Scope):
             self._moved_s += seconds
         if not self.is_timed:
             self.parent.count_as_data(seconds, paused_at)
+
+    def is_paused_by(self, paused_at: float) -> bool:
+        if self.is_timed:
+            return self.info.began < paused_at
+        return self.parent.is_paused_by(paused_at)
 
     def model_time(self) -> float:
         """Until the next batch, a clock that leaves out breaks and what has counted as data."""

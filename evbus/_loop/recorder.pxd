@@ -2,7 +2,7 @@ cimport cython
 from evbus._bus.compact cimport Logged, stamp
 from evbus._loop.batches cimport end_by_hand, start_by_hand
 from evbus._loop.loop cimport Scope, current
-from evbus._loop.spans cimport span_event
+from evbus._loop.spans cimport is_paused, span_event
 from evbus._loop.state cimport RunState
 from evbus._values.names cimport KeySet, Prefix
 from evbus._values.packed cimport pack
@@ -26,8 +26,7 @@ cdef class Recorder:
     cdef Logged _new_event(self, Scope scope)
     @cython.locals(prefix=Prefix)
     cdef Prefix _prefix(self, split)
-    @cython.locals(has_rates=bint)
-    cdef _capture(self, Logged event, values, Prefix prefix, Rule rule, bint is_count)
+    cdef _capture(self, Logged event, values, Prefix prefix, Rule rule, bint is_count, bint has_rates)
     cdef _check_sums(self, Logged event, Rule rule)
     cdef _publish(self, Scope scope, Logged event, media, late_weight)
 

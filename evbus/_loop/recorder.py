@@ -15,7 +15,7 @@ from evbus._loop import device_values, mistakes
 from evbus._loop.batches import end_by_hand, start_by_hand
 from evbus._loop.loop import Scope, current
 from evbus._loop.media_gate import MediaGate
-from evbus._loop.spans import count_as_data, span_event
+from evbus._loop.spans import count_as_data, is_paused, span_event
 from evbus._loop.state import RunState
 from evbus._values import rules, scalars
 from evbus._values.names import KeySet, Prefix
@@ -62,7 +62,7 @@ class Recorder:
         if scope.size_doubt is not None and n is None and rule.is_mean:
             scope.weigh_in_doubt()
         event.original = original
-        media = self._capture(event, values, prefix, rule, False)
+        media = self._capture(event, values, prefix, rule, False, False)
         if not rule.is_mean:
             self._check_sums(event, rule)
         if scope.logged is not None and len(scope.logged) < _CALLS_TO_KEEP:
@@ -75,7 +75,8 @@ class Recorder:
         event = self._new_event(scope)
         rule = parse("sum", across)
         prefix = scope.prefix_for_call(scope.prefix) if scope.may_evaluate else scope.prefix
-        media = self._capture(event, values, prefix, rule, True)
+        has_rates = prefix.split is not None and not is_paused(scope)
+        media = self._capture(event, values, prefix, rule, True, has_rates)
         self._check_sums(event, rule)
         self._publish(scope, event, media, None)
 
@@ -115,12 +116,17 @@ class Recorder:
         return prefix
 
     def _capture(
-        self, event: Logged, values: Any, prefix: Prefix, rule: Rule, is_count: bool
+        self,
+        event: Logged,
+        values: Any,
+        prefix: Prefix,
+        rule: Rule,
+        is_count: bool,
+        has_rates: bool,
     ) -> dict[str, Media] | None:
         """Give the event its columns and values, which may be unread tensors. Gives any media."""
         if event.in_pass is not None or prefix.is_evaluation:
             rule = rule.as_evaluation
-        has_rates = is_count and prefix.split is not None
         if type(values) is dict:
             for known in prefix.recent:
                 if known.rule is rule and known.has_rates == has_rates:

@@ -48,6 +48,8 @@ cpdef count_as_data(Scope scope, double seconds)
 cpdef count_wait(Scope scope, double seconds)
 @cython.locals(entry=OpenSpan)
 cpdef OpenSpan open_pause(RunState state)
+@cython.locals(pause=OpenSpan)
+cpdef bint is_paused(Scope scope) except -1
 cpdef SpanEnded span_event(Scope scope, name, double now, double seconds)
 @cython.locals(event=SpanEnded)
 cdef SpanEnded _event(Scope scope, name, Series series, double now, double seconds)

@@ -195,6 +195,11 @@ def open_pause(state: RunState) -> OpenSpan | None:
     return entry
 
 
+def is_paused(scope: Scope) -> bool:
+    pause = open_pause(scope.state)
+    return pause is not None and scope.is_paused_by(pause.began)
+
+
 def publish_pause(scope: Scope, name: str, seconds: float) -> None:
     """It has just ended. Also inside a loader, it follows the step before it."""
     state = scope.state

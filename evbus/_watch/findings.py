@@ -94,8 +94,9 @@ class Look(Pending):
 class Findings:
     """A step may have several looks, as with two optimizers. Each point covers all so far."""
 
-    def __init__(self, state: RunState) -> None:
-        self._state = state
+    def __init__(self, state: RunState, *, is_trainable: bool) -> None:
+        self._state, self._is_trainable = state, is_trainable
+        self._first = math.inf  # the number of the first step that was looked at
         self._columns: dict[tuple[str, str, str], Column | None] = {}
         self._number = -1  # of the step that the next two are for
         self._squares: dict[str, dict[Part, float]] = {}  # by family
@@ -155,12 +156,21 @@ class Findings:
                 self._outputs[name] = squares, count, most
                 self._put(points, "layers/activation_rms/", name, "mean", (squares / count) ** 0.5)
                 self._put(points, "layers/activation_max/", name, "max", most)
-        self._note("outputs", look.step, first_bad and f"it began in the output of {first_bad}")
+        words = first_bad and f"it began in the output of {first_bad}"
+        # A NaN in a backward pass reaches the first layers' weights, and shows there a step later.
+        if words and first_bad == outputs[0].name and self._may_be_broken(number, look.step):
+            words += ", unless the last update broke the weights, as watch(every=1) would show"
+        self._note("outputs", look.step, words)
         return points
 
     def _turn_to(self, number: int) -> None:
         if number != self._number:
+            self._first = min(self._first, number)
             self._number, self._squares, self._outputs = number, {}, {}
+
+    def _may_be_broken(self, number: int, step: int) -> bool:
+        """Whether an update that nothing has checked came before this step."""
+        return self._is_trainable and number > self._first and self._finite_at != step - 1
 
     def _find_origin(self, step: int, weights: dict[Part, float], grads: dict[Part, float]) -> None:
         words = None
@@ -170,6 +180,8 @@ class Findings:
                 words += f" (all were finite at step {self._finite_at})"
             if self._finite_at != step - 1:
                 words += "; watch with every=1 to see where it begins"
+            if self._origin == ("outputs", step):  # which only showed what the weights had done
+                self._origin = None
         else:
             self._finite_at = step
             if bad := _not_finite(grads):

@@ -81,7 +81,10 @@ class Watch:
         self._chosen = modules.matching(model, _checked_patterns(activations))
         if not isinstance(updates, bool):
             raise TypeError(f"updates={updates!r} is not True or False; pass one of them")
-        self._state, findings = state, Findings(state)
+        self._state, findings = (
+            state,
+            Findings(state, is_trainable=any(each.requires_grad for each in model.parameters())),
+        )
         self._parameters = Parameters(state, model, findings, updates)
         self._outputs = Outputs(state, findings)
         if self._given and not any(map(self._parameters.held_by, self._given)):

@@ -204,6 +204,17 @@ def test_the_trace_nests_and_survives_a_failure(clock, run, timeline):
     ]
 
 
+def test_a_batch_that_was_fetched_early_pushes_no_span_off_its_track(clock, run, timeline):
+    batches = run.steps(slow(clock, 3), accumulate=3)
+    for _ in batches:
+        with run.span("forward"):
+            clock.sleep(0.002)
+        if batches.is_boundary:
+            break
+    run.close()
+    assert [each[:2] for each in timeline()[2:]] == [(1, "train step > forward")] * 3
+
+
 def test_another_threads_span_gets_its_own_track(clock, run, timeline):
     spans = []
     thread = threading.Thread(target=lambda: spans.append(run.span("upload")))

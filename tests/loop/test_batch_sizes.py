@@ -288,22 +288,18 @@ DOUBTFUL = list(loader(UNCLEAR["concatenated"]))
 
 def test_no_warning_where_the_weight_does_not_matter(run):
     sizes(run, DOUBTFUL[:1] * 3)
-    for _ in run.steps(DOUBTFUL):  # each batch is a point of its own
-        run.log({"loss": 1.0})
-    for _ in run.steps(DOUBTFUL, split="test"):
+    for _ in run.steps(DOUBTFUL):
         run.log({"loss": 1.0}, n=2)
         run.log({"worst": 1.0}, reduce="max")
         run.count({"points": 5})
     assert sizes(run, DOUBTFUL, size=lambda batch: len(batch["labels"])) == SIZES
 
 
-@pytest.mark.parametrize("accumulate", [1, 3], ids=["result", "accumulation"])
+@pytest.mark.parametrize("accumulate", [1, 3], ids=["windows and rates", "accumulation"])
 def test_the_weight_matters_in_training_too(run, accumulate):
     def train():
-        batches = run.steps(DOUBTFUL, accumulate=accumulate)
-        for _ in batches:
+        for _ in run.steps(DOUBTFUL, accumulate=accumulate):
             run.log({"loss": 1.0})
-        return accumulate > 1 or batches.result()
 
     with pytest.warns(RuntimeWarning, match="lengths 14, 1.*size=|lengths 46, 4.*size="):
         train()

@@ -486,3 +486,19 @@ def test_a_pass_inside_a_data_span_keeps_its_own_waits(run, clock, points, loade
     found = points(run)
     assert (found["time/val/data"], found["time/val/model"]) == ({1: 2}, {1: 10})
     assert times(found) == {1: (1, 0, 1)}
+
+
+def test_a_count_in_a_pause_is_in_the_total_and_not_in_the_rate(clock, make_run, points):
+    run = make_run()
+    for _ in run.steps(range(1)):
+        clock.sleep(1)
+        run.count({"tokens": 100})
+        with run.paused("sample"):
+            clock.sleep(5)
+            run.count({"tokens": 2000})
+            for _ in run.steps(range(1), split="val"):  # which has a clock of its own
+                clock.sleep(2)
+                run.count({"tokens": 50})
+    found = points(run)
+    assert (found["train/tokens"], found["rate/train/tokens"]) == ({1: 2100}, {1: 100})
+    assert found["rate/val/tokens"] == {1: 25}

@@ -188,9 +188,32 @@ def test_a_slowdown_half_way_is_said_once(clock, run):
 
     train(run, meddle=work)
     run.close()
-    assert [(alert.kind, alert.step, alert.text) for alert in alerts] == [
-        ("slowdown", 85, "steps have been 3.0 times slower since step 85: 60 ms, up from 20 ms")
-    ]
+    assert brief(alerts) == [("slowdown", 85)]
+    assert alerts[0].text == (
+        "steps have been 3.0 times slower since step 85: 60 ms, up from 20 ms; "
+        "waiting for data is 0% of that"
+    )
+
+
+def test_a_slowdown_says_how_much_of_it_is_the_loaders(clock, run):
+    alerts = heard(run)
+    for _ in run.steps(clock.sleep(0.06 * (index >= 80)) for index in range(160)):
+        clock.sleep(0.02)
+    run.close()
+    [alert] = alerts
+    assert alert.text.endswith("80 ms, up from 20 ms; waiting for data is 75% of that")
+
+
+@pytest.mark.parametrize(
+    ("name", "is_loss"),
+    [("duration_loss", True), ("eps_loss", True), ("loss_scale", False), ("time/loss", False)],
+)
+def test_any_word_may_say_which_loss_it_is(run, name, is_loss):
+    alerts = heard(run)
+    for step in range(1, 201):
+        run.log({name: 50 if step == 150 else 2 + step % 2 / 10}, step)
+    run.close()
+    assert brief(alerts) == [("spike", 150)] * is_loss
 
 
 @pytest.mark.parametrize(

@@ -77,3 +77,14 @@ def test_a_sound_resume_gets_no_alert(clock, resumed, seconds, logs):
                 run.log({"loss": 1.0})
 
     assert resumed(7, train) == []
+
+
+def test_a_counter_that_is_logged_before_the_continue_is_no_work(clock, resumed):
+    def train(run):
+        for index in run.steps(EPOCH):
+            run.log({"epoch": 0})
+            if index >= 7:
+                clock.sleep(0.1)
+                run.log({"loss": 1})
+
+    assert [alert[:2] for alert in resumed(7, train)] == [("skipped", 15)]

@@ -90,6 +90,24 @@ def test_a_slow_model_despite_worker_start_and_one_hiccup(train):
     assert "Profile forward" in verdict["text"]
 
 
+@pytest.mark.parametrize("epochs", [2, 3, 5])
+def test_a_wait_at_each_epochs_start_is_part_of_the_usual_step(train, epochs):
+    diagnosis = train(50 * epochs, load_s=lambda i: 0.6 * (i % 50 == 0), model_s=0.01)
+    assert diagnosis["step_s"] == pytest.approx(0.022, rel=0.02)
+    assert diagnosis["verdict"]["kind"] == "input_bound"
+
+
+@pytest.mark.parametrize(("gap_s", "is_named"), [(0.2, False), (1.5, True)])
+def test_much_unmarked_work_between_epochs_is_named(clock, make_run, tmp_path, gap_s, is_named):
+    with make_run() as run:
+        for _ in range(5):
+            for _ in run.steps(range(20)):
+                clock.sleep(0.1)
+            clock.sleep(gap_s)
+    verdict = manifest(tmp_path)["diagnosis"]["verdict"]
+    assert (verdict["kind"], "run.paused" in verdict["text"]) == ("compute_bound", is_named)
+
+
 def test_slow_checkpoints(train, clock):
     def save(run):
         if run.step % 10 == 0:

@@ -260,6 +260,31 @@ def test_the_alert_names_the_module_where_a_nan_began_at_any_step(run, tmp_path,
     assert all(f"at step {step}, it began in the output of blocks.1" in each for each in later)
 
 
+@pytest.mark.parametrize(
+    ("step", "ending"),
+    [
+        (
+            2,
+            "of 0, unless the last update broke the weights, as watch(every=1) would show",
+        ),
+        (4, "were already not finite; watch with every=1 to see where it begins"),
+        (5, "it began in the gradients of 1.bias, 1.weight, 0.bias and 1 more"),
+    ],
+)
+def test_a_nan_from_the_backward_pass_is_not_blamed_on_the_first_layer(run, tmp_path, step, ending):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    run.watch(model, optimizer, every=5, activations=["0", "1"])
+    for _ in run.steps(range(6)):
+        output = model(torch.ones(2)).sum()
+        loss = (output * 0).sqrt() if run.step == step else output
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        run.log({"loss": loss})
+    assert alerts_of(run, tmp_path)[0].endswith(ending)
+
+
 def test_large_finite_outputs_are_not_where_a_nan_began(run, tmp_path):
     model = nn.Sequential(nn.Identity(), nn.Linear(8, 1))
     nn.init.ones_(model[1].weight)

@@ -70,6 +70,7 @@ class _Loop:
         self.is_open = False  # the step has started, and none of its batches has ended
         self.data_spans_us = 0  # in this batch: they count as data, and have slices of their own
         self._ended: int | None = None  # the batch before
+        self.spans: list[_Slice] = []  # since then
 
     def start(self, step: int, now: int) -> None:
         name = f"{self._split} {'batch' if self._is_pass else 'step'}"
@@ -84,13 +85,15 @@ class _Loop:
             start = end - wait_us if before is None else max(end - wait_us, min(before, end))
             self._add_wait(step, start, end)
         elif self.step and before is not None:  # a further batch of the step
-            self._add_wait(step, before, min(before + wait_us, now))
+            # If `is_boundary` fetched it early, its work began at once.
+            begun = [each.start for each in self.spans if each.end > before + wait_us >= each.start]
+            self._add_wait(step, before, min(before + wait_us, now, *begun))
         if self.step:
             self.step.end = now
         if self._is_pass:
             self._pass = self._pass or self._add("pass", f"{self._split} pass", step, start, now)
             self._pass.end = now
-        self.is_open, self._ended, self.data_spans_us = False, now, 0
+        self.is_open, self._ended, self.data_spans_us, self.spans = False, now, 0, []
 
     def cut_off(self, now: int) -> None:
         if self.step and self.is_open:
@@ -115,7 +118,8 @@ def _slices(stored: Mapping[str, Any]) -> list[_Slice]:
         (kind, name), now, start = stored["labels"][label], _us(time), _us(time - seconds)
         if kind == trace.SPAN:
             slices.append(_Slice("span", name, step, start, now))
-            loop = loops.get(pass_id)
+            if loop := loops.get(pass_id):
+                loop.spans.append(slices[-1])
             if name == "data" and loop and loop.step and start >= loop.step.start:
                 loop.data_spans_us += now - start
             continue

@@ -8,6 +8,7 @@ from evbus._bus.internal import Handlers, LoopStarted, StepSet
 from evbus._core.events import Alert
 from evbus._subscribers.alerts.limit import Raise
 from evbus._subscribers.events import OwnRows
+from evbus._subscribers.prominence import is_scheduled
 from evbus._values.rows import StepRow
 
 _IDLE_S: Final = 200e-6  # a skipped step's time in the loop's body is less, on average
@@ -16,7 +17,7 @@ _LEAST_STEPS: Final = 2
 
 
 class Skipped:
-    """Such steps log nothing, take no time, and are just as many as were done before the resume."""
+    """Such steps log counters at most, take no time, and are as many as were done before."""
 
     def __init__(self, alert: Raise) -> None:
         self._alert = alert
@@ -54,7 +55,8 @@ class Skipped:
             if self._steps >= _LEAST_STEPS and self._model_s < most_s:
                 self._first_real = set()
                 self._say(row.step)
-        has_worked = any(name.startswith(("train/", "span/train/")) for name in values)
+        own = [name for name in values if name.startswith(("train/", "span/train/"))]
+        has_worked = any(name.startswith("span/") or not is_scheduled(name) for name in own)
         if has_worked and row.step not in self._first_real:
             self._first_real = set()
         elif model_s is not None:

@@ -9,7 +9,7 @@ cdef int _BLOCK
 cdef class Slowdown:
     cdef object _alert, _recent, _stretch
     cdef long long _steps, _first_slow, _until_review
-    cdef double _seconds, _baseline, _limit_s, _trained_s
+    cdef double _seconds, _data_s, _baseline, _limit_s, _trained_s
     cdef bint _is_warm
     cdef _take_rows(self, list[StepRow] rows)
     cdef _end_block(self, double mean, double time)

@@ -38,6 +38,7 @@ class _Stretch:
     step: int
     means: deque[float] = field(default_factory=lambda: deque(maxlen=_RECENT))
     seconds: float = 0.0
+    data_s: float = 0.0  # of those
     steep_blocks: int = 0  # the latest, in a row
     steep_s: float = 0.0
 
@@ -47,7 +48,7 @@ class Slowdown:
         self._alert = alert
         # The block under way: its steps and seconds, and the first of them that was slow.
         self._steps = 0
-        self._seconds = 0.0
+        self._seconds = self._data_s = 0.0
         self._first_slow = -1
         self._recent: deque[float] = deque(maxlen=_RECENT)
         self._baseline = self._limit_s = math.inf
@@ -70,11 +71,12 @@ class Slowdown:
             seconds = row.value(row.size - 1)
             self._steps += 1
             self._seconds += seconds
+            self._data_s += row.value(max(row.size - 3, 0))  # then come the model's and the step's
             if self._first_slow < 0 and seconds > self._limit_s:
                 self._first_slow = row.step
             if self._steps == _BLOCK:
                 self._end_block(self._seconds / _BLOCK, row.time)
-                self._steps, self._seconds, self._first_slow = 0, 0.0, -1
+                self._steps, self._seconds, self._data_s, self._first_slow = 0, 0.0, 0.0, -1
 
     def _end_block(self, mean: float, time: float) -> None:
         if not self._is_warm:
@@ -101,6 +103,7 @@ class Slowdown:
     def _extend(self, stretch: _Stretch, mean: float, time: float) -> None:
         stretch.means.append(mean)
         stretch.seconds += mean * _BLOCK
+        stretch.data_s += self._data_s
         is_steep = mean > _STEEP * self._baseline
         stretch.steep_blocks = (stretch.steep_blocks + 1) * is_steep
         stretch.steep_s = (stretch.steep_s + mean * _BLOCK) * is_steep
@@ -111,7 +114,8 @@ class Slowdown:
             was, now = self._baseline, statistics.median(stretch.means)
             words = (
                 f"steps have been {now / was:.1f} times slower since step {stretch.step}: "
-                f"{text.duration(now)}, up from {text.duration(was)}"
+                f"{text.duration(now)}, up from {text.duration(was)}; waiting for data is "
+                f"{text.percent(stretch.data_s, stretch.seconds)} of that"
             )
             self._alert(Alert(kind="slowdown", step=stretch.step, text=words, time=time))
             self._recent.clear()  # the new pace is the baseline, so it is said once

@@ -35,6 +35,7 @@ _NEVER: Final = re.compile(
     r"|system|times?|ms|secs?|seconds|duration|elapsed|latency|eta|rate|speed|throughput"
     r"|[fist]ps|t?flops|mfu|mem|memory|bytes|[gm]i?b"
 )
+_KIND_OF_LOSS: Final = re.compile(r"[^/]*loss$", re.IGNORECASE)
 # Unless the name also says that it is a loss or a norm.
 _UNLIKELY: Final = re.compile(
     r"steps?|epochs?|iter|iterations?|count|num|n|size|len|length|tokens|samples|s"
@@ -49,7 +50,9 @@ class Curve:
         words = text.words(first.series.name)
         self.is_training = not _TRAINING.isdisjoint(words)
         is_amount = first.rule.reduce == "sum" or any(map(_UNLIKELY.fullmatch, words))
-        is_other = first.is_evaluation() or any(map(_NEVER.fullmatch, words))
+        # As in `duration_loss` or `eps_loss`, any word may say which loss it is.
+        telling = text.words(_KIND_OF_LOSS.sub("", first.series.name))
+        is_other = first.is_evaluation() or any(map(_NEVER.fullmatch, telling))
         is_other = is_other or first.series.name.startswith("layers/")  # the totals speak for them
         self.is_watched = not (is_other or (is_amount and not self.is_training))
         self.count = self.turns = 0

@@ -31,12 +31,13 @@ cdef class Places:
 
 @cython.final
 cdef class Tally:
-    cdef readonly double total, longest
+    cdef readonly double total, longest, second
     cdef void add(self, double seconds) noexcept
 
 @cython.final
 cdef class RankTimes:
     cdef public long long steps, last_step
+    cdef public double first_wait_s
     cdef list[Tally] tallies
 
 @cython.final

@@ -90,12 +90,17 @@ class Places:
 
 class Tally:
     def __init__(self) -> None:
-        self.total = self.longest = 0.0
+        self.total = self.longest = self.second = 0.0
 
     def add(self, seconds: float) -> None:
         self.total += seconds
-        if seconds > self.longest:
-            self.longest = seconds
+        if seconds > self.second:
+            self.second = min(seconds, self.longest)
+            self.longest = max(seconds, self.longest)
+
+    def usual(self) -> float:
+        """The total, in which the longest time counts as the next: one hiccup is no cause."""
+        return max(self.total - self.longest, 0.0) + self.second
 
 
 class RankTimes:
@@ -104,13 +109,16 @@ class RankTimes:
     def __init__(self) -> None:
         self.steps = -WARM_UP_STEPS
         self.last_step = -1
+        self.first_wait_s = 0.0
         self.tallies: list[Tally] = [Tally(), Tally()]  # by phase, with the model's in place of 0
 
     def typical(self, names: list[str]) -> dict[str, float]:
-        """Each phase's longest time is left out: one hiccup is no cause."""
-        means = [max(each.total - each.longest, 0.0) / (self.steps - 1) for each in self.tallies]
-        spans = {name: mean for name, mean in zip(names[2:], means[2:], strict=False) if mean}
-        return {DATA: means[1], MODEL: means[0], **spans}
+        model, data, *rest = [each.usual() / self.steps for each in self.tallies]
+        waits = self.tallies[1]
+        if self.first_wait_s / 2 < waits.longest < 2 * self.first_wait_s:  # each epoch has one
+            data = (waits.total + self.first_wait_s) / (self.steps + 1)
+        spans = {name: each for name, each in zip(names[2:], rest, strict=False) if each}
+        return {DATA: data, MODEL: model, **spans}
 
 
 class Typical:
@@ -147,6 +155,9 @@ class Typical:
         times.last_step = row.step
         times.steps += 1
         if times.steps <= 0:
+            for place in places:
+                if place.number == 1 and times.steps == 1 - WARM_UP_STEPS:
+                    times.first_wait_s = row.value(place.index)
             return
         model_s = row.value(places[0].index)
         for place in places:

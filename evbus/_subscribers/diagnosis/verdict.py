@@ -69,11 +69,12 @@ def judge(evidence: Evidence, spent: Spent) -> Verdict:
     whole_s = training_s + breaks_s + evidence.gaps_s
     if whole_s < _LEAST_S:
         return _unknown(f"Too little to judge: {text.duration(whole_s)} of training. Run longer.")
+    between = (
+        f"{spent.share(evidence.gaps_s)} passes between training loops, "
+        "where nothing is timed. Wrap that work in run.paused(name)."
+    )
     if evidence.gaps_s > whole_s / 2:
-        return _unknown(
-            f"{spent.share(evidence.gaps_s)} passes between training loops, "
-            "where nothing is timed. Wrap that work in run.paused(name)."
-        )
+        return _unknown(between)
     has_samples = evidence.samples >= LEAST_STEPS
     waiting_s = training_s * _data_share(middle(evidence.ranks)) if has_samples else 0.0
     if breaks_s >= max(_BOUND * whole_s, waiting_s):
@@ -83,7 +84,10 @@ def judge(evidence: Evidence, spent: Spent) -> Verdict:
             "Too few steps were timed on the device, and the host's times show only launches. "
             "Run longer."
         )
-    return _within_steps(evidence, spent)
+    verdict = _within_steps(evidence, spent)
+    if evidence.gaps_s >= _BOUND * whole_s:
+        return verdict._replace(text=f"{verdict.text} Also, {between}")
+    return verdict
 
 
 def middle(ranks: Mapping[int, PerStep]) -> PerStep:
