@@ -1,5 +1,6 @@
 cimport cython
 from evbus._ranks.across cimport combine_rows
+from evbus._ranks.overlap cimport retime
 from evbus._values.points cimport Column
 from evbus._values.rows cimport ByRank, StepRow, row_of
 
@@ -14,6 +15,7 @@ cdef class Waiting:
 cdef class Moment:
     cdef readonly ByRank by_rank
     cdef readonly dict[object, Waiting] waiting
+    cdef public double overlap_s
     @cython.locals(earlier=StepRow, column=Column, waiting=Waiting)
     cpdef add(self, int rank, StepRow row, double now)
     @cython.locals(row=StepRow, column=Column)
@@ -23,7 +25,7 @@ cdef class Moment:
 @cython.final
 cdef class Merger:
     cdef dict[object, Moment] _waiting
-    cdef object _kept
+    cdef object _kept, _overlaps
     cdef readonly object apart
     cdef long long _kept_points, _forgotten, _highest
     @cython.locals(moment=Moment)

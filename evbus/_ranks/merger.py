@@ -10,6 +10,7 @@ from typing import Final, NamedTuple
 
 from evbus._ranks.across import combine_rows
 from evbus._ranks.apart import Apart
+from evbus._ranks.overlap import Overlaps, retime
 from evbus._ranks.wire import NEVER
 from evbus._values.points import Column, Point, Series
 from evbus._values.rows import KINDS, ByRank, StepRow, row_of
@@ -49,6 +50,7 @@ class Moment:
     def __init__(self) -> None:
         self.by_rank = ByRank()
         self.waiting: dict[str, Waiting] = {}  # by kind
+        self.overlap_s = 0.0  # with the steps before it
 
     def add(self, rank: int, row: StepRow, now: float) -> None:
         """A rank's later point replaces its earlier one."""
@@ -85,7 +87,9 @@ class Moment:
     def merged(self, names: list[Series]) -> list[Point]:
         """In the order of the run's names, whichever rank's points came first."""
         found = combine_rows(self.by_rank.rows())
-        return [found[series].point() for series in sorted(names, key=_INDEX)]
+        points = {series: across.point() for series, across in found.items()}
+        retime(list(points.values()), self.overlap_s)
+        return [points[series] for series in sorted(names, key=_INDEX)]
 
 
 class Merger:
@@ -100,6 +104,7 @@ class Merger:
         self._kept_points = 0
         self._forgotten = -1  # a lagging rank's rows up to here have nothing left to join
         self._highest = -1  # of the training rows that went out
+        self._overlaps = Overlaps()
         self.apart = Apart(counts)
 
     @property
@@ -138,6 +143,8 @@ class Merger:
                     is_ready = is_overdue
                 if is_ready or force:
                     names = list(moment.waiting.pop(kind).names)
+                    if kind == "current" and step > self._highest:
+                        moment.overlap_s = self._overlaps.take(moment.by_rank)
                 else:
                     names = [] if kind == "current" else _take_whole(moment, kind, standing.awaited)
                 if names:

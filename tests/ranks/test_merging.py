@@ -239,3 +239,26 @@ def test_only_a_pass_of_both_sides_shows_that_they_are_not_apart(passes, is_apar
     for step, ranks in enumerate(passes):
         apart.take(step, [Series("time/val/step")], lambda series, ranks=ranks: ranks)
     assert (apart.news(have_all_finished=True) is not None) == is_apart
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_steps_add_up_to_the_time_that_has_passed(seed):
+    """Each rank works, waits for the others' gradients, and then works on by itself."""
+    rng, merger = random.Random(seed), Merger()
+    world = rng.randint(2, 5)
+    step_time, rate = Series("time/train/step", 0), Series("rate/train/samples", 1)
+    ends = [0.0] * world
+    for step in range(1, 41):
+        reduced_at = max(end + rng.uniform(0.01, 0.02) for end in ends)
+        for rank, began in enumerate(ends[:]):
+            ends[rank] = reduced_at + rng.choice([0.001, 0.001, 0.3])
+            seconds = ends[rank] - began
+            points = [
+                new_point(rate, rules.rule("mean", "sum", "rate"), 8 / seconds, seconds),
+                new_point(step_time, rules.rule("mean", "max", "step_time"), seconds, 1),
+            ]
+            merger.add(rank, [row_of(step, 0.0, points)], 0.0)
+    rows = [row.points for row in merger.release(standing([40] * world), 0.0)]
+    assert math.fsum(time.value for time, _ in rows) == pytest.approx(max(ends))
+    assert [time.value * rate.value for time, rate in rows] == pytest.approx([8 * world] * 40)
+    assert all(rate.weight == time.value for time, rate in rows)
