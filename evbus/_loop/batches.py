@@ -112,6 +112,7 @@ class Iteration:
             loop.may_evaluate, loop.pause = True, pause
         self._is_inner = not loop.is_timed and loop.timeline.trainer == owner.of_this_call()
         loop.sizer = self._sizer
+        loop.weights_matter |= self._accumulate > 1
         return loop
 
     def _with_lookahead(self, source: Any) -> Iterator[Any]:

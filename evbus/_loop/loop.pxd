@@ -32,7 +32,8 @@ cdef class Scope:
 
 cdef class Loop(Scope):
     cdef readonly LoopInfo info
-    cdef readonly bint is_timed, in_batch, in_step, names_other_steps
+    cdef readonly bint is_timed, in_batch, in_step, names_other_steps, has_weighed_in_doubt
+    cdef public bint weights_matter
     cdef public double size
     cdef public long long announced, usual_calls
     cdef public Sizer sizer

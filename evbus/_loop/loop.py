@@ -238,7 +238,8 @@ class Loop(Scope):
         self.sizer: Sizer | None = None
         self.usual_calls = 0  # how many of `logged` the batch before had
         self.announced = -1  # the step of the last `StepStart` that was published by hand
-        self.names_other_steps = False
+        self.names_other_steps = self.has_weighed_in_doubt = False
+        self.weights_matter = not drives  # batches become one point, or differ in size
         self.look_at_gradients()
         self.in_batch = self.in_step = False
         self._began = self._mark = info.began - self.timeline.breaks_s  # in training time
@@ -279,10 +280,13 @@ class Loop(Scope):
             self.sizer = Sizer()
         size = self.sizer.size_of(batch)
         self.size_doubt = self.sizer.doubt
+        self.weights_matter |= size >= 0 and self._batches > 0 and size != self.size
         return _UNKNOWN if size < 0 else float(size)
 
     def weigh_in_doubt(self) -> None:
-        mistakes.doubt_sizes(self.state, self.info.split, self.size_doubt)
+        self.has_weighed_in_doubt = True
+        if self.weights_matter:
+            mistakes.doubt_sizes(self.state, self.info.split, self.size_doubt)
 
     def place(self, event: Logged, step: int) -> None:
         if step < 0 or step == event.step:

@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 from evbus._bus.compact import LoopInfo
 from evbus._core import checks
 from evbus._core.warn import warn
+from evbus._loop import mistakes
 from evbus._loop.batches import Iteration, end_batch, loop_for_batch
 from evbus._loop.compiling import not_traced
 from evbus._loop.loop import Loop
@@ -84,6 +85,8 @@ class Steps(Generic[T]):
         timeout_s = checks.seconds("timeout_s", timeout_s)
         loop = self._latest.loop
         result = self._results(loop.info, local, timeout_s)
+        if loop.has_weighed_in_doubt:
+            mistakes.doubt_sizes(loop.state, loop.info.split, loop.size_doubt)
         if loop.names_other_steps and not result:
             warn(
                 "result() is empty, since it leaves out values that were logged for another step "

@@ -118,7 +118,9 @@ class Layout:
 
     def _look_inside(self, item: Any, keys: tuple[Any, ...]) -> None:
         """An object of the user's own may as well be one sample as a batch."""
-        for name, value in itertools.islice(getattr(item, "__dict__", {}).items(), _MAX_FIELDS):
+        members = getattr(item, "__dict__", {})
+        members = members.get("_store", members)  # as PyTorch Geometric keeps them
+        for name, value in itertools.islice(members.items(), _MAX_FIELDS):
             if shape := getattr(value, "shape", None):
                 self.others[Place((*keys, Attribute(name)), LEADING)] = int(shape[0])
         if isinstance(item, Sized):

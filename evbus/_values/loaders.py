@@ -38,7 +38,8 @@ def has_exact_length(source: Any) -> bool:
     dataset = getattr(source, "dataset", None)
     samplers = [source.sampler, getattr(source, "batch_sampler", None)]
     samplers.append(getattr(samplers[1], "sampler", None))
-    return all(map(_is_stock, [source, *samplers])) and not _is_stream(dataset)
+    is_stock = _is_stock(source) or _iterates_as_torchs(source)
+    return is_stock and all(map(_is_stock, samplers)) and not _is_stream(dataset)
 
 
 def batching(source: Any) -> tuple[int, int]:
@@ -62,7 +63,8 @@ def batching(source: Any) -> tuple[int, int]:
     sampler = getattr(batcher, "sampler", None)
     is_new_iterator = _package(source) == "torch" and getattr(source, "_num_yielded", None) == 0
     is_exact = _is_stock(sampler) if is_new_iterator else has_exact_length(source)
-    samples = length(sampler) if is_exact else None
+    may_batch_itself = size == 1 and not _is_stock(source)  # in its collate function
+    samples = length(sampler) if is_exact and not may_batch_itself else None
     return size, -1 if samples is None else samples
 
 
@@ -80,6 +82,12 @@ def _package(thing: object) -> str:
 
 def _is_stock(thing: object) -> bool:
     return _package(thing) in _EXACT_PACKAGES
+
+
+def _iterates_as_torchs(loader: object) -> bool:
+    """As a subclass does that only brings its collate function."""
+    methods = [getattr(type(loader), name, None) for name in ("__iter__", "__len__")]
+    return all(getattr(each, "__module__", "") == "torch.utils.data.dataloader" for each in methods)
 
 
 def _is_stream(dataset: object) -> bool:

@@ -279,7 +279,7 @@ def _only_element(array: Any, size: int) -> float:
     if size != 1:
         raise NotScalar(
             f"it has shape {tuple(array.shape)}, not one element; reduce it first, as with .mean(),"
-            " or wrap it in evbus.Vector, evbus.Histogram, evbus.Image or evbus.Audio"
+            " or wrap it in evbus.Vector (if 1-d), evbus.Histogram, evbus.Image or evbus.Audio"
         )
     element = array.item()
     if type(element).__name__.startswith("Sym"):
@@ -297,6 +297,8 @@ def _refuse(value: object) -> float:
         fix = "pass media to a run's log()"
     elif type(value).__module__.startswith(("PIL.", "matplotlib.figure")):
         fix = "wrap it in evbus.Image"
+    elif callable(getattr(type(value), "compute", None)):  # as a metric of torchmetrics has
+        fix = "log what its compute() returns"
     elif isinstance(value, (list, tuple)):
         fix = "log one element, or a dict of them, or wrap it in evbus.Vector"
     raise NotScalar(f"{brief(value)} is a {type(value).__name__}, not a scalar; {fix}")

@@ -8,7 +8,7 @@ cdef class Sizer:
     cdef readonly object doubt
     cdef long long _full, _left, _length, _count, _expected, _size
     cdef bint _is_exact, _is_numbered, _have_differed, _follows
-    cdef object _confirmed, _possible, _counts, _reason, _type
+    cdef object _confirmed, _possible, _counts, _reason, _first, _type
     cdef tuple _keys
     cdef int _what
     @cython.locals(expected=cython.longlong, count=cython.longlong)

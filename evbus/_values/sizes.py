@@ -37,6 +37,7 @@ class Sizer:
         self._counts: list[int] | None = None
         self._reason: str | None = None
         self._have_differed = False
+        self._first: tuple[int, int] | None = None  # the first one's count, and the loader's
         # How to read the next one without a look, if it is like the last.
         self._type: type | None = None
         self._keys: tuple[Any, ...] = ()
@@ -87,9 +88,11 @@ class Sizer:
         for place, count in found.others.items():
             counts.setdefault(place, count)
 
-        confirmed = self._ask_loader(counts, expected) if has_loader else None
+        has_crops = self._first is not None and self._first[0] > self._first[1]
+        confirmed = self._ask_loader(counts, expected) if has_loader and not has_crops else None
         if confirmed is not None:
             place, size, is_settled = confirmed, counts[confirmed], True
+            self._compare(expected, expected)
         elif has_loader and self._is_exact:
             place, is_settled = next(iter(found.fields[0])), True
             size = self._choose(found, counts[place], expected)
@@ -141,10 +144,16 @@ class Sizer:
         """Between a loader that knows and a batch that shows something else."""
         if count < 0:
             return expected
-        self._reason = _disagreement(count, expected)
+        self._compare(count, expected)
         # A collate function may drop bad samples, or unwrap a batch that the dataset has made.
         is_credible = 1 < count < expected or self._full == 1
         return count if is_credible and agreed(found.fields) else expected
+
+    def _compare(self, count: int, expected: int) -> None:
+        """If each sample gives as many rows, such as crops, either count gives the same means."""
+        first = self._first = self._first or (count, expected)
+        if count * first[1] != expected * first[0]:
+            self._reason = _disagreement(*(first if count == expected else (count, expected)))
 
     def _ask_batch(self, found: Layout) -> Place:
         before, now = self._possible, agreed(found.fields)

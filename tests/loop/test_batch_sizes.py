@@ -195,6 +195,40 @@ def test_a_batch_that_contradicts_its_loader_warns(run):
     assert warns_once(run, loader(torch.cat)) == SIZES
 
 
+class Subclass(DataLoader):
+    """As MONAI's and PyTorch Geometric's loaders are."""
+
+
+@pytest.mark.parametrize("kind", [DataLoader, Subclass])
+@pytest.mark.parametrize("channels", [1, 2])
+def test_as_many_crops_of_each_sample_need_no_warning(run, kind, channels):
+    def crops(clips):
+        return {"image": torch.zeros(3 * len(clips), channels, 5)}
+
+    assert sizes(run, kind(CLIPS, batch_size=4, collate_fn=crops)) == SIZES
+
+
+def test_a_loaders_subclass_knows_its_last_batch_unless_it_iterates_itself(run):
+    class Own(DataLoader):
+        def __iter__(self):
+            return super().__iter__()
+
+    assert sizes(run, Subclass(CLIPS, batch_size=4, collate_fn=lambda _: object())) == SIZES
+    run.step = 1
+    warns_once(run, Own(CLIPS, batch_size=4, collate_fn=lambda _: object()))
+
+
+def test_a_subclass_that_makes_a_batch_of_each_index_warns(run):
+    def events(indexes):
+        return types.SimpleNamespace(times=torch.zeros(SIZES[indexes[0]]))
+
+    warns_once(run, Subclass(range(3), collate_fn=events))
+
+
+def test_a_graph_batch_that_does_not_say_its_size_warns(run):
+    warns_once(run, [types.SimpleNamespace(_store={"x": torch.zeros(size, 6)}) for size in SIZES])
+
+
 def test_a_batch_that_the_dataset_made_keeps_its_size(run):
     batches = [torch.zeros(5, 2), torch.zeros(3, 2)]
     assert warns_once(run, DataLoader(batches, collate_fn=lambda one: one[0])) == [5, 3]
@@ -284,10 +318,13 @@ def test_what_is_no_batch_has_no_size(run):
 
 
 DOUBTFUL = list(loader(UNCLEAR["concatenated"]))
+BOXES = [(torch.zeros(4, 3), torch.zeros(count, 6)) for count in (7, 5, 9)]
 
 
 def test_no_warning_where_the_weight_does_not_matter(run):
     sizes(run, DOUBTFUL[:1] * 3)
+    for _ in run.steps(BOXES):  # each batch is a point of its own, and all weigh the same
+        run.log({"loss": 1.0})
     for _ in run.steps(DOUBTFUL):
         run.log({"loss": 1.0}, n=2)
         run.log({"worst": 1.0}, reduce="max")
@@ -303,3 +340,11 @@ def test_the_weight_matters_in_training_too(run, accumulate):
 
     with pytest.warns(RuntimeWarning, match="lengths 14, 1.*size=|lengths 46, 4.*size="):
         train()
+
+
+def test_it_matters_in_the_result_of_training(run):
+    batches = run.steps(BOXES)
+    for _ in batches:
+        run.log({"loss": 1.0})
+    with pytest.warns(RuntimeWarning, match="size="):
+        batches.result()
