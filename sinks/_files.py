@@ -68,7 +68,7 @@ class AppendFile:
             with contextlib.suppress(OSError):
                 found = os.stat(self.path)
                 if (found.st_dev, found.st_ino) == self._identity:
-                    return self._fd, found.st_size
+                    return self._fd, os.lseek(self._fd, 0, os.SEEK_END)
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self._before_open()
         fd = os.open(self.path, _FLAGS, 0o666)

@@ -133,11 +133,10 @@ class Record(Sink):
     def _has_successor(self) -> bool:
         """The directory was removed or moved, and another run has been there since."""
         try:
-            writer = manifest.load(self._directory)["attempts"][-1].get("environment")
+            writer = _writer(manifest.load(self._directory)["attempts"][-1])
         except (OSError, ValueError):
             return False
-        ours = [each.get("environment") for each in self._manifest["attempts"]]
-        return bool(writer) and writer not in ours
+        return bool(writer) and writer not in map(_writer, self._manifest["attempts"])
 
     def _append(self, rows: list[StepRow]) -> None:
         if (lost := self._size - self._metrics.append(b"")) > 0:
@@ -216,6 +215,11 @@ class Record(Sink):
         if is_running:
             found["attempts"][-1]["status"] = "killed"
         return found
+
+
+def _writer(attempt: Mapping[str, Any]) -> object:
+    environment = attempt.get("environment", {})
+    return environment.get("process") or environment.get("pid")
 
 
 def _last_steps(directory: Path) -> dict[str, int]:

@@ -52,5 +52,8 @@ class SummaryKeeper:
             stored = summary_files.Stored(self._attempt, self._offset, self.summaries())
             is_kept = self._offset >= _EVERY_BYTES
             size = summary_files.save(self._directory, stored, is_kept=is_kept)
+        if not size:  # an old one would pass for the run's last
+            with contextlib.suppress(OSError):
+                (self._directory / summary_files.NAME).unlink()
         if self._spacing:
             self._spacing.saved(self._offset, size)

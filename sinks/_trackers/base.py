@@ -38,6 +38,7 @@ class Tracker(Sink):
     _PER_MINUTE: ClassVar[int]  # values
     _PER_NAME: ClassVar[int | None] = None
     _ENDS_BEFORE_ATEXIT: ClassVar[bool] = True  # the SDK does, with a run that the program started
+    _JOINING_CHANGES_RUN: ClassVar[bool] = False  # so an attempt that starts again must not join
 
     def __init__(
         self,
@@ -88,7 +89,7 @@ class Tracker(Sink):
         self._id = self._recall()
         self._is_rejoined = self._id is not None  # and it may yet prove to train from the start
         self._has_left_step_0 = False
-        if not self._is_rejoined:
+        if not (self._is_rejoined and self._JOINING_CHANGES_RUN):
             self._join()
 
     def write(self, rows: Sequence[Row]) -> None:
@@ -242,7 +243,7 @@ class Tracker(Sink):
         """What the limit allows. After a `ConnectionError`, what did not go is still waiting."""
         outbox = self._outbox
         # Until a later attempt shows what it does, its config and its baseline at step 0 may belong
-        # to a new remote run, and the old one is left alone.
+        # to a new remote run.
         if self._is_rejoined and not self._has_left_step_0:
             return
         if self._link is None:

@@ -34,6 +34,7 @@ class WandB(Tracker):
     _NAME = "wandb"
     _PER_MINUTE = 100_000
     _PER_NAME = 100_000
+    _JOINING_CHANGES_RUN = True
 
     def __init__(
         self,

@@ -57,8 +57,9 @@ class WandBClient(Client):
                 raise (ConnectionError if may_pass else TrackerError)(message) from None
         self._run.define_metric(_STEP, hidden=True)
         self._health = Health(self._run)
-        if start.earlier_id:  # a resume forgets the axes of the charts that are there
-            for key in self._run.summary.keys():  # noqa: SIM118
+        earlier = [] if self._is_given else list(self._run.summary.keys())
+        if _STEP in earlier:  # a resume forgets the axes of the charts that are there
+            for key in earlier:
                 if key not in (_STEP, STATUS) and not key.startswith("_"):
                     self._chart(key)
         return str(self._run.id)

@@ -371,3 +371,14 @@ def test_the_best_value_is_marked_if_its_pass_was_cut_short(command, tmp_path, b
     out = " ".join(command("ls", tmp_path)[1].split())
     assert "Best val/loss: 0.1, at step 0 of last" in out
     assert ("where the pass was cut short" in out) == (batches == 1)
+
+
+def test_the_best_value_says_if_it_lacks_a_rank(command, runs):
+    write(runs / "lost", [{"val/loss": 2}, {"val/loss": 0.1, "_ranks": 1}], status="failed")
+    assert "of lost, where the pass was cut short" in " ".join(command("ls", runs)[1].split())
+
+
+def test_compare_says_if_the_ranks_differ(command, tmp_path):
+    a, b = (write(tmp_path / str(n), [{"loss": 1}], environment={"world_size": n}) for n in (2, 3))
+    assert re.search(r"ranks +2 +3\n", command("compare", a, b)[1])
+    assert "ranks" not in command("compare", a, a)[1].split()

@@ -90,9 +90,17 @@ def test_a_slow_model_despite_worker_start_and_one_hiccup(train):
     assert "Profile forward" in verdict["text"]
 
 
+def test_a_hiccup_as_long_as_the_first_wait_is_left_out(train):
+    assert train(load_s=lambda i: {0: 3, 20: 2}.get(i, 0))["step_s"] == pytest.approx(0.1)
+
+
 @pytest.mark.parametrize("epochs", [2, 3, 5])
-def test_a_wait_at_each_epochs_start_is_part_of_the_usual_step(train, epochs):
-    diagnosis = train(50 * epochs, load_s=lambda i: 0.6 * (i % 50 == 0), model_s=0.01)
+def test_a_wait_at_each_epochs_start_is_part_of_the_usual_step(clock, make_run, tmp_path, epochs):
+    with make_run() as run:
+        for _ in range(epochs):
+            for _ in run.steps(clock.sleep(0.6 * (index == 0)) for index in range(50)):
+                clock.sleep(0.01)
+    diagnosis = manifest(tmp_path)["diagnosis"]
     assert diagnosis["step_s"] == pytest.approx(0.022, rel=0.02)
     assert diagnosis["verdict"]["kind"] == "input_bound"
 
@@ -271,6 +279,19 @@ def test_ranks_that_only_wait_are_never_named():
     assert alerts(2, slow([1], "optimizer"), waits_in="rest") == []
     assert alerts(3, slow([0], "data"), waits_in="rest") == [(0, "data")]
     assert alerts(3, slow([1, 2], "forward")) in ([(1, "forward")], [(2, "forward")])
+
+
+def test_a_rank_that_waits_for_a_span_that_only_another_has_is_not_named():
+    """DDP's forward waits to broadcast buffers, here for rank 0's average of the weights."""
+    names, line_up = Names(strict=True), LineUp()
+    rule = rules.rule("mean", "max", "duration")
+    for rank, own in enumerate([{"forward": 0.01, "ema": 0.04}, {"forward": 0.05}]):
+        times = {f"span/train/{name}": seconds for name, seconds in own.items()}
+        times |= {"span/train/backward": 0.02, "time/train/data": 0, "time/train/step": 0.07}
+        points = [new_point(names.add(name), rule, seconds, 1) for name, seconds in times.items()]
+        line_up.take(rank, [row_of(step, 0, points) for step in range(1, 81)], 2)
+    [block] = line_up.blocks()
+    assert Stragglers().take(block) == []
 
 
 def test_noise_a_short_stretch_and_independent_ranks_name_nobody():

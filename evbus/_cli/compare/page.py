@@ -85,6 +85,9 @@ def _runs(a: Overview, b: Overview) -> list[_Row]:
         [_BLANK, ("A", BOLD), ("B", BOLD), ("change", BOLD)],
         *([(t, PLAIN), x, y, _BLANK] for t, x, y in zip(titles, column(a), column(b), strict=True)),
     ]
+    ranks = [run.described.get("environment", {}).get("world_size") for run in (a, b)]
+    if all(ranks) and ranks[0] != ranks[1]:
+        rows.append([("ranks", PLAIN), *((str(each), PLAIN) for each in ranks), _BLANK])
     if len(a.attempts) > 1 or len(b.attempts) > 1:
         which = [(f"{r.described.get('attempt', 1)} of {len(r.attempts)}", PLAIN) for r in (a, b)]
         rows.append([("timed attempt", PLAIN), *which, _BLANK])

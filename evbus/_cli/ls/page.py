@@ -15,6 +15,7 @@ from evbus._core import text
 from evbus._core.styles import BOLD, DIM, GREEN, PLAIN, RED, YELLOW, Line, Piece
 from evbus._rundir.many import Entry
 from evbus._values import best
+from evbus._values.points import EVALUATION_PREFIXES
 
 _MISSING: Final = ("-", DIM)
 _MOST_RESULTS: Final = 3  # unless the user has chosen some
@@ -190,7 +191,9 @@ def _is_cut_short(entry: Entry, name: str, step: int) -> bool:
     """The run is read whole, so only if it has ended early at that very step."""
     if entry.status in ("finished", "running") or step != entry.step:
         return False
+    history = loading.load(entry.path)
     splits = [name[:end] for end, character in enumerate(name) if character == "/"]
     starts = [f"{text.pass_at(split, step)} " for split in splits]
-    said = [alert.text for alert in loading.load(entry.path).alerts if alert.kind == "cut_short"]
-    return any(start in each for start in starts for each in said)
+    said = [alert.text for alert in history.alerts if alert.kind == "cut_short"]
+    lacks_ranks = name.startswith(EVALUATION_PREFIXES) and step in history[name].partial
+    return lacks_ranks or any(start in each for start in starts for each in said)

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any, Final, NamedTuple
 
-from evbus._bus.internal import Break, Emit, Handlers, Tick
+from evbus._bus.internal import Break, Emit, Handlers, LoopStarted, Tick
 from evbus._core import text
 from evbus._core.clock import Clock
 from evbus._subscribers.diagnosis.failure import amended
@@ -74,7 +74,13 @@ class Diagnoser:
         self._last: Diagnosis | None = None
 
     def handlers(self) -> Handlers:
-        return {RankRows: self._take, Break: self._add_break, Tick: self._tick, Ended: self._end}
+        return {
+            RankRows: self._take,
+            LoopStarted: self._start_loop,
+            Break: self._add_break,
+            Tick: self._tick,
+            Ended: self._end,
+        }
 
     def last(self) -> Diagnosis:
         return self._last or self._diagnose()
@@ -83,6 +89,10 @@ class Diagnoser:
         self._has_company |= event.world > 1
         for rank, rows in event.batches:
             self._typical.take(rank, rows)
+
+    def _start_loop(self, event: LoopStarted) -> None:
+        if event.loop.drives:
+            self._typical.first_steps.append(event.loop.step + event.loop.stride)
 
     def _add_break(self, event: Break) -> None:
         key = event.name, event.is_pause

@@ -31,18 +31,20 @@ cdef class Places:
 
 @cython.final
 cdef class Tally:
-    cdef readonly double total, longest, second
+    cdef readonly double total, longest
     cdef void add(self, double seconds) noexcept
 
 @cython.final
 cdef class RankTimes:
     cdef public long long steps, last_step
     cdef public double first_wait_s
+    cdef public bint waits_each_epoch
     cdef list[Tally] tallies
 
 @cython.final
 cdef class Typical:
     cdef readonly bint has_device
+    cdef readonly object first_steps
     cdef Phases _phases
     cdef dict _ranks
     @cython.locals(host=RankTimes, device=RankTimes)

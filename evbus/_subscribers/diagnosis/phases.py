@@ -3,8 +3,10 @@
 
 from __future__ import annotations
 
+from collections import deque
 from typing import Final
 
+from evbus._core.checks import MAX_STEP
 from evbus._values.points import Column, Series
 from evbus._values.rows import StepRow
 
@@ -13,6 +15,7 @@ DATA: Final = "data"
 MODEL: Final = "model"
 WARM_UP_STEPS: Final = 3  # workers start, kernels compile, and DDP rebuilds its buckets
 _MAX_PHASES: Final = 64
+_LOOPS_KEPT: Final = 256
 
 
 def of_span(name: str) -> str:
@@ -90,17 +93,12 @@ class Places:
 
 class Tally:
     def __init__(self) -> None:
-        self.total = self.longest = self.second = 0.0
+        self.total = self.longest = 0.0
 
     def add(self, seconds: float) -> None:
         self.total += seconds
-        if seconds > self.second:
-            self.second = min(seconds, self.longest)
-            self.longest = max(seconds, self.longest)
-
-    def usual(self) -> float:
-        """The total, in which the longest time counts as the next: one hiccup is no cause."""
-        return max(self.total - self.longest, 0.0) + self.second
+        if seconds > self.longest:
+            self.longest = seconds
 
 
 class RankTimes:
@@ -110,13 +108,17 @@ class RankTimes:
         self.steps = -WARM_UP_STEPS
         self.last_step = -1
         self.first_wait_s = 0.0
+        self.waits_each_epoch = False  # the longest wait began a loop, and is like the first
         self.tallies: list[Tally] = [Tally(), Tally()]  # by phase, with the model's in place of 0
 
     def typical(self, names: list[str]) -> dict[str, float]:
-        model, data, *rest = [each.usual() / self.steps for each in self.tallies]
-        waits = self.tallies[1]
-        if self.first_wait_s / 2 < waits.longest < 2 * self.first_wait_s:  # each epoch has one
-            data = (waits.total + self.first_wait_s) / (self.steps + 1)
+        """Each phase's longest time is left out: one hiccup is no cause."""
+        model, data, *rest = [
+            max(t.total - t.longest, 0.0) / (self.steps - 1) for t in self.tallies
+        ]
+        if self.waits_each_epoch:
+            waits = self.tallies[1]
+            data = (waits.total + min(self.first_wait_s, waits.longest)) / (self.steps + 1)
         spans = {name: each for name, each in zip(names[2:], rest, strict=False) if each}
         return {DATA: data, MODEL: model, **spans}
 
@@ -124,6 +126,7 @@ class RankTimes:
 class Typical:
     def __init__(self) -> None:
         self.has_device = False
+        self.first_steps: deque[int] = deque(maxlen=_LOOPS_KEPT)  # of the latest training loops
         self._phases = Phases()
         self._ranks: dict[int, tuple[RankTimes, RankTimes]] = {}
 
@@ -165,6 +168,9 @@ class Typical:
             if place.number > 0:
                 while place.number >= len(times.tallies):
                     times.tallies.append(Tally())
+                if place.number == 1 and seconds > times.tallies[1].longest:
+                    begins_loop = row.step & MAX_STEP in self.first_steps
+                    times.waits_each_epoch = begins_loop and seconds < 2 * times.first_wait_s
                 times.tallies[place.number].add(seconds)
             if place.number == 1:
                 model_s -= seconds

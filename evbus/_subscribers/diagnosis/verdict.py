@@ -85,7 +85,7 @@ def judge(evidence: Evidence, spent: Spent) -> Verdict:
             "Run longer."
         )
     verdict = _within_steps(evidence, spent)
-    if evidence.gaps_s >= _BOUND * whole_s:
+    if evidence.gaps_s >= _BOUND * whole_s and len(evidence.ranks) == 1:  # others may train on
         return verdict._replace(text=f"{verdict.text} Also, {between}")
     return verdict
 
