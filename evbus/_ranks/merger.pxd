@@ -1,6 +1,6 @@
 cimport cython
 from evbus._ranks.across cimport combine_rows
-from evbus._ranks.overlap cimport retime
+from evbus._ranks.overlap cimport Overlap
 from evbus._values.points cimport Column
 from evbus._values.rows cimport ByRank, StepRow, row_of
 
@@ -15,7 +15,7 @@ cdef class Waiting:
 cdef class Moment:
     cdef readonly ByRank by_rank
     cdef readonly dict[object, Waiting] waiting
-    cdef public double overlap_s
+    cdef readonly Overlap overlap
     @cython.locals(earlier=StepRow, column=Column, waiting=Waiting)
     cpdef add(self, int rank, StepRow row, double now)
     @cython.locals(row=StepRow, column=Column)
@@ -25,7 +25,8 @@ cdef class Moment:
 @cython.final
 cdef class Merger:
     cdef dict[object, Moment] _waiting
-    cdef object _kept, _overlaps
+    cdef object _kept
+    cdef double _last_end
     cdef readonly object apart
     cdef long long _kept_points, _forgotten, _highest
     @cython.locals(moment=Moment)

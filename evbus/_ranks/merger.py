@@ -10,7 +10,7 @@ from typing import Final, NamedTuple
 
 from evbus._ranks.across import combine_rows
 from evbus._ranks.apart import Apart
-from evbus._ranks.overlap import Overlaps, retime
+from evbus._ranks.overlap import Overlap
 from evbus._ranks.wire import NEVER
 from evbus._values.points import Column, Point, Series
 from evbus._values.rows import KINDS, ByRank, StepRow, row_of
@@ -50,7 +50,7 @@ class Moment:
     def __init__(self) -> None:
         self.by_rank = ByRank()
         self.waiting: dict[str, Waiting] = {}  # by kind
-        self.overlap_s = 0.0  # with the steps before it
+        self.overlap = Overlap()
 
     def add(self, rank: int, row: StepRow, now: float) -> None:
         """A rank's later point replaces its earlier one."""
@@ -63,6 +63,7 @@ class Moment:
             waiting.columns = row.columns
             for column in row.columns:
                 waiting.names[column.series] = True
+        self.overlap.add(row)
         earlier = self.by_rank.get(rank)
         if earlier is not None:
             points = {point.series: point for point in earlier.points + row.points}
@@ -88,7 +89,7 @@ class Moment:
         """In the order of the run's names, whichever rank's points came first."""
         found = combine_rows(self.by_rank.rows())
         points = {series: across.point() for series, across in found.items()}
-        retime(list(points.values()), self.overlap_s)
+        self.overlap.retime(list(points.values()))
         return [points[series] for series in sorted(names, key=_INDEX)]
 
 
@@ -104,7 +105,7 @@ class Merger:
         self._kept_points = 0
         self._forgotten = -1  # a lagging rank's rows up to here have nothing left to join
         self._highest = -1  # of the training rows that went out
-        self._overlaps = Overlaps()
+        self._last_end = 0.0  # of those, on any rank
         self.apart = Apart(counts)
 
     @property
@@ -144,7 +145,7 @@ class Merger:
                 if is_ready or force:
                     names = list(moment.waiting.pop(kind).names)
                     if kind == "current" and step > self._highest:
-                        moment.overlap_s = self._overlaps.take(moment.by_rank)
+                        self._last_end = moment.overlap.follow(self._last_end)
                 else:
                     names = [] if kind == "current" else _take_whole(moment, kind, standing.awaited)
                 if names:

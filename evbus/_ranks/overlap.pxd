@@ -1,16 +1,14 @@
 cimport cython
 from evbus._values.points cimport Point
-from evbus._values.rows cimport ByRank, StepRow
+from evbus._values.rows cimport StepRow
 
 cdef object _STEP_TIME
 
 @cython.final
-cdef class Overlaps:
-    cdef dict _lead_s
-    @cython.locals(timed=dict, seconds=double, least=double, step_s=double)
-    cpdef double take(self, ByRank by_rank) except? -1
-
-@cython.locals(place=Py_ssize_t)
-cdef double _step_s(StepRow row) except? -2
-@cython.locals(longest=double, step_s=double)
-cpdef retime(list[Point] points, double overlap_s)
+cdef class Overlap:
+    cdef double _first_end, _last_end, _end_before
+    @cython.locals(place=Py_ssize_t)
+    cpdef add(self, StepRow row)
+    cpdef double follow(self, double end_before) except? -1
+    @cython.locals(step_s=double, passed_s=double)
+    cpdef retime(self, list[Point] points)

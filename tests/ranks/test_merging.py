@@ -257,8 +257,28 @@ def test_steps_add_up_to_the_time_that_has_passed(seed):
                 new_point(rate, rules.rule("mean", "sum", "rate"), 8 / seconds, seconds),
                 new_point(step_time, rules.rule("mean", "max", "step_time"), seconds, 1),
             ]
-            merger.add(rank, [row_of(step, 0.0, points)], 0.0)
+            merger.add(rank, [row_of(step, ends[rank], points)], 0.0)
     rows = [row.points for row in merger.release(standing([40] * world), 0.0)]
     assert math.fsum(time.value for time, _ in rows) == pytest.approx(max(ends))
     assert [time.value * rate.value for time, rate in rows] == pytest.approx([8 * world] * 40)
     assert all(rate.weight == time.value for time, rate in rows)
+
+
+@pytest.mark.parametrize(
+    ("steps", "seconds"),
+    [
+        ([[(5, 5), (1, 6)], [(1, 1), (5, 6)]], [5, 1]),
+        ([[(5, 5), (1, 6)], [(1, 5), (1, 6)]], [5, 1]),
+        ([[(5, 5), (5, 10)], [(1, 5), (1, 10)]], [5, 5]),
+        ([[(2, 2), (2, 4)], [(1, 10), (1, 11)]], [2, 2]),
+    ],
+    ids=["a wait in the next step", "in a pause", "in a pause at each step", "no wait"],
+)
+def test_the_time_of_a_step(steps, seconds):
+    """Each rank has each step's length and end."""
+    merger, series = Merger(), Series("time/train/step", 0)
+    for rank, own in enumerate(steps):
+        for step, (length, end) in enumerate(own, 1):
+            points = [new_point(series, rules.rule("mean", "max", "step_time"), length, 1)]
+            merger.add(rank, [row_of(step, 1e9 + end, points)], 0.0)
+    assert [row.value(0) for row in merger.release(standing([2, 2]), 0.0)] == seconds

@@ -214,6 +214,8 @@ from evbus._core import clock
 now = [0.0]
 clock.source = lambda: lambda: now[0]
 init()
+from evbus._subscribers import steps
+steps.time = type("Wall", (), {"time": lambda: 1e9 + now[0]})  # the ranks begin together
 run = evbus.Run("run", sinks=[], config={"peak_flops": 100})
 for _ in run.steps(range(2)):
     run.count({"flops": [10, 50][rank]})
