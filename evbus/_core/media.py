@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Final, NamedTuple
+from typing import TYPE_CHECKING, Any, Final, Literal, NamedTuple
 
 from evbus._core import arrays, checks
 from evbus._core.text import encodable
+from evbus._core.warn import warn
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -21,6 +22,8 @@ _CHANNELS: Final = (1, 3, 4)
 _GAP: Final = 2  # pixels between a grid's tiles
 _MAX_BINS: Final = 10_000
 _MAX_SAMPLE_RATE: Final = 10_000_000
+_SAMPLED: Final = 1000  # values, to see whether the data fits its default range
+_FEW: Final = 64  # values, of which a share says nothing
 _BLOCK: Final = 1 << 18  # values of a histogram that are widened to float64 at a time
 
 
@@ -40,6 +43,7 @@ class Image(Media):
 
     `layout` is `HW`, `CHW`, `HWC`, `NHW`, `NCHW` or `NHWC`, by default the first that fits.
     `value_range` is the values of black and white: by default 0 and 1, or 0 and 255 for integers.
+    `"auto"` takes the lowest and highest of the data.
     """
 
     __slots__ = ("_batch", "_range", "caption")
@@ -50,7 +54,7 @@ class Image(Media):
         *,
         caption: str | None = None,
         layout: str | None = None,
-        value_range: tuple[float, float] | None = None,
+        value_range: tuple[float, float] | Literal["auto"] | None = None,
     ) -> None:
         self.caption = _caption(caption)
         if isinstance(data, (list, tuple)) and data and not arrays.is_a(data[0], "torch", "Tensor"):
@@ -62,10 +66,17 @@ class Image(Media):
             data, layout = picture, "HWC" if _has_bands(picture) else "HW"
         wanted = "a tensor, an array, a PIL image, a matplotlib figure, or a list of one size"
         array = arrays.snapshot(data, "Image", wanted)
-        if layout is None and array.ndim == 3 and _is_list_of_planes(data):
+        if value_range is None and _is_list_with(data, "dtype", "mode"):
+            array = _on_one_scale(array, data)
+        if layout is None and array.ndim == 3 and _is_list_with(data, "shape"):
             layout = "NHW"  # three or four of them are no colours
         self._batch = _as_nhwc(array, layout)
         self._range = _value_range(value_range, array.dtype)
+        if value_range is None and array.size >= _FEW and _misfits(array):
+            warn(
+                f"Image() shows {array.dtype} from 0 to {_white(array.dtype)}, so much of this one "
+                "is plain black or white; pass value_range='auto', or black and white, as (-1, 1)"
+            )
 
     @property
     def _nbytes(self) -> int:
@@ -83,7 +94,7 @@ class Image(Media):
         """Height by width by 1, 3 or 4 channels, as uint8. NaN is black."""
         import numpy as np
 
-        batch, (low, high) = self._batch, self._range
+        batch, (low, high) = self._batch, self._range or _extremes(self._batch)
         if batch.dtype != np.uint8 or (low, high) != (0, 255):
             with np.errstate(all="ignore"):
                 scaled = batch.astype(np.promote_types(batch.dtype, np.float32))
@@ -118,6 +129,8 @@ class Audio(Media):
             raise TypeError(
                 f"Audio() cannot tell how loud {array.dtype} is; pass floats in [-1, 1], or int16"
             )
+        if array.dtype.kind == "f" and array.size >= _FEW and _is_loud(array):
+            warn("Audio() clips floats to [-1, 1], which distorts this one; divide it by its peak")
         frames = array.squeeze()
         if frames.ndim > 2 or (frames.ndim == 2 and min(frames.shape) > 2):
             raise ValueError(
@@ -253,8 +266,8 @@ def _has_bands(picture: Any) -> bool:
     return getattr(picture, "mode", "RGBA").startswith("RGB")
 
 
-def _is_list_of_planes(data: Any) -> bool:
-    return isinstance(data, (list, tuple)) and hasattr(data[0], "shape")
+def _is_list_with(data: Any, *attributes: str) -> bool:
+    return isinstance(data, (list, tuple)) and any(hasattr(data[0], each) for each in attributes)
 
 
 def _as_nhwc(array: NDArray[Any], layout: str | None) -> NDArray[Any]:
@@ -273,16 +286,57 @@ def _as_nhwc(array: NDArray[Any], layout: str | None) -> NDArray[Any]:
     )
 
 
-def _value_range(value_range: Any, dtype: Any) -> tuple[float, float]:
+def _white(dtype: Any) -> int:
+    """By default, for a dtype of NumPy's or of torch's."""
+    name = str(getattr(dtype, "name", dtype))
+    return 65535 if name.endswith("uint16") else 255 if "int" in name else 1
+
+
+def _on_one_scale(array: NDArray[Any], items: Any) -> NDArray[Any]:
+    """Stacking has given them one dtype, such as a photo's bytes and a mask's booleans."""
+    import numpy as np
+
+    dtypes = [each.dtype if hasattr(each, "dtype") else np.asarray(each).dtype for each in items]
+    whites = np.array([_white(each) for each in dtypes], np.float32)
+    return array if len(set(whites)) == 1 else (array.T.astype(np.float32) / whites).T
+
+
+def _sample(array: NDArray[Any]) -> NDArray[Any]:
+    return array.flat[:: array.size // _SAMPLED | 1]
+
+
+def _misfits(array: NDArray[Any]) -> bool:
+    """Whether it is far outside its default range, or has small numbers such as classes."""
+    sample, white = _sample(array), _white(array.dtype)
+    is_dark = white > 1 and array.itemsize > 1 and 0 < sample.max() < white / 8
+    return bool(is_dark or ((sample < -0.1 * white) | (sample > 1.1 * white)).mean() > 1 / 3)
+
+
+def _is_loud(array: NDArray[Any]) -> bool:
+    return bool((abs(_sample(array)) > 1.1).mean() > 0.1)
+
+
+def _extremes(array: NDArray[Any]) -> tuple[float, float]:
+    import numpy as np
+
+    finite = array[np.isfinite(array)]
+    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
+    return low, high if high > low else math.inf
+
+
+def _value_range(value_range: Any, dtype: Any) -> tuple[float, float] | None:
     if value_range is None:
-        return 0, 1 if dtype.kind in "bf" else 65535 if dtype.name == "uint16" else 255
+        return 0, _white(dtype)
+    if isinstance(value_range, str) and value_range == "auto":
+        return None
     try:
         low, high = map(float, value_range)
     except (TypeError, ValueError):
         low = high = math.nan
     if not 0 < high - low < math.inf:
         raise ValueError(
-            f"value_range={value_range!r} is not a range; pass black and white, such as (-1, 1)"
+            f"value_range={value_range!r} is not a range; pass black and white, such as (-1, 1), "
+            "or 'auto'"
         )
     return low, high
 

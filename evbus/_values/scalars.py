@@ -299,6 +299,8 @@ def _refuse(value: object) -> float:
         fix = "wrap it in evbus.Image"
     elif callable(getattr(type(value), "compute", None)):  # as a metric of torchmetrics has
         fix = "log what its compute() returns"
+    elif isinstance(value, (list, tuple)) and value and isinstance(value[0], Media):
+        fix = "log a dict of them, or wrap a list of images in one evbus.Image"
     elif isinstance(value, (list, tuple)):
         fix = "log one element, or a dict of them, or wrap it in evbus.Vector"
     raise NotScalar(f"{brief(value)} is a {type(value).__name__}, not a scalar; {fix}")

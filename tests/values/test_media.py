@@ -352,3 +352,41 @@ def test_media_that_is_left_at_the_end_does_not_cost_the_close(make_run, monkeyp
 def test_a_histogram_leaves_out_masked_values():
     buckets = Histogram(np.ma.masked_equal([1, -100, 3], -100), bins=2).buckets()
     assert (buckets.edges, buckets.counts) == ([1, 2, 3], [1, 1])
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        (np.array([[-80.0, -60.0, 0.0]]), [0, 64, 255]),
+        (np.array([[0, 1, 20]]), [0, 13, 255]),
+        (np.array([[np.nan, 2, 4, np.inf]]), [0, 0, 255, 255]),
+        (np.array([[7.0, 7.0]]), [0, 0]),
+        (np.array([[np.nan]]), [0]),
+        (np.array([[True, False]]), [255, 0]),
+    ],
+)
+def test_an_image_can_take_its_range_from_its_data(values, expected):
+    assert evbus.Image(values, value_range="auto").pixels().ravel().tolist() == expected
+
+
+@pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
+def test_each_image_of_a_list_has_the_range_of_its_own_dtype(convert):
+    images = [np.full((1, 1), 51, np.uint8), np.full((1, 1), 0.4), np.ones((1, 1), bool)]
+    pixels = evbus.Image([*map(convert, images)]).pixels()
+    assert pixels[pixels > 0].tolist() == [51, 102, 255]
+
+
+@pytest.mark.parametrize(
+    "values", [np.linspace(-1, 1, 64), np.linspace(0, 255, 64), np.arange(64) % 21]
+)
+def test_an_image_that_its_default_range_would_ruin_warns(values):
+    with pytest.warns(RuntimeWarning, match="value_range='auto'"):
+        evbus.Image(values.reshape(8, 8))
+    evbus.Image(values.reshape(8, 8), value_range=(0, 1))
+
+
+def test_a_little_clipping_gets_no_warning_and_much_does():
+    evbus.Image(np.linspace(-0.2, 1.2, 64).reshape(8, 8))
+    evbus.Audio(np.linspace(-1.15, 1.15, 800), 8000)
+    with pytest.warns(RuntimeWarning, match="divide it by its peak"):
+        evbus.Audio(np.linspace(-32768, 32767, 800), 8000)
