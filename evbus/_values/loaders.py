@@ -8,6 +8,7 @@ from typing import Any, Final
 
 _EXACT_PACKAGES: Final = ("builtins", "collections", "numpy", "torch", "torchdata", "accelerate")
 _COUNTERS: Final = (int, type(iter(range(0))), itertools.count)
+_ITERATING: Final = ("__iter__", "__len__", "_get_iterator")
 _ASKED: Final = "_IterableDataset_len_called"
 
 
@@ -86,7 +87,7 @@ def _is_stock(thing: object) -> bool:
 
 def _iterates_as_torchs(loader: object) -> bool:
     """As a subclass does that only brings its collate function."""
-    methods = [getattr(type(loader), name, None) for name in ("__iter__", "__len__")]
+    methods = [getattr(type(loader), name, None) for name in _ITERATING]
     return all(getattr(each, "__module__", "") == "torch.utils.data.dataloader" for each in methods)
 
 

@@ -147,7 +147,11 @@ class Sizer:
         self._compare(count, expected)
         # A collate function may drop bad samples, or unwrap a batch that the dataset has made.
         is_credible = 1 < count < expected or self._full == 1
-        return count if is_credible and agreed(found.fields) else expected
+        if is_credible and agreed(found.fields):
+            return count
+        if count < expected:
+            self._reason = _disagreement(count, expected)
+        return expected
 
     def _compare(self, count: int, expected: int) -> None:
         """If each sample gives as many rows, such as crops, either count gives the same means."""

@@ -65,7 +65,7 @@ def hold(row: StepRow, place: int) -> Held:
 
 
 class Spikes:
-    """A spike is far from the recent median, up or down, and suddenly so.
+    """A spike is far from the recent median, up or down: suddenly so, or at a peak.
 
     A trend widens the range, so a warm-up or a decay has none. On a curve without noise the next
     value must also turn back, which a schedule's step or restart does not. A name's first block has
@@ -81,9 +81,11 @@ class Spikes:
         distance = abs(value - self._median)
         if not (distance > self._reach and is_finite(value)):
             return False
-        is_gradual = distance <= _GROWTH * abs(self._previous - self._median)
+        before = abs(self._previous - self._median)
         stays = abs(following - self._median) >= _RETURN * distance
-        return not is_gradual and (self._has_noise or not stays)
+        if distance <= _GROWTH * before:  # of a gradual rise, only the peak
+            return distance > before and not stays
+        return self._has_noise or not stays
 
     def remember(self, value: float) -> None:
         self._previous = value

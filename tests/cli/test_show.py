@@ -81,6 +81,14 @@ def test_a_typical_rate_is_the_amount_over_the_time(command, tmp_path, clock, ba
     assert re.search(r"samples a second +25 +25\n", command("compare", tmp_path, tmp_path)[1])
 
 
+def test_a_ramp_of_the_batch_size_changes_no_steady_rate(command, tmp_path, clock):
+    with evbus.Run(tmp_path, sinks=[]) as run:
+        for step in range(200):
+            with run.batch(size=(size := 100 if step < 60 else 400)):
+                clock.sleep(size / 500)
+    assert re.search(r"samples a second +500 +500\n", command("compare", tmp_path, tmp_path)[1])
+
+
 def test_a_rare_counter_has_a_typical_rate(command, tmp_path, clock):
     with evbus.Run(tmp_path, sinks=[]) as run:
         for step in run.steps(range(200)):

@@ -225,6 +225,10 @@ def test_a_subclass_that_makes_a_batch_of_each_index_warns(run):
     warns_once(run, Subclass(range(3), collate_fn=events))
 
 
+def test_a_last_batch_of_one_pair_is_not_silently_taken_for_two(run):
+    warns_once(run, DataLoader(range(10), 4, collate_fn=lambda c: torch.zeros(len(c) // 2, 6)))
+
+
 def test_a_graph_batch_that_does_not_say_its_size_warns(run):
     warns_once(run, [types.SimpleNamespace(_store={"x": torch.zeros(size, 6)}) for size in SIZES])
 

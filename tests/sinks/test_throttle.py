@@ -502,3 +502,11 @@ def test_a_crowded_start_is_thinned_evenly(timer):
     sent = pairs(Thinner(per_minute=1_000).write(rows_of(range(1, 1_001))))
     assert sent[0] == (1, 1)
     assert max(np.diff([step for step, _ in sent])) <= 11
+
+
+def test_the_peak_of_a_spike_that_takes_several_steps_goes_out(make_run):
+    sink, hump = CaptureSink(), dict(enumerate([20, 28, 40, 55, 75, 100, 60, 20], 150))
+    with make_run(sinks=[evbus.sinks.Throttled(sink, every_steps=100)]) as run:
+        for step in range(1, 301):
+            run.log({"loss": hump.get(step, 1 + step % 3 / 10)}, step)
+    assert sink.points("loss")[155] == 100

@@ -195,6 +195,27 @@ def test_a_slowdown_half_way_is_said_once(clock, run):
     )
 
 
+@pytest.mark.parametrize("grows", ["samples", "tokens"])
+@pytest.mark.parametrize(("slower", "alerts"), [(4, 0), (12, 1)])
+def test_steps_that_do_more_work_are_no_slowdown(clock, run, grows, slower, alerts):
+    found = heard(run)
+    for step in range(200):
+        work = 4 if step >= 80 else 1
+        with run.batch(size=8 * work if grows == "samples" else 8):
+            clock.sleep(0.02 * (slower if work > 1 else 1))
+            run.count({"tokens": 100 * work if grows == "tokens" else 100})
+    run.close()
+    assert len(found) == alerts
+
+
+def test_noise_at_the_start_does_not_hide_a_spike_days_later(run):
+    alerts = heard(run)
+    for step in range(1, 60_001):
+        run.log({"loss": {12: 12, 59_000: 4}.get(step, 2 + step % 2 / 100)}, step)
+    run.close()
+    assert brief(alerts) == [("spike", 59_000)]
+
+
 def test_a_slowdown_says_how_much_of_it_is_the_loaders(clock, run):
     alerts = heard(run)
     for _ in run.steps(clock.sleep(0.06 * (index >= 80)) for index in range(160)):

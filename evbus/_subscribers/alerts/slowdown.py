@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Final
 
@@ -23,6 +24,7 @@ _BLOCK: Final = 10
 _RECENT: Final = 200  # blocks, whose median is the baseline
 _LEAST_BASELINE: Final = 3  # blocks, after the first
 _LEAST_STRETCH: Final = 4  # blocks
+_SAMPLES: Final = 9  # the last rows of so many blocks show how much work a step is
 _LEAST_STEP_S: Final = 30e-6  # a faster loop only logs, and is slowed by waiting for the encoders
 _SLOW: Final = 1.5
 _SLOW_S: Final = 20.0
@@ -37,6 +39,7 @@ _LONG_S: Final = 60.0
 class _Stretch:
     step: int
     means: deque[float] = field(default_factory=lambda: deque(maxlen=_RECENT))
+    rows: deque[StepRow] = field(default_factory=lambda: deque(maxlen=_SAMPLES))
     seconds: float = 0.0
     data_s: float = 0.0  # of those
     steep_blocks: int = 0  # the latest, in a row
@@ -51,6 +54,7 @@ class Slowdown:
         self._seconds = self._data_s = 0.0
         self._first_slow = -1
         self._recent: deque[float] = deque(maxlen=_RECENT)
+        self._rows: deque[StepRow] = deque(maxlen=_SAMPLES)
         self._baseline = self._limit_s = math.inf
         self._until_review = _LEAST_BASELINE
         self._trained_s = 0.0
@@ -75,16 +79,18 @@ class Slowdown:
             if self._first_slow < 0 and seconds > self._limit_s:
                 self._first_slow = row.step
             if self._steps == _BLOCK:
-                self._end_block(self._seconds / _BLOCK, row.time)
+                self._end_block(self._seconds / _BLOCK, row)
                 self._steps, self._seconds, self._data_s, self._first_slow = 0, 0.0, 0.0, -1
 
-    def _end_block(self, mean: float, time: float) -> None:
+    def _end_block(self, mean: float, row: StepRow) -> None:
         if not self._is_warm:
             self._is_warm = True
         elif mean > self._limit_s:
             self._stretch = self._stretch or _Stretch(self._first_slow)
-            self._extend(self._stretch, mean, time)
+            self._stretch.rows.append(row)
+            self._extend(self._stretch, mean, row.time)
         elif self._stretch is None:
+            self._rows.append(row)
             self._remember([mean])
         else:  # it was only a hiccup
             hiccup, self._stretch = self._stretch, None
@@ -117,7 +123,24 @@ class Slowdown:
                 f"{text.duration(now)}, up from {text.duration(was)}; waiting for data is "
                 f"{text.percent(stretch.data_s, stretch.seconds)} of that"
             )
-            self._alert(Alert(kind="slowdown", step=stretch.step, text=words, time=time))
+            if now / was >= _SLOW * _growth(self._rows, stretch.rows):
+                self._alert(Alert(kind="slowdown", step=stretch.step, text=words, time=time))
+            self._rows = stretch.rows
             self._recent.clear()  # the new pace is the baseline, so it is said once
             self._stretch, self._until_review = None, 0
             self._remember([*stretch.means])
+
+
+def _growth(before: Iterable[StepRow], after: Iterable[StepRow]) -> float:
+    """Of a step's samples or of a count, as in a planned ramp: the most, and at least 1."""
+    was, now = _amounts(before), _amounts(after)
+    return max([1.0] + [now[name] / was[name] for name in was if was[name] > 0 and name in now])
+
+
+def _amounts(rows: Iterable[StepRow]) -> dict[str, float]:
+    found = defaultdict(list)
+    for row in rows:
+        for point in row.points:
+            if point.rule.is_rate:
+                found[point.series.name].append(point.value * point.weight)
+    return {name: statistics.median(amounts) for name, amounts in found.items()}

@@ -3,7 +3,7 @@ from evbus._values.points cimport Point, is_finite
 from evbus._values.rows cimport StepRow
 
 cdef long long _WARM_UP
-cdef double _SUSPECT, _DECAY, _FLOOR
+cdef double _SUSPECT, _DECAY, _FLOOR, _FLOOR_DECAY
 
 @cython.final
 cdef class Curve:

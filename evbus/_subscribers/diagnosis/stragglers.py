@@ -224,7 +224,7 @@ def _lags_in(window: Block, phase: str) -> list[Lag]:
     rest = typical(steps - seconds)
     wait = rest[usual] - rest
     for name, each in window.seconds.items():  # work that only the fast rank has is no waiting
-        if name not in (STEP, DATA, MODEL) and not _COLLECTIVE.search(name):
+        if phase != DATA and name not in (STEP, DATA, MODEL) and not _COLLECTIVE.search(name):
             wait -= typical(each)[usual] * ~each.any(axis=1)
     slow = sorted((is_slow & (wait >= _WAIT_SHARE * lag)).nonzero()[0], key=lambda row: -own[row])
     return [
