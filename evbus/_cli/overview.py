@@ -72,12 +72,10 @@ class Overview:
         return typical(self.history, name)
 
     def typical_rate(self, name: str) -> float | None:
-        """Of the same stretches as the typical step. A rare count is spread over all steps."""
+        """A step's mean amount over its typical time, as in the closing summary."""
         if name not in self.history or STEP_TIME not in self.history:
             return self.typical(name)
         steps, seconds, amounts = amounts_of(self.history, name)
-        if 2 * np.count_nonzero(amounts) > len(amounts) and (seconds > 0).all():
-            return _typical(self.history, steps, amounts, seconds)
         amounts, step_s = amounts[np.isfinite(amounts)], _typical(self.history, steps, seconds)
         return float(amounts.mean()) / step_s if step_s and len(amounts) else None
 
@@ -217,23 +215,20 @@ def typical(history: History, name: str) -> float | None:
     return _typical(history, steps, values)
 
 
-def _typical(
-    history: History, steps: Ints, values: Floats, per: Floats | None = None
-) -> float | None:
+def _typical(history: History, steps: Ints, values: Floats) -> float | None:
     """The median of the means of several stretches, after each attempt's warm-up.
 
     A plain median would miss a loader that stalls at every fourth batch, and a plain mean would
     count one long hiccup.
     """
     is_finite = np.isfinite(values)
-    pairs = np.column_stack([values, np.ones(len(values)) if per is None else per])
-    steps, values = steps[is_finite], pairs[is_finite]
+    steps, values = steps[is_finite], values[is_finite]
     if not len(values):
         return None
     by_attempt = np.split(values, steps.searchsorted(first_hidden(loading.attempts(history))[1:]))
     values = np.concatenate([_after_warm_up(each) for each in by_attempt])
     stretches = np.array_split(values, min(_STRETCHES, len(values)))
-    return statistics.median(float(each[:, 0].sum() / each[:, 1].sum()) for each in stretches)
+    return statistics.median(float(stretch.mean()) for stretch in stretches)
 
 
 def _after_warm_up(values: Floats) -> Floats:

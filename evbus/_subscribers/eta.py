@@ -56,7 +56,6 @@ class Eta(Taker):
         self._far_past = (
             MAX_STEP if total_steps is None else total_steps + max(total_steps // 4, window)
         )
-        self._breaks: dict[str, _Recurring] = {}
         self._restart(StepSet(0, False))
 
     def handlers(self) -> Handlers:
@@ -84,11 +83,9 @@ class Eta(Taker):
             self._training = event.loop
 
     def _restart(self, event: StepSet) -> None:
-        """Only the breaks that recur say anything about the steps to come."""
+        """What came before says nothing about the steps to come."""
         self._marks: deque[tuple[int, float]] = deque()  # a step's start, on a clock without breaks
-        self._breaks = {name: each for name, each in self._breaks.items() if each.period}
-        for each in self._breaks.values():
-            each.step = event.step - (event.step - each.step) % each.period
+        self._breaks: dict[str, _Recurring] = {}
         self._breaks_s = 0.0
         self._seen = self._first = 0
         self._step, self._second = event.step, -1.0

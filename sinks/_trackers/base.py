@@ -189,7 +189,7 @@ class Tracker(Sink):
             raise
         self._sent_config: Mapping[str, Any] = {}
         if (path := self._memory()) and self._id:
-            memory.remember(path, self._place, self._id)
+            memory.remember(path, self._place, self._id, self._info.attempt)
 
     def _unlink(self) -> None:
         link, self._link = self._link, None
@@ -283,8 +283,8 @@ class Tracker(Sink):
         return directory / f"{self._NAME}.json"
 
     def _recall(self) -> str | None:
-        path = self._memory()
-        return memory.recall(path, self._place) if path and self._info.attempt > 1 else None
+        path, attempt = self._memory(), self._info.attempt
+        return memory.recall(path, self._place, attempt) if path and attempt > 1 else None
 
 
 def _by_second(rows: Sequence[Row]) -> Iterator[list[Row]]:

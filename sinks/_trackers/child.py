@@ -150,10 +150,22 @@ def _listen(calls: int, inbox: queue.SimpleQueue[bytes]) -> None:
     os._exit(0)
 
 
+def _end_services() -> None:
+    """One that is ending may go on uploading, over what its successor sends."""
+    import psutil
+
+    for service in psutil.wait_procs(psutil.Process().children(), _EXIT_S)[1]:
+        with suppress(psutil.Error):
+            service.kill()
+
+
 def _answer(client: Client, call: bytes) -> object:
     try:
         method, arguments = pickle.loads(call)
         return client.call(method, *arguments)
+    except Died as error:
+        _end_services()
+        return error
     except (ConnectionError, TrackerError) as error:
         return error
     except Exception as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -12,28 +13,43 @@ from evbus.sinks._files import replace
 
 Place = list[str | None]  # such as an entity and a project
 
+_DAMAGE: Final = (OSError, ValueError, KeyError, TypeError, AttributeError)
 _rewriting: Final = threading.Lock()  # two sinks of a kind share the file
 
 
-def recall(path: Path, place: Place) -> str | None:
-    return next((each["id"] for each in _entries(path) if each["place"] == place), None)
+def recall(path: Path, place: Place, attempt: int) -> str | None:
+    """None also if training has started again since, as while the tracker was out of reach."""
+    entry = _find(path, "place", place)
+    with suppress(*_DAMAGE):
+        earlier = json.loads(path.with_name("run.json").read_bytes())["attempts"][: attempt - 1]
+        for number, each in enumerate(earlier, 1):
+            has_restarted = each.get("replaces_from") == 0 and not each.get("rollbacks")
+            if has_restarted and number > entry.get("attempt", math.inf):
+                return None
+    return entry.get("id")
 
 
 def place_of(path: Path, remote_id: str | None) -> Any:
-    return next((each["place"] for each in _entries(path) if each["id"] == remote_id), None)
+    return _find(path, "id", remote_id).get("place")
 
 
-def remember(path: Path, place: Place, remote_id: str) -> None:
+def remember(path: Path, place: Place, remote_id: str, attempt: int) -> None:
+    """With the attempt that began the remote run."""
     with _rewriting, suppress(OSError):  # the run's own files report a disk that fails
-        entry: dict[str, object] = {"id": remote_id, "place": place}
+        entry = _find(path, "id", remote_id) or {"id": remote_id, "attempt": attempt}
+        entry["place"] = place
         if others := [each for each in _entries(path) if each["place"] != place]:
             entry["others"] = others
         replace(path, [json.dumps(entry).encode()])
 
 
+def _find(path: Path, key: str, value: object) -> dict[str, Any]:
+    return next((each for each in _entries(path) if each[key] == value), {})
+
+
 def _entries(path: Path) -> list[dict[str, Any]]:
-    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+    with suppress(*_DAMAGE):
         last = json.loads(path.read_bytes())
-        found = [last, *last.get("others", [])]
-        return [{"id": e["id"], "place": e["place"]} for e in found if isinstance(e["id"], str)]
+        found = [last, *last.pop("others", [])]
+        return [each for each in found if isinstance(each["id"], str) and "place" in each]
     return []

@@ -18,7 +18,8 @@ from evbus.sinks._trackers.sdks import STATUS
 from evbus.sinks._trackers.wandb_health import Health
 
 _STEP: Final = "evbus/step"
-_EXIT_CODES: Final = {"failed": 1, "interrupted": 255}  # as the SDK's own exit hooks give them
+_EXIT_CODES: Final = {"failed": 1, "killed": 1, "interrupted": 255}  # as the SDK's exit hooks
+_MAY_PASS: Final = ("CommError", "ServicePollForTokenError")  # a signal can end a start too
 _NO_SERVICE: Final = ("HandleAbandonedError", "MailboxClosedError")
 _MOST_BINS: Final = 512
 # `*` is a glob to `define_metric`, `_step` and its like are W&B's, and media is filed by name.
@@ -52,7 +53,7 @@ class WandBClient(Client):
             try:
                 self._run = self._start(start)
             except Exception as error:
-                may_pass = type(error).__name__ == "CommError" or isinstance(error, OSError)
+                may_pass = type(error).__name__ in _MAY_PASS or isinstance(error, OSError)
                 message = f"W&B did not start the run: {self.reason(error)}"
                 raise (ConnectionError if may_pass else TrackerError)(message) from None
         self._run.define_metric(_STEP, hidden=True)

@@ -91,6 +91,30 @@ def test_a_fresh_start_leaves_the_old_run_alone(start, server):
     assert (len(server.runs), old.requests, old.exit_codes) == (2, requests, [0])
 
 
+def test_a_fresh_start_that_the_tracker_missed_is_not_joined_to_the_old_run(start, server):
+    for step, projects in (0, ["p"]), (0, []), (3, ["p"]), (6, ["p"]):
+        with start(step, projects) as run:
+            train(run)
+    steps = [remote.steps("train/loss") for remote in server.runs.values()]
+    assert steps == [[1, 2, 3], [4, 5, 6, 7, 8, 9]]
+
+
+def test_a_service_that_is_signalled_in_an_outage_does_not_outlive_its_successor(start, server):
+    with start() as run:
+        has_failed = wait_for(run, "sink_failed")
+        server.upload_status = 503
+        train(run)
+        has_failed()
+        [sdk] = [each for each in psutil.Process().children() if "serve()" in str(each.cmdline())]
+        [service] = sdk.children()
+        service.terminate()
+        until(lambda: not sdk.is_running())
+        assert not service.is_running() or service.status() == psutil.STATUS_ZOMBIE
+        server.upload_status = 200
+    [remote] = server.runs.values()
+    assert (remote.steps("train/loss"), remote.exit_codes) == ([1, 2, 3], [0])
+
+
 @pytest.mark.parametrize("logs_more", [True, False])
 def test_a_signal_to_every_process_of_the_job_loses_nothing(start, server, logs_more):
     with start() as run:

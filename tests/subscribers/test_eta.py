@@ -144,18 +144,3 @@ def test_a_program_that_counts_from_0_ends_with_a_fresh_eta_and_no_stall(
             run.flush()
     history = evbus.read(tmp_path)
     assert (history["time/eta"].steps[-1], history.alerts) == (79, [])
-
-
-def test_after_a_rollback_the_validations_are_still_expected(clock, make_run, points):
-    def train(steps):
-        for _ in run.steps(range(steps)):
-            clock.sleep(1)
-            if run.step % 100 == 0:
-                for _ in run.steps(range(1), split="val"):
-                    clock.sleep(50)
-
-    run = make_run(total_steps=1000)
-    train(450)
-    run.step = 300
-    train(60)
-    assert points(run)["time/eta"][350] == pytest.approx(650 + 6 * 50, rel=0.01)

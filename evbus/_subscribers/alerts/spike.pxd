@@ -3,7 +3,7 @@ from evbus._values.points cimport Point, is_finite
 from evbus._values.rows cimport StepRow
 
 cdef long long _WARM_UP
-cdef double _SUSPECT, _DECAY, _FLOOR, _FLOOR_DECAY
+cdef double _SUSPECT, _DECAY, _FLOOR
 
 @cython.final
 cdef class Curve:

@@ -25,8 +25,7 @@ _FACTOR: Final = 5.0  # times the largest recent rise
 _YOUNG: Final = 100  # with fewer values, the factor grows in proportion
 _SUSPECT: Final = 1.5
 _DECAY: Final = 0.5 ** (1 / 500)  # of the bar, for each value: it halves in 500
-_FLOOR: Final = 0.2  # of the largest ordinary rise: a converged loss is all outliers
-_FLOOR_DECAY: Final = 0.5 ** (1 / 10_000)  # so that the first steps' noise hides nothing for days
+_FLOOR: Final = 0.2  # of the largest ordinary rise ever: a converged loss is all outliers
 _LEAST_SHARE: Final = 0.25  # of the value before
 _NOISY: Final = 0.125  # the share of values at which the curve turns; a schedule has fewer
 
@@ -108,7 +107,7 @@ class Spike:
         is_ordinary = not (is_far and self._climb(curve, row.point(place), row.time))
         curve.bar *= _DECAY
         if curve.bar < curve.floor:
-            curve.bar = curve.floor = curve.floor * _FLOOR_DECAY
+            curve.bar = curve.floor
         if is_ordinary and rise > curve.bar:
             curve.bar = rise
             curve.floor = max(curve.floor, _FLOOR * rise)
