@@ -7,6 +7,7 @@ say what was reduced, and reading it can sync the device or start a collective.
 from __future__ import annotations
 
 import gc
+import math
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -21,6 +22,15 @@ class Value(NamedTuple):
 def steps_done(trainer: Any) -> int:
     """The step that loggers get. `global_step` counts each of several optimizers."""
     return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
+
+
+def steps_at_end(trainer: Any) -> int | None:
+    """At an epoch's first batch, if the later ones are like it. None with a limit on steps."""
+    batches, epochs = trainer.num_training_batches, trainer.max_epochs
+    if trainer.max_steps != -1 or epochs in (None, -1) or not math.isfinite(batches):
+        return None
+    each: int = math.ceil(batches / trainer.accumulate_grad_batches)
+    return steps_done(trainer) + each * int(epochs - trainer.current_epoch)
 
 
 def ends_step(trainer: Any) -> bool:

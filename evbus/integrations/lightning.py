@@ -170,6 +170,9 @@ class EvbusCallback(_Adapter, _Callback):
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
         self._log_late(trainer)
+        if batch_idx == 0 and (total := state.steps_at_end(trainer)) is not None:
+            self._total = total  # the loader or the accumulation may have changed
+            self._expect()
         self._before_batch = self._axis.step, self._axis.own
         step = self._axis.begin(state.steps_done(trainer) + 1)
         self._size = self._driver.begin("train", state.own_batch(trainer, batch), step=step)
@@ -285,7 +288,7 @@ class EvbusCallback(_Adapter, _Callback):
                 self._driver.log(group, split=results_of, reduce=reduce, across=across, **options)
 
     def _expect(self) -> None:
-        """Where the module names the steps, the end is an estimate that is revised if far off."""
+        """The end is an estimate, which is revised if it is far off."""
         total = None if self._total is None else self._axis.at(self._total)
         if total is not None and abs(total - self._expected) > self._expected / 100:
             self._expected = total

@@ -675,3 +675,9 @@ def test_a_subclass_adds_keys_to_the_state(tmp_path):
     callback = EvbusCallback(tmp_path, sinks=[])
     callback.load_state_dict({"step": 6, "best": 0.5})
     assert callback.state_dict() == {"step": 6}
+
+
+def test_the_end_follows_an_accumulation_that_changes(tmp_path):
+    scheduler = pl.callbacks.GradientAccumulationScheduler({0: 1, 1: 4})
+    trainer_for(tmp_path, callbacks=[scheduler], max_epochs=3).fit(Model(), loader(64))
+    assert read(tmp_path)["time/eta"][16 + 4 + 4] == 0

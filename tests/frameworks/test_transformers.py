@@ -407,3 +407,12 @@ def test_a_speed_of_the_programs_own_makes_no_evaluation(tmp_path):
     trainer.log = lambda logs, *rest: log({**logs, "optimizer_steps_per_second": 1.0}, *rest)
     trainer.train()
     assert curve(tmp_path, "train/loss") == own(trainer.state.log_history, "loss")
+
+
+def test_a_batch_sampler_with_no_size_gives_no_guessed_rate(tmp_path):
+    trainer = make(tmp_path)
+    batches = torch.utils.data.DataLoader(DATA, batch_sampler=[range(16), range(2)])
+    trainer.get_train_dataloader = lambda: trainer.accelerator.prepare(batches)
+    trainer.train()
+    history = evbus.read(tmp_path)
+    assert (history["time/train/step"].steps, "rate/train/samples" in history) == ([1, 2], False)
