@@ -9,7 +9,7 @@ cdef class LoopInfo:
     cdef readonly object split
     cdef public object total
     cdef readonly double began
-    cdef public bint is_pass, drives, has_ended
+    cdef public bint is_pass, drives, has_ended, sees_loader
     cdef public Column data_time, model_time, step_time, samples
     cdef readonly Totals totals
     cdef public object agreed

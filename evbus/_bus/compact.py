@@ -35,6 +35,7 @@ class LoopInfo:
         self.is_pass = split != "train"
         self.drives = False  # it advances the step
         self.stride = 1  # by so much
+        self.sees_loader = False  # else all time between its batches counts as data
         # The columns of its times and its rate. None if the name was rejected.
         self.data_time: Column | None = None
         self.model_time: Column | None = None

@@ -33,6 +33,7 @@ _EVALUATED: Final = ("val", "eval", "test")
 _AMOUNT: Final = re.compile(
     r"(run)?time|(second|step|epoch|episode|token|sample)s?|n|num|size|len(gth)?|lr"
 )
+_AGREEING: Final = 1.25
 _WARM_UP_SHARE: Final = 0.1
 _STRETCHES: Final = 5  # few, so that most of them have a stall that comes once in each epoch
 
@@ -72,10 +73,14 @@ class Overview:
         return typical(self.history, name)
 
     def typical_rate(self, name: str) -> float | None:
-        """A step's mean amount over its typical time, as in the closing summary."""
+        """That of most stretches if they agree, or else the mean amount over the typical time."""
         if name not in self.history or STEP_TIME not in self.history:
             return self.typical(name)
         steps, seconds, amounts = amounts_of(self.history, name)
+        totals = [_stretches(self.history, steps, each) for each in (amounts, seconds)]
+        rates = sorted(amount / time for amount, time in zip(*totals, strict=False) if time)
+        if (middle := rates[1:-1]) and 0 < middle[-1] <= _AGREEING * middle[0]:
+            return float(statistics.median(rates))
         amounts, step_s = amounts[np.isfinite(amounts)], _typical(self.history, steps, seconds)
         return float(amounts.mean()) / step_s if step_s and len(amounts) else None
 
@@ -221,14 +226,19 @@ def _typical(history: History, steps: Ints, values: Floats) -> float | None:
     A plain median would miss a loader that stalls at every fourth batch, and a plain mean would
     count one long hiccup.
     """
+    means = _stretches(history, steps, values)
+    return statistics.median(means) if means else None
+
+
+def _stretches(history: History, steps: Ints, values: Floats) -> list[float]:
     is_finite = np.isfinite(values)
     steps, values = steps[is_finite], values[is_finite]
     if not len(values):
-        return None
+        return []
     by_attempt = np.split(values, steps.searchsorted(first_hidden(loading.attempts(history))[1:]))
     values = np.concatenate([_after_warm_up(each) for each in by_attempt])
     stretches = np.array_split(values, min(_STRETCHES, len(values)))
-    return statistics.median(float(stretch.mean()) for stretch in stretches)
+    return [float(stretch.mean()) for stretch in stretches]
 
 
 def _after_warm_up(values: Floats) -> Floats:

@@ -298,7 +298,10 @@ def _on_one_scale(array: NDArray[Any], items: Any) -> NDArray[Any]:
 
     dtypes = [each.dtype if hasattr(each, "dtype") else np.asarray(each).dtype for each in items]
     whites = np.array([_white(each) for each in dtypes], np.float32)
-    return array if len(set(whites)) == 1 else (array.T.astype(np.float32) / whites).T
+    if len(set(whites)) == 1:
+        return array
+    whites[[each.max() <= 1 for each in array]] = 1  # a mask of integers
+    return (array.T.astype(np.float32) / whites).T
 
 
 def _sample(array: NDArray[Any]) -> NDArray[Any]:

@@ -218,7 +218,7 @@ class Loop(Scope):
             self._start_training(stride)
         step = state.step if self.in_pass is None else self.in_pass.step
         info = self.info = LoopInfo(next(state.loop_numbers), split, step, total, state.clock())
-        info.drives = drives
+        info.drives, info.sees_loader = drives, has_result
         info.stride = parent.info.stride if isinstance(parent, Loop) else stride
         if info.is_pass:
             self.in_pass = info
@@ -435,7 +435,7 @@ class Loop(Scope):
         state, timeline, info = self.state, self.timeline, self.info
         ended = timeline.training_time() if until_now else self._mark
         if info.drives:
-            timeline.last_loop = max(state.step - info.step, 0), ended
+            timeline.last_loop = max(state.step - info.step, 0), self._mark
         state.dispatcher.post(LoopEnded(info))
         if info.is_pass:
             if self.parent.open_pass is self:

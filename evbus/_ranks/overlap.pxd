@@ -6,7 +6,7 @@ cdef object _STEP_TIME
 
 @cython.final
 cdef class Overlap:
-    cdef double _first_end, _last_end, _end_before
+    cdef double _first_end, _last_end, _shortest_s, _end_before
     @cython.locals(place=Py_ssize_t)
     cpdef add(self, StepRow row)
     cpdef double follow(self, double end_before) except? -1

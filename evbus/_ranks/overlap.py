@@ -24,6 +24,7 @@ class Overlap:
 
     def __init__(self) -> None:
         self._first_end, self._last_end = math.inf, -math.inf
+        self._shortest_s = math.inf
         self._end_before = -math.inf  # the last rank's, of the step before
 
     def add(self, row: StepRow) -> None:
@@ -31,6 +32,7 @@ class Overlap:
             if row.columns[place].rule is _STEP_TIME and not row.is_partial:
                 self._first_end = min(self._first_end, row.time)
                 self._last_end = max(self._last_end, row.time)
+                self._shortest_s = min(self._shortest_s, row.value(place))
                 return
 
     def follow(self, end_before: float) -> float:
@@ -43,7 +45,7 @@ class Overlap:
         step_s = max([each.value for each in points if each.rule is _STEP_TIME], default=0.0)
         # A rank that was through before another had begun does not wait for it there.
         if self._end_before < self._first_end <= self._last_end:
-            passed_s = self._last_end - self._end_before
+            passed_s = max(self._last_end - self._end_before, self._shortest_s)
             step_s = passed_s if passed_s < step_s - _ROUNDING_S else step_s
         if step_s <= 0:
             return

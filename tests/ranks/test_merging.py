@@ -271,8 +271,9 @@ def test_steps_add_up_to_the_time_that_has_passed(seed):
         ([[(5, 5), (1, 6)], [(1, 5), (1, 6)]], [5, 1]),
         ([[(5, 5), (5, 10)], [(1, 5), (1, 10)]], [5, 5]),
         ([[(2, 2), (2, 4)], [(1, 10), (1, 11)]], [2, 2]),
+        ([[(2, 2), (2, 4)], [(2, 3.5)]], [2, 2]),
     ],
-    ids=["a wait in the next step", "in a pause", "in a pause at each step", "no wait"],
+    ids=["a wait in the next step", "in a pause", "at each step", "no wait", "a fast clock leaves"],
 )
 def test_the_time_of_a_step(steps, seconds):
     """Each rank has each step's length and end."""

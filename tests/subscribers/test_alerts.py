@@ -208,12 +208,21 @@ def test_steps_that_do_more_work_are_no_slowdown(clock, run, grows, slower, aler
     assert len(found) == alerts
 
 
-def test_noise_at_the_start_does_not_hide_a_spike_days_later(run):
+def test_a_count_that_rises_with_the_fault_hides_no_slowdown(clock, run):
     alerts = heard(run)
-    for step in range(1, 60_001):
-        run.log({"loss": {12: 12, 59_000: 4}.get(step, 2 + step % 2 / 100)}, step)
+    for step in run.steps(range(200)):
+        clock.sleep(0.06 if step >= 80 else 0.02)
+        run.count({"retries": 6 if step >= 80 else 1})
     run.close()
-    assert brief(alerts) == [("spike", 59_000)]
+    assert brief(alerts) == [("slowdown", 81)]
+
+
+def test_noise_at_the_start_does_not_hide_a_much_later_spike(run):
+    alerts = heard(run)
+    for step in range(1, 10_001):
+        run.log({"loss": {12: 12, 9_000: 4}.get(step, 2 + step % 2 / 100)}, step)
+    run.close()
+    assert brief(alerts) == [("spike", 9_000)]
 
 
 def test_a_slowdown_says_how_much_of_it_is_the_loaders(clock, run):

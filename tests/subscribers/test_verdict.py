@@ -13,6 +13,7 @@ from evbus._values import rules
 from evbus._values.names import Names
 from evbus._values.points import new_point
 from evbus._values.rows import row_of
+from evbus.integrations import Driver
 from evbus.sinks import LogFile
 from tests.children import until
 from tests.fake_device import Gpu
@@ -114,6 +115,29 @@ def test_much_unmarked_work_between_epochs_is_named(clock, make_run, tmp_path, g
             clock.sleep(gap_s)
     verdict = manifest(tmp_path)["diagnosis"]["verdict"]
     assert (verdict["kind"], "run.paused" in verdict["text"]) == ("compute_bound", is_named)
+
+
+def test_work_between_marked_batches_may_be_no_wait(train, clock, make_run, tmp_path):
+    assert "run.paused" not in train(load_s=0.3)["verdict"]["text"]
+    with make_run() as run:
+        for _ in range(40):
+            with run.batch():
+                clock.sleep(0.1)
+            clock.sleep(0.3)
+    assert "such as a callback's" in manifest(tmp_path)["diagnosis"]["verdict"]["text"]
+
+
+def test_work_after_an_epochs_last_batch_is_between_the_loops(clock, tmp_path):
+    driver = Driver(tmp_path, sinks=[])
+    for _ in range(4):
+        for _ in range(10):
+            driver.begin("train")
+            clock.sleep(0.1)
+            driver.end("train")
+        clock.sleep(9)
+        driver.stop("train")
+    driver.close()
+    assert "between training loops" in manifest(tmp_path)["diagnosis"]["verdict"]["text"]
 
 
 def test_slow_checkpoints(train, clock):

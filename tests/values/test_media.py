@@ -372,8 +372,8 @@ def test_an_image_can_take_its_range_from_its_data(values, expected):
 @pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
 def test_each_image_of_a_list_has_the_range_of_its_own_dtype(convert):
     images = [np.full((1, 1), 51, np.uint8), np.full((1, 1), 0.4), np.ones((1, 1), bool)]
-    pixels = evbus.Image([*map(convert, images)]).pixels()
-    assert pixels[pixels > 0].tolist() == [51, 102, 255]
+    pixels = evbus.Image([*map(convert, [*images, np.ones((1, 1), int)])]).pixels()
+    assert pixels[pixels > 0].tolist() == [51, 102, 255, 255]
 
 
 @pytest.mark.parametrize(

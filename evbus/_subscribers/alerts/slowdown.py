@@ -25,6 +25,7 @@ _RECENT: Final = 200  # blocks, whose median is the baseline
 _LEAST_BASELINE: Final = 3  # blocks, after the first
 _LEAST_STRETCH: Final = 4  # blocks
 _SAMPLES: Final = 9  # the last rows of so many blocks show how much work a step is
+_WORK: Final = frozenset({"samples", "tokens", "flops"})
 _LEAST_STEP_S: Final = 30e-6  # a faster loop only logs, and is slowed by waiting for the encoders
 _SLOW: Final = 1.5
 _SLOW_S: Final = 20.0
@@ -132,15 +133,17 @@ class Slowdown:
 
 
 def _growth(before: Iterable[StepRow], after: Iterable[StepRow]) -> float:
-    """Of a step's samples or of a count, as in a planned ramp: the most, and at least 1."""
+    """Of a step's work, as in a planned ramp. It is 1 unless each step has more than any before."""
     was, now = _amounts(before), _amounts(after)
-    return max([1.0] + [now[name] / was[name] for name in was if was[name] > 0 and name in now])
+    grown = [name for name in was.keys() & now.keys() if min(now[name]) > max(was[name])]
+    medians = [(statistics.median(was[name]), statistics.median(now[name])) for name in grown]
+    return max([1.0] + [new / old for old, new in medians if old > 0])
 
 
-def _amounts(rows: Iterable[StepRow]) -> dict[str, float]:
+def _amounts(rows: Iterable[StepRow]) -> dict[str, list[float]]:
     found = defaultdict(list)
     for row in rows:
         for point in row.points:
-            if point.rule.is_rate:
+            if point.rule.is_rate and not _WORK.isdisjoint(text.words(point.series.name)):
                 found[point.series.name].append(point.value * point.weight)
-    return {name: statistics.median(amounts) for name, amounts in found.items()}
+    return found

@@ -2,7 +2,7 @@ cimport cython
 from evbus._values.points cimport Point, is_finite
 from evbus._values.rows cimport StepRow
 
-cdef long long _WARM_UP
+cdef long long _WARM_UP, _YOUNG
 cdef double _SUSPECT, _DECAY, _FLOOR
 
 @cython.final

@@ -110,6 +110,7 @@ class Spike:
             curve.bar = curve.floor
         if is_ordinary and rise > curve.bar:
             curve.bar = rise
+        if is_ordinary and curve.count >= _YOUNG:  # a wild start must not hide spikes for days
             curve.floor = max(curve.floor, _FLOOR * rise)
         curve.count += 1
         curve.before_last = curve.last

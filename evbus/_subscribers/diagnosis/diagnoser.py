@@ -66,7 +66,7 @@ class Diagnoser:
         self._began = clock()
         self._due_s = _FIRST_S
         self._typical = Typical()
-        self._has_company = False
+        self._has_company = self._sees_loader = False
         self._breaks_s: dict[tuple[str, bool], float] = defaultdict(float)  # by name, is_pause
         self._first_s: dict[tuple[str, bool], float] = {}
         self._repeats: Counter[tuple[str, bool]] = Counter()
@@ -92,6 +92,7 @@ class Diagnoser:
 
     def _start_loop(self, event: LoopStarted) -> None:
         if event.loop.drives:
+            self._sees_loader = event.loop.sees_loader
             self._typical.first_steps.append(event.loop.step + event.loop.stride)
 
     def _add_break(self, event: Break) -> None:
@@ -133,6 +134,7 @@ class Diagnoser:
             repeats=self._repeats,
             warm_up_s=self._warm_up_s(),
             gaps_s=self._gaps_s,
+            sees_loader=self._sees_loader,
             straggler=self._stragglers.culprit(on_device),
         )
         wall_s = self._clock() - self._began

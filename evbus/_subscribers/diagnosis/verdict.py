@@ -17,6 +17,10 @@ _LEAST_S: Final = 0.1
 _LEAST_STEP_S: Final = 100e-6  # a shorter step is largely the timing of it
 _BOUND: Final = 0.25  # the share that makes waiting, or breaks, the verdict
 _NOTABLE: Final = 0.1  # a share of waiting that another verdict has to explain
+_OTHER_WORK: Final = (
+    " Any other work between batches, such as a callback's, counts as that wait, so put it in "
+    "run.paused(name)."
+)
 
 PerStep = Mapping[str, float]  # typical seconds, by phase
 
@@ -38,6 +42,7 @@ class Evidence:
     repeats: Mapping[tuple[str, bool], int]  # of each, after its first
     warm_up_s: float  # of those, what will not recur
     gaps_s: float  # between training loops, outside any pass or pause
+    sees_loader: bool  # else all time between batches counts as data
     straggler: Lag | None
 
 
@@ -110,7 +115,8 @@ def _within_steps(evidence: Evidence, spent: Spent) -> Verdict:
             "input_bound",
             f"{who} for data {text.duration(usual[DATA])} {of_step}, and "
             f"{spent.share(spent.data_s)}. Give the loader more workers, and keep them "
-            "between epochs (num_workers, persistent_workers).",
+            "between epochs (num_workers, persistent_workers)."
+            + ("" if evidence.sees_loader else _OTHER_WORK),
         )
     rank, worst = max(evidence.ranks.items(), key=lambda item: _data_share(item[1]))
     if _data_share(worst) >= _BOUND + _data_share(usual):
