@@ -435,7 +435,8 @@ class Loop(Scope):
         state, timeline, info = self.state, self.timeline, self.info
         ended = timeline.training_time() if until_now else self._mark
         if info.drives:
-            timeline.last_loop = max(state.step - info.step, 0), self._mark
+            work_ended = ended if info.sees_loader else self._mark  # callbacks may have run since
+            timeline.last_loop = max(state.step - info.step, 0), work_ended
         state.dispatcher.post(LoopEnded(info))
         if info.is_pass:
             if self.parent.open_pass is self:

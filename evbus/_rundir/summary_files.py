@@ -80,7 +80,7 @@ def warn_of_changes(
                 warn(
                     f"{directory / lines.NAME} was changed or removed after the run: {name!r} "
                     f"ended at step {summary.last_step}, and now {end}; restore the file, or "
-                    f"remove {NAME} if that is meant"
+                    f"remove {NAME} and {_files.INDEX} if that is meant"
                 )
                 return
 

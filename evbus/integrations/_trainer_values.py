@@ -79,7 +79,9 @@ def batch_sizes(
     No hook sees a batch. Ranks that split one model share their samples, hence the fraction.
     """
     sampler = getattr(loader, "batch_sampler", None)
-    if sampler is not None and not getattr(sampler, "batch_size", None):  # as with a token budget
+    sampler = getattr(sampler, "batch_sampler", sampler)  # inside Accelerate's
+    stated = getattr(sampler, "batch_size", None) or getattr(sampler, "effective_batch_size", None)
+    if sampler is not None and not stated:  # as with a token budget
         return None, 0
     total = getattr(loader, "total_batch_size", None)
     size = total / world / parts if total else default

@@ -23,8 +23,7 @@ def recall(path: Path, place: Place, attempt: int) -> str | None:
     with suppress(*_DAMAGE):
         earlier = json.loads(path.with_name("run.json").read_bytes())["attempts"][: attempt - 1]
         for number, each in enumerate(earlier, 1):
-            has_restarted = each.get("replaces_from") == 0 and not each.get("rollbacks")
-            if has_restarted and number > entry.get("attempt", math.inf):
+            if each.get("replaces_from") == 0 and number > entry.get("attempt", math.inf):
                 return None
     return entry.get("id")
 
@@ -36,8 +35,12 @@ def place_of(path: Path, remote_id: str | None) -> Any:
 def remember(path: Path, place: Place, remote_id: str, attempt: int) -> None:
     """With the attempt that began the remote run."""
     with _rewriting, suppress(OSError):  # the run's own files report a disk that fails
-        entry = _find(path, "id", remote_id) or {"id": remote_id, "attempt": attempt}
-        entry["place"] = place
+        entry = {
+            "id": remote_id,
+            "attempt": attempt,
+            **_find(path, "id", remote_id),
+            "place": place,
+        }
         if others := [each for each in _entries(path) if each["place"] != place]:
             entry["others"] = others
         replace(path, [json.dumps(entry).encode()])

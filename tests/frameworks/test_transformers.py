@@ -409,6 +409,12 @@ def test_a_speed_of_the_programs_own_makes_no_evaluation(tmp_path):
     assert curve(tmp_path, "train/loss") == own(trainer.state.log_history, "loss")
 
 
+def test_rebalanced_batches_have_a_rate(tmp_path):
+    make(tmp_path, train_sampling_strategy="batch_rebalance").train()
+    rates, times = curve(tmp_path, "rate/train/samples"), curve(tmp_path, "time/train/step")
+    assert rates[1] * times[1] == pytest.approx(4)
+
+
 def test_a_batch_sampler_with_no_size_gives_no_guessed_rate(tmp_path):
     trainer = make(tmp_path)
     batches = torch.utils.data.DataLoader(DATA, batch_sampler=[range(16), range(2)])
