@@ -26,11 +26,17 @@ class AppendFile:
     """
 
     def __init__(
-        self, path: Path, *, of_lines: bool, before_open: Callable[[], None] = lambda: None
+        self,
+        path: Path,
+        *,
+        of_lines: bool,
+        before_open: Callable[[], None] = lambda: None,
+        when_cut: Callable[[int], None] = lambda lost_bytes: None,
     ) -> None:
         self.path = path
         self._of_lines = of_lines
-        self._before_open = before_open
+        self._before_open, self._when_cut = before_open, when_cut
+        self._end = 0  # of the last write
         self._fd: int | None = None
         self._identity = 0, 0  # of the open file: its device and inode
         self._torn: range | None = None  # the sizes that a failed write may have left the file at
@@ -42,6 +48,10 @@ class AppendFile:
     def append(self, data: bytes | bytearray) -> int:
         """Write all of `data` and give its offset, or raise with the file as it was."""
         fd, start = self._current()
+        # A remote file's size may be an old one.
+        if start < self._end and (start := os.lseek(fd, 0, os.SEEK_END)) < self._end:
+            lost, self._end = self._end - start, start
+            self._when_cut(lost)
         try:
             write_all(fd, data)
         except OSError:
@@ -49,6 +59,7 @@ class AppendFile:
                 self._torn = range(start, start + len(data) + 1)
             self.close()  # a stale handle stays stale
             raise
+        self._end = start + len(data)
         return start
 
     def restore(self) -> None:
@@ -68,7 +79,7 @@ class AppendFile:
             with contextlib.suppress(OSError):
                 found = os.stat(self.path)
                 if (found.st_dev, found.st_ino) == self._identity:
-                    return self._fd, os.lseek(self._fd, 0, os.SEEK_END)
+                    return self._fd, found.st_size
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self._before_open()
         fd = os.open(self.path, _FLAGS, 0o666)

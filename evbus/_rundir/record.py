@@ -49,11 +49,12 @@ class Record(Sink):
             self._manifest.pop(key, None)
         lines.make_utf8(directory / lines.NAME)
         lines.make_utf8(directory / lines.ALERTS)
-        self._size = 0  # of the metrics, after the last write
         self._encoder = encoder.LineEncoder(self.attempt)
         self._keeper = SummaryKeeper(directory, self.attempt)
         self._asker = threading.Thread(target=self._note_code, name="evbus-git", daemon=True)
-        self._metrics = AppendFile(directory / lines.NAME, of_lines=True, before_open=self.save)
+        self._metrics = AppendFile(
+            directory / lines.NAME, of_lines=True, before_open=self.save, when_cut=self._tell_of_cut
+        )
         self._alerts = AppendFile(directory / lines.ALERTS, of_lines=True, before_open=self.save)
         self._set(status="running", config=config, environment=_environment(argv, world))
         self._manifest["config"] = {**self.earlier.get("config", {}), **config}
@@ -139,13 +140,13 @@ class Record(Sink):
         return bool(writer) and writer not in map(_writer, self._manifest["attempts"])
 
     def _append(self, rows: list[StepRow]) -> None:
-        if (lost := self._size - self._metrics.append(b"")) > 0:
-            self._size -= lost
-            self._keeper.forget()
-            raise OSError(f"{lost:,} bytes of {self._metrics.path} were removed, with their points")
         content = self._encoder.encode(rows)
-        self._size = self._metrics.append(content) + len(content)
-        self._keeper.add(rows, self._size)
+        self._keeper.add(rows, self._metrics.append(content) + len(content))
+
+    def _tell_of_cut(self, lost: int) -> None:
+        """The write is tried again, and then goes on from there."""
+        self._keeper.forget()
+        raise OSError(f"{lost:,} bytes of {self._metrics.path} were removed, with their points")
 
     def _note_code(self) -> None:
         """On a thread of its own, as git may be slow. It goes out with the next `save`."""
