@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Final, Literal, NamedTuple
 
-from evbus._core import arrays, checks
+from evbus._core import arrays, checks, ranges
 from evbus._core.text import encodable
 from evbus._core.warn import warn
 
@@ -22,8 +22,6 @@ _CHANNELS: Final = (1, 3, 4)
 _GAP: Final = 2  # pixels between a grid's tiles
 _MAX_BINS: Final = 10_000
 _MAX_SAMPLE_RATE: Final = 10_000_000
-_SAMPLED: Final = 1000  # values, to see whether the data fits its default range
-_FEW: Final = 64  # values, of which a share says nothing
 _BLOCK: Final = 1 << 18  # values of a histogram that are widened to float64 at a time
 
 
@@ -67,14 +65,15 @@ class Image(Media):
         wanted = "a tensor, an array, a PIL image, a matplotlib figure, or a list of one size"
         array = arrays.snapshot(data, "Image", wanted)
         if value_range is None and _is_list_with(data, "dtype", "mode"):
-            array = _on_one_scale(array, data)
+            array = ranges.on_one_scale(array, data)
         if layout is None and array.ndim == 3 and _is_list_with(data, "shape"):
             layout = "NHW"  # three or four of them are no colours
         self._batch = _as_nhwc(array, layout)
-        self._range = _value_range(value_range, array.dtype)
-        if value_range is None and array.size >= _FEW and _misfits(array):
+        self._range = ranges.checked(value_range, array.dtype)
+        if value_range is None and ranges.misfits(array):
+            white = ranges.white_of(array.dtype)
             warn(
-                f"Image() shows {array.dtype} from 0 to {_white(array.dtype)}, so much of this one "
+                f"Image() shows {array.dtype} from 0 to {white}, so much of this one "
                 "is plain black or white; pass value_range='auto', or black and white, as (-1, 1)"
             )
 
@@ -94,7 +93,7 @@ class Image(Media):
         """Height by width by 1, 3 or 4 channels, as uint8. NaN is black."""
         import numpy as np
 
-        batch, (low, high) = self._batch, self._range or _extremes(self._batch)
+        batch, (low, high) = self._batch, self._range or ranges.extremes(self._batch)
         if batch.dtype != np.uint8 or (low, high) != (0, 255):
             with np.errstate(all="ignore"):
                 scaled = batch.astype(np.promote_types(batch.dtype, np.float32))
@@ -129,7 +128,7 @@ class Audio(Media):
             raise TypeError(
                 f"Audio() cannot tell how loud {array.dtype} is; pass floats in [-1, 1], or int16"
             )
-        if array.dtype.kind == "f" and array.size >= _FEW and _is_loud(array):
+        if ranges.is_loud(array):
             warn("Audio() clips floats to [-1, 1], which distorts this one; divide it by its peak")
         frames = array.squeeze()
         if frames.ndim > 2 or (frames.ndim == 2 and min(frames.shape) > 2):
@@ -284,64 +283,6 @@ def _as_nhwc(array: NDArray[Any], layout: str | None) -> NDArray[Any]:
         f"Image() got the shape {array.shape}, which is not {layout or 'an image or a batch'}; "
         f"pass one of {', '.join(_LAYOUTS)}, with 1, 3 or 4 channels"
     )
-
-
-def _white(dtype: Any) -> int:
-    """By default, for a dtype of NumPy's or of torch's."""
-    name = str(getattr(dtype, "name", dtype))
-    return 65535 if name.endswith("uint16") else 255 if "int" in name else 1
-
-
-def _on_one_scale(array: NDArray[Any], items: Any) -> NDArray[Any]:
-    """Stacking has given them one dtype, such as a photo's bytes and a mask's booleans."""
-    import numpy as np
-
-    dtypes = [each.dtype if hasattr(each, "dtype") else np.asarray(each).dtype for each in items]
-    whites = np.array([_white(each) for each in dtypes], np.float32)
-    if len(set(whites)) == 1:
-        return array
-    whites[[each.max() <= 1 for each in array]] = 1  # a mask of integers
-    return (array.T.astype(np.float32) / whites).T
-
-
-def _sample(array: NDArray[Any]) -> NDArray[Any]:
-    return array.flat[:: array.size // _SAMPLED | 1]
-
-
-def _misfits(array: NDArray[Any]) -> bool:
-    """Whether it is far outside its default range, or has small numbers such as classes."""
-    sample, white = _sample(array), _white(array.dtype)
-    is_dark = white > 1 and array.itemsize > 1 and 0 < sample.max() < white / 8
-    return bool(is_dark or ((sample < -0.1 * white) | (sample > 1.1 * white)).mean() > 1 / 3)
-
-
-def _is_loud(array: NDArray[Any]) -> bool:
-    return bool((abs(_sample(array)) > 1.1).mean() > 0.1)
-
-
-def _extremes(array: NDArray[Any]) -> tuple[float, float]:
-    import numpy as np
-
-    finite = array[np.isfinite(array)]
-    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
-    return low, high if high > low else math.inf
-
-
-def _value_range(value_range: Any, dtype: Any) -> tuple[float, float] | None:
-    if value_range is None:
-        return 0, _white(dtype)
-    if isinstance(value_range, str) and value_range == "auto":
-        return None
-    try:
-        low, high = map(float, value_range)
-    except (TypeError, ValueError):
-        low = high = math.nan
-    if not 0 < high - low < math.inf:
-        raise ValueError(
-            f"value_range={value_range!r} is not a range; pass black and white, such as (-1, 1), "
-            "or 'auto'"
-        )
-    return low, high
 
 
 def weigh(item: Media) -> int:
