@@ -94,9 +94,9 @@ class Ending:
 
 
 def close_run_in(directory: Path) -> None:
-    """As when a notebook cell runs again."""
+    """As when a notebook cell runs again. A run's directory is a real path."""
     for ending in _open[:]:
-        if ending.directory and os.path.realpath(ending.directory) == os.path.realpath(directory):
+        if ending.directory == directory:
             ending.close_after(outcome.last_printed())
 
 

@@ -34,7 +34,7 @@ _UNKNOWN: Final = math.nan  # as a batch's size
 
 # Between ranks the longest time counts, and samples add up.
 _DURATION: Final = rules.rule("mean", "max", "duration")
-_STEP_TIME: Final = rules.rule("mean", "max", "step_time")
+_STEP_TIME: Final = rules.STEP_TIME
 _RATE: Final = rules.rule("mean", "sum", "rate")
 
 # The scope that this context entered last. It leads to those of any other runs.

@@ -14,7 +14,7 @@ from evbus._values import rules
 from evbus._values.points import Point
 from evbus._values.rows import StepRow
 
-_STEP_TIME: Final = rules.rule("mean", "max", "step_time")  # of a training step
+_STEP_TIME: Final = rules.STEP_TIME
 _ROUNDING_S: Final = 1e-6  # of Unix times
 _PARTS: Final = ("time/train/data", "time/train/model")
 

@@ -6,7 +6,6 @@ A run may open before `init_process_group`. Until then, the launcher's word stan
 from __future__ import annotations
 
 import itertools
-import os
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -66,7 +65,7 @@ class Ranks:
         if self._chosen and self._identity and self._identity.is_certain:
             _check_exist(self._chosen, self._world)
         ordinal = -1 if self._is_local else next(_ordinals)
-        self._run = RunId(os.path.realpath(directory) if directory else None, ordinal)
+        self._run = RunId(str(directory) if directory else None, ordinal)
 
     def handlers(self) -> Handlers:
         return {

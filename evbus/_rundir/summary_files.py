@@ -73,9 +73,11 @@ def warn_of_changes(
     if run.get("status") not in ("finished", "failed", "interrupted"):
         return
     for stored in _load(directory, directory / NAME, is_current=False):
-        now = last_steps() if stored.attempt == len(run["attempts"]) else None
+        if stored.attempt != len(run["attempts"]):
+            return
+        now = last_steps()
         for name, summary in stored.names.items():
-            if now is not None and now.get(name) != summary.last_step:
+            if now.get(name) != summary.last_step:
                 end = f"ends at step {now[name]}" if name in now else "has no points"
                 warn(
                     f"{directory / lines.NAME} was changed or removed after the run: {name!r} "

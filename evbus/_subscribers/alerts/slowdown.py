@@ -17,7 +17,7 @@ from evbus._subscribers.events import OwnRows
 from evbus._values import rules
 from evbus._values.rows import StepRow
 
-_STEP_TIME: Final = rules.rule("mean", "max", "step_time")  # of a training step
+_STEP_TIME: Final = rules.STEP_TIME
 
 # Means of blocks, since a loader's workers or a device may delay only every few steps.
 _BLOCK: Final = 10

@@ -157,10 +157,11 @@ class Typical:
             return
         times.last_step = row.step
         times.steps += 1
-        if times.steps <= 0:
+        if times.steps == 1 - WARM_UP_STEPS:  # the very first
             for place in places:
-                if place.number == 1 and times.steps == 1 - WARM_UP_STEPS:
+                if place.number == 1:
                     times.first_wait_s = row.value(place.index)
+        if times.steps <= 0:
             return
         model_s = row.value(places[0].index)
         for place in places:
