@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from typing import Any, NamedTuple
 
@@ -40,6 +41,17 @@ def is_capturing(where: Any) -> bool:
         return device.is_capturing()
     with device.selected():
         return device.is_capturing()
+
+
+def unseen() -> Any:
+    """For work that a recomputed block may not repeat exactly.
+
+    Selective checkpointing counts a block's operations, and fails if the second count differs.
+    """
+    torch = sys.modules["torch"]
+    if not torch._C._len_torch_dispatch_stack():  # the call below imports much of the compiler
+        return contextlib.nullcontext()
+    return torch.utils._python_dispatch._disable_current_modes()
 
 
 def fault() -> RuntimeError | None:

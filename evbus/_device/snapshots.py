@@ -15,6 +15,7 @@ import sys
 from collections import deque
 from typing import Any, Final
 
+from evbus._device import backends
 from evbus._device.arena import FORMATS, Arena, Block
 from evbus._values.scalars import NotScalar
 
@@ -175,6 +176,9 @@ def take(kind: str, number: int, groups: list[list[Any]]) -> Snapshot:
     It launches a `stack` for each group of several, a copy for each group, and one copy more.
     """
     torch = sys.modules["torch"]
+    if torch._C._len_torch_dispatch_stack():
+        with backends.unseen():
+            return take(kind, number, groups)
     api = getattr(torch, kind)
     if api.current_device() != number:  # a call to the driver would put a context there
         with api.device(number):

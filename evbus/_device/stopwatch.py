@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import os
+import weakref
+from typing import Any
 
 from evbus._device.backends import Device
 
 
-class Mark(NamedTuple):
-    event: Any
-    stream: Any
+class Mark:
+    """An event, and the stream that last recorded it."""
+
+    def __init__(self, event: Any) -> None:
+        self.event = event
+        self.stream: Any = None
+        _marks.add(self)
+
+
+# A forked child, such as a loader's worker, would abort if its garbage collector freed an event.
+_marks: weakref.WeakSet[Mark] = weakref.WeakSet()
+_inherited: list[Mark] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _inherited.extend(_marks))
 
 
 class Sample:
@@ -29,7 +42,7 @@ class Stopwatch:
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self._spare: list[Any] = []  # an event belongs to the device that first recorded it
+        self._spare: list[Mark] = []  # an event belongs to the device that first recorded it
 
     def mark(self, sample: Sample, stream: Any = None) -> Mark | None:
         """Where `stream`, by default the current one, has got to. None during a capture."""
@@ -37,11 +50,11 @@ class Stopwatch:
         with device.selected():
             if device.is_capturing():
                 return None
-            event = self._spare.pop() if self._spare else device.api.Event(enable_timing=True)
-            stream = device.api.current_stream(device.number) if stream is None else stream
-            event.record(stream)
-        sample.marks.append(Mark(event, stream))
-        return sample.marks[-1]
+            mark = self._spare.pop() if self._spare else Mark(device.api.Event(enable_timing=True))
+            mark.stream = device.api.current_stream(device.number) if stream is None else stream
+            mark.event.record(mark.stream)
+        sample.marks.append(mark)
+        return mark
 
     def is_capturing(self) -> bool:
         with self.device.selected():
@@ -59,5 +72,5 @@ class Stopwatch:
                 if name not in sample.unread:
                     elapsed_s = max(start.event.elapsed_time(end.event), 0.0) / 1000
                     seconds[name] = seconds.get(name, 0.0) + elapsed_s
-        self._spare += [mark.event for mark in sample.marks]
+        self._spare += sample.marks
         return seconds

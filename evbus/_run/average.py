@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Final
 
 from evbus._core import checks
+from evbus._device import backends
 from evbus._loop import compiling
 from evbus._loop.in_graph import in_graph
 from evbus._values import scalars
@@ -85,13 +86,19 @@ class AverageMeter:
     @compiling.not_traced
     def _add(self, val: Any, n: Any) -> None:
         val, n = _snapshot("val", val, scalars.scalar), _snapshot("n", n, scalars.weight)
+        if val is None or n is None:
+            compiling.warn_once(
+                "an AverageMeter records nothing inside a CUDA graph; update it after each replay"
+            )
+            return
         self._val = val
         if self._window is None and type(val) is type(n) is float:
             self._totals = _added(self._totals, [(val, n)])
             return
         self._pairs.append((val, n))
         if self._window is None and len(self._pairs) >= _FOLD_EVERY:
-            self._fold()
+            with backends.unseen():
+                self._fold()
 
     @property
     def val(self) -> float:
@@ -177,12 +184,15 @@ def _checked_format(fmt: object) -> str:
 
 
 def _snapshot(argument: str, value: Any, read: Callable[[Any], float]) -> Any:
+    """None for a tensor that has no value yet, as a graph is being captured."""
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor):
         if hasattr(value, "to_local"):  # copying a DTensor can run a collective
             value = value.detach().to_local()
         is_plain = value.is_cpu and type(value) in (torch.Tensor, torch.nn.Parameter)
         if not is_plain and value.numel() == 1 and not value.is_complex():
+            if backends.is_capturing(value.device):
+                return None
             widest = torch.float32 if value.device.type == "mps" else torch.float64
             return value.detach().reshape(()).to(widest, copy=True)
     try:

@@ -1,6 +1,8 @@
 """The real capture code, against the simulated device of `fake_device`."""
 
+import gc
 import math
+import os
 import struct
 import threading
 import time
@@ -15,7 +17,7 @@ import evbus
 from evbus._bus import dispatcher
 from evbus._device import arena, snapshots
 from evbus._loop import device_values
-from tests.fake_device import Gpu
+from tests.fake_device import Event, Gpu
 
 
 @pytest.fixture
@@ -437,3 +439,57 @@ def test_device_times_do_not_break_a_run_of_calls_for_a_past_step(gpu, clock, ti
     found = points(timed)
     assert len(found["device/train/step"]) > 2
     assert found["train/score"] == {3: 5.5}
+
+
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="this torch has no selective checkpointing")
+def test_selective_checkpointing_may_run_a_call_again(gpu, run, points):
+    from torch.utils import checkpoint
+
+    weight, aux = torch.ones(4, 4, requires_grad=True), gpu.tensor(3.0)
+
+    def block(x):
+        run.log({"aux": aux})
+        return (x @ weight)[:, :2].sin()
+
+    def keep_products():
+        return checkpoint.create_selective_checkpoint_contexts([torch.ops.aten.mm.default])
+
+    run.log({"before": aux}, 0)
+    gpu.run()  # which frees a slot for the forward pass, and none for the second one
+    for _ in run.steps(range(2)):
+        options = {"use_reentrant": False, "context_fn": keep_products}
+        checkpoint.checkpoint(block, torch.ones(4, 4), **options).sum().backward()
+        gpu.run()
+    assert points(run)["train/aux"] == {1: 3, 2: 3}
+
+
+def test_a_meter_takes_nothing_from_a_capture(gpu):
+    meter, loss = evbus.AverageMeter(), gpu.tensor(3.0)
+    meter.update(1.0)
+    with gpu.capture(), pytest.warns(RuntimeWarning, match="update it after each replay"):
+        meter.update(loss)
+    assert (meter.val, meter.count) == (1, 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_worker_frees_no_event_of_an_earlier_run(gpu, monkeypatch):
+    freed = []
+    monkeypatch.setattr(Event, "__del__", lambda self: freed.append(1), raising=False)
+    gc.collect()
+    gc.disable()
+    try:
+        with evbus.Run(None, sinks=[]) as run:
+            gpu.kernel(0.01)
+            for _ in run.steps(range(3)):
+                gpu.run()
+        with evbus.Run(None, sinks=[]) as run:  # after which nothing refers to the first
+            pass
+        freed.clear()
+        if not (child := os.fork()):
+            gc.collect()
+            os._exit(len(freed))
+        gc.collect()
+    finally:
+        gc.enable()
+    assert os.waitpid(child, 0)[1] == 0
+    assert freed  # here they were garbage

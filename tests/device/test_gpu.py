@@ -247,6 +247,7 @@ def test_training_under_autocast_matches_item_and_keeps_no_graph(gpu, run, point
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")  # torch's own
 @pytest.mark.filterwarnings("ignore:.*torch.compile traces record nothing")
+@pytest.mark.filterwarnings("ignore:.*calls inside a CUDA graph")
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 def test_compiled_steps_log_right_with_one_graph(gpu, run, scalar, points, mode):
