@@ -21,6 +21,7 @@ from evbus._core import checks, clock, text
 from evbus._core.clock import Deadline
 from evbus._core.events import Alert, Event, Metric
 from evbus._core.streams import write_line
+from evbus._core.warn import warn
 from evbus._exit import endings
 from evbus._values.names import Names
 from evbus._values.scalars import flatten
@@ -62,6 +63,8 @@ class Bus:
         def subscribe(function: F) -> F:
             if not callable(function):
                 raise TypeError(f"a subscriber is a def or an async def, not {function!r}")
+            if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+                warn(f"{function!r} is a generator, so its body never runs; take out the yield")
             if not self._has_ended:
                 subscription = self._subscription(function)
                 self._dispatcher.call(lambda: subscription.listen(self._dispatcher, event_type))
@@ -149,8 +152,11 @@ class Bus:
             if each.worker.dropped
         ]
 
+    def _would_wait_for_itself(self) -> bool:
+        return caller.serves(self) or self._dispatcher.is_own_thread()
+
     def _refuse_own_workers(self, call: str) -> None:
-        if caller.serves(self) or self._dispatcher.is_own_thread():
+        if self._would_wait_for_itself():
             raise RuntimeError(
                 f"{call}() would wait for the sink or subscriber that calls it; "
                 "there, and in a __del__, set a flag, and call it from the training loop"

@@ -87,7 +87,7 @@ class Subscription:
                 self.worker.count_one(is_done=True)
 
     def _fail(self, error: BaseException) -> None:
-        self.worker.count_error(f"raised {text.located(error)}")
+        self.worker.count_error(error, f"raised {text.located(error)}")
         self.worker.count_one(is_done=False)
 
 

@@ -193,9 +193,9 @@ class Worker:
     def call(self, function: Callable[..., object], *arguments: object) -> None:
         self._caller.call(function, *arguments)
 
-    def count_error(self, what: str) -> None:
+    def count_error(self, error: BaseException, what: str) -> None:
         self.errors += 1
-        self._say_once("error", "sink_failed", f"{what}. Training goes on.")
+        self._say_once(type(error).__name__, "sink_failed", f"{what}. Training goes on.")
 
     def count_one(self, *, is_done: bool) -> None:
         """For a job that handles its items one by one."""
@@ -257,7 +257,7 @@ class Worker:
             if retry.may_pass(error):
                 self._count_outage(job, what)
             else:
-                self.count_error(what)
+                self.count_error(error, what)
             self._fail(queue, error, receipts)
         else:
             self._say_if_back(job, began)

@@ -18,7 +18,7 @@ cdef class Scope:
     cdef readonly Prefix prefix
     cdef readonly LoopInfo in_pass, result_of
     cdef readonly double weight
-    cdef readonly bint is_entered, is_closed
+    cdef readonly bint is_entered, is_closed, is_feedback
     cdef public bint awaits_weight, may_evaluate, is_left
     cdef public object pause
     cdef readonly long long background

@@ -125,6 +125,7 @@ class Scope:
         self.parent: Scope = parent  # type: ignore[assignment]  # None only outside any loop
         self.is_entered, self.is_closed = parent is None, False
         self.is_left = False  # a notebook's cell has ended within its batch
+        self.is_feedback = parent is None and self.state.feedback.is_caller()
         self.other_runs: dict[RunState, Scope] = {}
         # What a call here takes on.
         self.prefix: Prefix = self.state.names.prefix(split)
@@ -153,7 +154,9 @@ class Scope:
             step = next(state.bare_steps)
             state.bare_logs = step + 1
             event.is_bare = True
-        elif state.bare_steps is not None and not state.drive_to(step):
+        elif (self.is_feedback and not state.feedback.take(event.columns, step)) or (
+            state.bare_steps is not None and not state.drive_to(step)
+        ):
             event.step = step
             return
         event.step = step

@@ -8,7 +8,7 @@ cdef class Timeline
 @cython.final
 cdef class RunState:
     cdef readonly Dispatcher dispatcher
-    cdef readonly object names, axes, loop_numbers
+    cdef readonly object names, axes, loop_numbers, feedback
     cdef object _clock
     cdef bint _is_real_clock
     cdef readonly dict last_pass
@@ -19,7 +19,7 @@ cdef class RunState:
     cdef readonly set mistakes, forward_sums
     cdef set _reasons
     cdef readonly long long sets
-    cdef long long _done, _jumped_to
+    cdef long long _done, _jumped_to, _stride
     cdef bint _was_loaded
     cdef object _left
     cpdef double clock(self) except? -1

@@ -17,6 +17,7 @@ from evbus._core.clock import Clock
 from evbus._core.events import Alert
 from evbus._loop import owner
 from evbus._loop.axes import Axes
+from evbus._loop.feedback import Feedback
 from evbus._values.names import Names
 
 try:
@@ -33,8 +34,11 @@ _TELLING_SETS: Final = 4  # the first few times that the step is set may say whe
 class RunState:
     """Until the program drives the step, each bare `log` call is a step of its own."""
 
-    def __init__(self, dispatcher: Dispatcher, names: Names, clock: Clock) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, names: Names, clock: Clock, feedback: Feedback
+    ) -> None:
         self.dispatcher = dispatcher
+        self.feedback = feedback
         self.names = names
         self._clock = clock
         self._is_real_clock = clock is time.perf_counter
@@ -58,6 +62,7 @@ class RunState:
         self._jumped_to = -1  # the step of the last jump
         self._was_loaded = False  # that jump was to a loaded state
         self.has_evaluated = False  # a pass has begun since that jump
+        self._stride = 1  # of the latest training loop
         self._done = 0  # where driving starts from, whatever bare logs have counted to
 
     def clock(self) -> float:
@@ -72,7 +77,7 @@ class RunState:
 
     def drive(self, stride: int) -> None:
         """The program takes charge. With a stride, its first step cannot show where it began."""
-        self.may_count_from_0 = False
+        self.may_count_from_0, self._stride = False, stride
         if self.bare_steps is not None:
             self.bare_steps = None
             self._jump(self._done, stride > 1)
@@ -134,6 +139,8 @@ class RunState:
 
     def _jump(self, step: int, is_declared: bool) -> None:
         if step < self.step:
+            # A program that numbers its steps itself may go back by one at each of them.
+            self.feedback.go_back(self.step, step < self.step - self._stride)
             self._left.append(self.step)
         self.step = self._jumped_to = step
         self._was_loaded = self.has_evaluated = False

@@ -25,7 +25,7 @@ class Accounts:
 
     def stats(self) -> dict[str, Any]:
         dispatcher = self.state.dispatcher
-        dropped = dispatcher.lost + dispatcher.discarded + self.steps.lost
+        dropped = dispatcher.lost + dispatcher.discarded + self.steps.lost + self.steps.too_late
         dropped += self.ranks.role.lost + self.state.lost_values
         return {
             "published": dispatcher.published(),
@@ -39,6 +39,7 @@ class Accounts:
         losses = [outlet.losses() for outlet in self.sinks.outlets.values()] + self.bus._losses()
         for count, noun, fate in [
             (self.state.dispatcher.lost + self.steps.lost, "event", "reached no sink"),
+            (self.steps.too_late, "event", "came too late, as the run was closing"),
             (self.ranks.role.lost, "point", "could not be merged across ranks"),
             (self.state.lost_values, "value", "did not arrive from a device"),
             (self.state.names.rejected, "value", "could not be logged"),

@@ -14,6 +14,7 @@ from evbus._bus.reply import answer
 from evbus._core.clock import Deadline
 from evbus._core.events import Alert
 from evbus._loop import compiling
+from evbus._loop.feedback import Feedback
 from evbus._loop.loop import current
 from evbus._loop.recorder import Recorder
 from evbus._loop.state import RunState
@@ -74,7 +75,7 @@ class Parts:
         self._dispatcher, self._position, self._is_copy = dispatcher, position, False
 
         # The training thread's side.
-        self.state = RunState(dispatcher, names, clock)
+        self.state = RunState(dispatcher, names, clock, Feedback(bus))
         self.recorder = Recorder(self.state)
         home = current(self.state).timeline
 
@@ -158,7 +159,10 @@ class Parts:
 
     def close(self, status: str, error: BaseException | None, timeout_s: float) -> None:
         self.state.look_for_ranks = lambda: None  # the state outlives the run, in a context
-        self._closing.close(status, error, timeout_s)
+        try:
+            self._closing.close(status, error, timeout_s)
+        finally:
+            self.state.feedback.bus = None
 
     def configure(self, config: Mapping[str, Any]) -> None:
         self._mfu.configure(config)
@@ -197,7 +201,7 @@ class Parts:
         return {name: total[1] for name, total in totals.items()} if agreed is None else agreed
 
     def disown(self) -> None:
-        self._is_copy = True
+        self._is_copy, self.state.feedback.bus = True, None
         self._sampler.disown()
         reason = "a copy of a run, as in a child process, records nothing; log from the original"
         self.bus._disown(lambda: print_alert("dropped", reason))

@@ -18,7 +18,7 @@ cdef class StepReached:
     cdef public double time
 
 cdef class Steps(Taker):
-    cdef readonly long long lost
+    cdef readonly long long lost, too_late
     cdef Dispatcher _dispatcher
     cdef Position _position
     cdef object _clock

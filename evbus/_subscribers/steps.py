@@ -46,7 +46,8 @@ class StepReached:
 
 class Steps(Taker):
     def __init__(self, dispatcher: Dispatcher, position: Position, clock: Clock) -> None:
-        self.lost = 0  # events that came while the run was closing, and media with no room
+        self.lost = 0  # media with no room
+        self.too_late = 0  # events that came while the run was closing
         self._dispatcher = dispatcher
         self._position = position
         self._clock = clock
@@ -81,8 +82,8 @@ class Steps(Taker):
     def take(self, event: Any) -> None:
         row = self._place(event)
         if self._has_ended:
-            self.lost += isinstance(event, Logged)
-            self.lost += len(event.media) if isinstance(event, MediaLogged) else 0
+            self.too_late += isinstance(event, Logged)
+            self.too_late += len(event.media) if isinstance(event, MediaLogged) else 0
         elif type(event) is SpanEnded:
             self._add_span(row, event)
         elif type(event) is Logged:

@@ -1,6 +1,7 @@
 import concurrent.futures
 import contextlib
 import dataclasses
+import re
 import signal
 import sys
 import threading
@@ -14,6 +15,7 @@ import torch
 import evbus
 from evbus._bus import reply
 from evbus._core.clock import Deadline
+from evbus._loop import feedback
 from evbus.testing import CaptureSink
 from tests.children import until
 
@@ -353,3 +355,79 @@ def test_an_exit_while_closing_still_ends_the_run(make_run, tmp_path):
         has_left.set()
         signal.signal(signal.SIGUSR1, earlier)
     assert evbus.read(tmp_path).status == "interrupted"
+
+
+class Doubler(evbus.Sink):
+    def write(self, rows):
+        for row in rows:
+            if "train/a" in row.values:
+                self.run.log({"twice": 2 * row.values["train/a"]}, row.step)
+
+
+@pytest.mark.parametrize("by", ["subscriber", "sink"])
+def test_a_rollback_hides_what_was_derived_from_the_hidden_steps(tmp_path, by):
+    def train(steps, offset=0):
+        for _ in run.steps(range(steps)):
+            run.log({"a": run.step + offset})
+
+    doubler = Doubler()
+    with evbus.Run(tmp_path, sinks=[doubler] * (by == "sink")) as run:
+        doubler.run = run
+        if by == "subscriber":
+            run.on(evbus.Metric)(lambda event: doubler.write([event]))
+        train(3)
+        assert run.flush()
+        saved = run.state_dict()
+        train(4, offset=100)
+        run.load_state_dict(saved)
+        assert run.flush()
+        assert run.step == 3
+        train(2)
+        assert run.flush()
+    assert evbus.read(tmp_path)["twice"].values == [2, 4, 6, 8, 10]
+    assert evbus.read(tmp_path, before_rollback=1)["twice"].values == [2, 4, 6, 208, 210, 212, 214]
+
+
+def test_a_slow_subscriber_does_not_undo_a_rollback(run, monkeypatch):
+    monkeypatch.setattr(feedback, "_LONGEST_WAIT_S", 0)
+    release = threading.Event()
+    run.on(evbus.StepStart)(lambda event: release.wait() and run.log({"late": 1}, event.step))
+    for _ in run.steps(range(7)):
+        pass
+    run.step = 3
+    release.set()
+    assert run.flush()
+    assert run.step == 3
+
+
+def test_a_subscriber_that_logs_for_each_batch_of_a_pass_gets_one_warning(run):
+    run.on(evbus.BatchEnd)(lambda event: run.log({"size": event.size}, event.step))
+
+    def validate():
+        list(run.steps(range(3), split="val", size=2))
+        assert run.flush()
+
+    with pytest.warns(RuntimeWarning, match="'size' twice for step 0") as warned:
+        validate()
+    assert len(warned) == 1
+
+
+def test_a_generator_is_no_subscriber(bus):
+    def lazy(event):
+        yield
+
+    with pytest.warns(RuntimeWarning, match="lazy.* never runs"):
+        bus.on(Saved)(lazy)
+
+
+def test_a_harmless_error_does_not_hide_one_of_another_type(capsys):
+    errors = [KeyError("a"), KeyError("b"), PermissionError("best.pt")]
+
+    def save(event):
+        raise errors.pop(0)
+
+    with evbus.Bus() as bus:
+        bus.on(Saved)(save)
+        for _ in range(3):
+            bus.publish(Saved(path=""))
+    assert re.findall(r"raised (\w+)", capsys.readouterr().err) == ["KeyError", "PermissionError"]
