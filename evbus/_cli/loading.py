@@ -50,6 +50,12 @@ def attempts(history: History) -> list[Mapping[str, Any]]:
     return list(shown["attempts"] if shown is history._manifest else [shown])
 
 
+def since_restart(attempts: Sequence[Mapping[str, Any]]) -> Sequence[Mapping[str, Any]]:
+    """One that trained from the beginning again has hidden all that came before it."""
+    restarts = [at for at, each in enumerate(attempts) if each.get("replaces_from") == 0]
+    return attempts[max(restarts, default=0) :]
+
+
 def described(attempts: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
     """The attempt whose times and verdict are shown.
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from evbus._cli import families, loading, trouble
 from evbus._cli.errors import CommandError
+from evbus._cli.incomplete import Incomplete
 from evbus._core import text
 from evbus._core.styles import BOLD, CYAN, GREEN, RED, YELLOW, Piece
 from evbus._rundir import many, summary
@@ -51,6 +52,7 @@ class Overview:
         )
         # Names that the user has chosen are listed one by one.
         self.singles, self.families = (self.names, []) if patterns else apart(self.names)
+        self.incomplete = Incomplete(history)
         self.attempts = loading.attempts(history)
         self.described = loading.described(self.attempts)
         self.diagnosis = loading.diagnosis(self.described)
@@ -115,8 +117,19 @@ class Overview:
     @cached_property
     def elapsed_s(self) -> float | None:
         """Of the attempt that the diagnosis is of."""
+        return self._elapsed_s(self.described)
+
+    @cached_property
+    def total_s(self) -> float | None:
+        """Of the attempts that have led here, with any work that was lost, and no wait between."""
+        each = [self._elapsed_s(attempt) for attempt in loading.since_restart(self.attempts)]
+        return sum(filter(None, each)) or None
+
+    def _elapsed_s(self, attempt: Mapping[str, Any]) -> float | None:
+        if "ended" not in attempt and self.attempts and attempt is not self.attempts[-1]:
+            return loading.diagnosis(attempt)["wall_s"] or None  # it was killed
         newest = max((p.time for p in self.last.values() if math.isfinite(p.time)), default=None)
-        started, ended = self.described.get("started"), self.described.get("ended", newest)
+        started, ended = attempt.get("started"), attempt.get("ended", newest)
         return float(ended - started) if started and ended and started <= ended else None
 
     @cached_property

@@ -95,7 +95,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def pass_at(split: str, step: int) -> str:
-    """How a `cut_short` alert names its pass. `evbus ls` finds stored alerts by these words."""
+    """How a `cut_short` alert names its pass. The command finds stored alerts by these words."""
     return f"the {split!r} pass at step {step}"
 
 

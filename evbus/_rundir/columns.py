@@ -168,6 +168,10 @@ class Columns(Mapping[str, Series]):
         row = part.last_row
         return Point(int(part.step[row]), float(part.time[row]), part.table.item(row, places[part]))
 
+    def partial(self, name: str) -> Mapping[int, int]:
+        has_some = any("_ranks" in part.keys for part in self._places[name])
+        return self._axis(name).partial if has_some else {}
+
     def last_steps(self) -> dict[str, int]:
         return {name: self.last(name).step for name in self}
 

@@ -255,3 +255,14 @@ def test_a_damaged_trace_is_named(run, export, tmp_path):
     run.close()
     (tmp_path / "trace-1.json").write_text('{"label": [0]}')
     assert "trace-1.json is damaged" in export("trace", status=1).err
+
+
+def test_a_later_evaluation_leaves_a_step_its_time(make_run, export, tmp_path):
+    with make_run() as run:
+        for _ in run.steps(range(3)):
+            run.log({"loss": 1})
+        run.log({"bleu": 2}, step=2)
+    export("csv")
+    with (tmp_path / "metrics.csv").open() as file:
+        times = [float(row["_time"]) for row in csv.DictReader(file)]
+    assert times == evbus.read(tmp_path)["train/loss"].times

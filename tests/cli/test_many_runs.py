@@ -2,6 +2,7 @@
 
 # ruff: noqa: F811
 
+import itertools
 import json
 import math
 import os
@@ -17,6 +18,7 @@ from rich.cells import cell_len
 
 import evbus
 from evbus._core import scan
+from tests.reports import report, words_of
 from tests.terminal import HOSTILE, command, write  # noqa: F401
 
 ROOT = Path(__file__).parents[2]
@@ -382,3 +384,54 @@ def test_compare_says_if_the_ranks_differ(command, tmp_path):
     a, b = (write(tmp_path / str(n), [{"loss": 1}], environment={"world_size": n}) for n in (2, 3))
     assert re.search(r"ranks +2 +3\n", command("compare", a, b)[1])
     assert "ranks" not in command("compare", a, a)[1].split()
+
+
+def validate(directory, loss, batches):
+    """Of three batches, in an attempt of its own."""
+    with evbus.Run(directory, sinks=[]) as run:
+        for _ in itertools.islice(run.steps(range(3), split="val"), batches):
+            run.log({"loss": loss})
+        run.close("finished" if batches == 3 else "interrupted")
+
+
+def test_every_page_marks_a_pass_that_was_cut_short_until_it_is_made_again(command, tmp_path):
+    runs = tmp_path / "runs"
+
+    def pages():
+        shown = command("show", runs / "b"), command("compare", runs / "a", runs / "b")
+        printed = [" ".join(out.split()) for _, out, _ in shown]
+        return [*printed, words_of(report(runs / "b")), words_of(report(runs))]
+
+    validate(runs / "a", 0.5, 3)
+    validate(runs / "b", 0.1, 1)
+    evbus.Run(runs / "b", sinks=[]).close()  # a later attempt does not mend it
+    show, compare, one, several = pages()
+    assert "val/loss (cut short) 0.1" in show
+    assert "val/loss 0.1 at step 0 (cut short)" in show
+    assert "val/loss (B cut short) 0.5 0.1 Where" in compare  # with no change
+    assert "last val/loss (cut short) 0.1 best 0.1 at step 0 (cut short)" in one
+    assert "best val/loss 0.1 b, at step 0 (cut short)" in several
+    assert "0.1 (cut short) 0.1 at 0 (cut short)" in several
+    validate(runs / "b", 0.3, 3)
+    assert not any("cut short" in page for page in pages())
+
+
+def test_show_marks_a_result_that_lacks_a_rank(command, runs):
+    write(runs / "lost", [{"val/loss": 0.1, "_ranks": 1}, {"val/loss": 2}])
+    out = " ".join(command("show", runs / "lost")[1].split())
+    assert out.count("(cut short)") == 1
+    assert re.search(r"Best.* val/loss 0.1 at step \d \(cut short\)", out)
+
+
+def test_the_total_time_adds_up_the_attempts_since_training_began(command, runs):
+    attempts = [
+        {"started": 1, "ended": 5_000, "status": "finished"},
+        {"started": 6_000, "ended": 6_060, "status": "interrupted", "replaces_from": 0},
+        {"started": 7_000, "status": "killed", "diagnosis": {"wall_s": 120}},
+        {"started": 9_000, "ended": 9_240, "status": "finished"},
+    ]
+    path = write(runs / "long", [{"loss": 1, "_attempt": 4}]) / "run.json"
+    attempts = [{"attempt": number, **each} for number, each in enumerate(attempts, 1)]
+    path.write_text(json.dumps({**json.loads(path.read_text()), "attempts": attempts}))
+    assert "7m 00s in all" in command("show", runs / "long")[1]
+    assert "7m 00s" in words_of(report(runs))

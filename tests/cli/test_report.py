@@ -303,3 +303,13 @@ def test_the_first_stride_and_the_first_epoch_have_a_width(make_run, tmp_path):
     page = report(tmp_path / "run")
     assert amounts_at(page, "samples", [50, 400]) == [50, 400]
     assert amounts_at(page, "/epoch", [100, 400]) == [0.5, 2]
+
+
+@pytest.mark.parametrize(
+    ("steps", "expected"),
+    [([10, 20, 30], [-0.5, 0.5, 1.5]), (range(30), [0.5, 1.5, 2.5])],
+    ids=["at its end", "at every step"],
+)
+def test_epochs_that_count_from_0_have_equal_widths(tmp_path, steps, expected):
+    rows = [{"_step": step, "epoch": (step - steps[0]) // 10} for step in steps]
+    assert amounts_at(report(write_run(tmp_path / "run", rows)), "/epoch", [5, 15, 25]) == expected

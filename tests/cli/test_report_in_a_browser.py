@@ -348,3 +348,27 @@ class TestSeveralRuns(Reading):
         for pair in pairs:
             dark, light = sorted(map(luminance, pair))
             assert light / dark >= 4.5, pair
+
+
+class TestALateDivergence(Reading):
+    @pytest.fixture(scope="class")
+    @classmethod
+    def page(cls, tmp_path_factory):
+        folder = tmp_path_factory.mktemp("late") / "sweep"
+        for name, losses in ("slow", [9, 8, 7, 6, 5]), ("fast", [9, 4, 1, 1e9, math.nan]):
+            rows = [
+                {"_step": step, "val/loss": loss, "reward": step - 2}
+                for step, loss in enumerate(losses, 1)
+            ]
+            write_run(folder / name, rows)
+        return report(folder)
+
+    def test_the_sound_part_of_the_run_is_on_the_chart(self, reader):
+        low, high = reader.range("val/loss", "y")
+        assert low < 1
+        assert 9 < high < 10
+
+    def test_a_log_scale_hides_no_negative_value(self, reader):
+        reader.fill("log", True)
+        reader.tab.wait_for(f"{reader.plot('val/loss')}.layout.yaxis.type === 'log'")
+        assert reader.range("reward", "y")[0] < -1

@@ -8,6 +8,7 @@ from typing import Final
 import numpy as np
 
 from evbus._cli import configs, loading
+from evbus._cli.incomplete import MARK
 from evbus._cli.loading import COMMIT_LENGTH
 from evbus._cli.overview import MOST_NAMES, Overview, apart, is_ours, ordered, styled
 from evbus._cli.screen import Screen
@@ -119,9 +120,12 @@ def _value(name: str, a: Overview, b: Overview, step: int) -> _Row:
         curve[1].item(curve[0].searchsorted(each)) if curve else None
         for curve, each in zip(curves, (at[0], at[-1]), strict=True)
     )
-    if at[0] != at[-1]:
-        return [*_row(f"{name} at {at[0]:,} and {at[1]:,}", name, x, y, better=0)[:-1], _BLANK]
-    return _row(name if at[0] == step else f"{name} at {at[0]:,}", name, x, y, better=0)
+    title = name if at[0] == at[-1] == step else f"{name} at {at[0]:,}"
+    title += f" and {at[-1]:,}" if at[0] != at[-1] else ""
+    points = zip("AB", (a, b), (at[0], at[-1]), strict=True)
+    cut = " and ".join(letter for letter, run, each in points if run.incomplete.has(name, each))
+    row = _row(f"{title} ({cut} {MARK})" if cut else title, name, x, y, better=0)
+    return row if at[0] == at[-1] and not cut else [*row[:-1], _BLANK]
 
 
 def _row(title: str, name: str, x: float | None, y: float | None, *, better: int) -> _Row:

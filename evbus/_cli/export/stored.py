@@ -22,7 +22,6 @@ from evbus._values.rows import StepRow, row_of
 class Stored:
     def __init__(self, job: Job) -> None:
         self.history = loading.load(job.directory, job.attempt)
-        self._attempt = job.attempt
         self.names = [Series(text.encodable(name), at) for at, name in enumerate(self.history)]
         series: list[tuple[NDArray[Any], ...]]
         series = [(np.empty(0, np.int64), np.empty(0), np.empty(0), np.empty(0, np.int32))]
@@ -43,12 +42,7 @@ class Stored:
 
     def period(self) -> tuple[float | None, float | None]:
         """When it started and ended, by its attempts, or where those don't say, by its points."""
-        attempts = self.history._manifest["attempts"]
-        if self._attempt is not None:
-            attempts = attempts[self._attempt - 1 : self._attempt]
-        else:  # a restart has hidden all that came before it
-            restarts = [at for at, each in enumerate(attempts) if each.get("replaces_from") == 0]
-            attempts = attempts[max(restarts, default=0) :]
+        attempts = loading.since_restart(loading.attempts(self.history))
         noted = [each[key] for each in attempts for key in ("started", "ended") if key in each]
         times = np.append(self._time, noted)
         times = times[np.isfinite(times) & (times > 0)]
@@ -74,5 +68,7 @@ class Stored:
         for step, group in itertools.groupby(cells, operator.itemgetter(0)):
             found = list(group)
             points = [new_point(self.names[name], rule, value, 1.0) for _, _, name, value in found]
-            rows.append(row_of(step, max(cell[1] for cell in found), points))
+            # The first time that is known, as a point may have been added long after its step.
+            time = min((cell[1] for cell in found if cell[1]), default=0.0)
+            rows.append(row_of(step, time, points))
         return rows

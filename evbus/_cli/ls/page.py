@@ -9,13 +9,13 @@ from collections.abc import Callable
 from typing import Any, Final, NamedTuple
 
 from evbus._cli import configs, loading, overview, trouble
+from evbus._cli.incomplete import Incomplete
 from evbus._cli.ls.listing import Listed
 from evbus._cli.screen import GAP, Screen
 from evbus._core import text
 from evbus._core.styles import BOLD, DIM, GREEN, PLAIN, RED, YELLOW, Line, Piece
 from evbus._rundir.many import Entry
 from evbus._values import best
-from evbus._values.points import EVALUATION_PREFIXES
 
 _MISSING: Final = ("-", DIM)
 _MOST_RESULTS: Final = 3  # unless the user has chosen some
@@ -191,9 +191,4 @@ def _is_cut_short(entry: Entry, name: str, step: int) -> bool:
     """The run is read whole, so only if it has ended early at that very step."""
     if entry.status in ("finished", "running") or step != entry.step:
         return False
-    history = loading.load(entry.path)
-    splits = [name[:end] for end, character in enumerate(name) if character == "/"]
-    starts = [f"{text.pass_at(split, step)} " for split in splits]
-    said = [alert.text for alert in history.alerts if alert.kind == "cut_short"]
-    lacks_ranks = name.startswith(EVALUATION_PREFIXES) and step in history[name].partial
-    return lacks_ranks or any(start in each for start in starts for each in said)
+    return Incomplete(loading.load(entry.path)).has(name, step)

@@ -59,10 +59,7 @@ def _totals(history: History) -> Iterator[tuple[str, Curve]]:
             yield f"/{one_line(name)}", _summed(steps, values)
         elif logged < _MOST_LOGGED and _is_total(name, (steps, values)):
             logged += 1
-            # One that has counted from 0, as an epoch that is logged at its end has.
-            if steps[0] > 0 and 0 < values[0] <= 2 * (values[1] - values[0]):
-                steps, values = np.append(0, steps), np.append(0.0, values)
-            yield f"/{one_line(name)}", (steps, values)
+            yield f"/{one_line(name)}", _spread(steps, values)
 
 
 def _is_counted(history: History, name: str) -> bool:
@@ -77,6 +74,21 @@ def _is_total(name: str, curve: Curve) -> bool:
     never_falls = bool((values[1:] >= values[:-1]).all()) and values[-1] > values[0]
     is_whole = never_falls and bool((values == values.round()).all())
     return (is_whole or (never_falls and "epoch" in name.lower())) and not best.direction(name)
+
+
+def _spread(steps: Any, values: Any) -> Curve:
+    """So that each epoch has a width, the first and the last too, whenever its number is logged."""
+    last_step, is_new = steps[-1], np.append(True, values[1:] > values[:-1])
+    steps, values = steps[is_new], values[is_new]
+    if last_step > steps[-1]:
+        share = min((last_step - steps[-1]) / (steps[-1] - steps[-2]), 1.0)
+        values = np.append(values, values[-1] + share * (values[-1] - values[-2]))
+        steps = np.append(steps, last_step)
+    if steps[0] > 0 and 0 < values[0] <= 2 * (values[1] - values[0]):
+        return np.append(0, steps), np.append(0.0, values)
+    if values[0] == 0 and 2 * steps[0] >= steps[1] - steps[0] > 1:  # logged at the end of epoch 0
+        return np.append(0, steps), np.append(-values[1], values)
+    return steps, values
 
 
 def _summed(steps: Any, amounts: Any) -> Curve:

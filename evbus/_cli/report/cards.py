@@ -81,7 +81,7 @@ def best_of(line: Line) -> str:
     """Not of training, whose best point is merely its luckiest batch."""
     if line.label == "train" or not (found := line.summary.best(line.name)):
         return ""
-    return f"best {text.value_of(line.name, found[0])} at step {found[1]:,}"
+    return f"best {text.value_of(line.name, found[0])} at step {found[1]:,}{line.best_mark}"
 
 
 def _members(lines: list[Line]) -> Html:

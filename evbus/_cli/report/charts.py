@@ -10,6 +10,7 @@ from typing import Any, Final, NamedTuple
 import numpy as np
 
 from evbus._cli import families, loading, overview
+from evbus._cli.incomplete import Incomplete
 from evbus._cli.report import thinning
 from evbus._core.events import Alert
 from evbus._core.text import one_line
@@ -42,6 +43,7 @@ class Line:
     nonfinite: int
     run: int = 0
     color: int = 0
+    best_mark: str = ""  # if its best value is of a pass that was cut short
     points: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
@@ -94,7 +96,7 @@ class _Place(NamedTuple):
     unit: str
 
 
-def of_run(history: History, say: Callable[[str], None]) -> list[Chart]:
+def of_run(history: History, incomplete: Incomplete, say: Callable[[str], None]) -> list[Chart]:
     singles, found = overview.apart(list(history))
     groups, splits = _grouped(singles, history)
     buckets, charts, done = _buckets(len(history)), [], 0
@@ -106,6 +108,8 @@ def of_run(history: History, say: Callable[[str], None]) -> list[Chart]:
                 line = Line.of(name, label, curve := _curve(history, name))
                 weights = overview.weights_of(history, name)
                 line.color, line.points = color, thinning.line(*curve, weights, buckets)
+                if found_best := line.summary.best(name):
+                    line.best_mark = incomplete.mark(name, found_best[1])
                 chart.names.append(name)
                 chart.lines.append(line)
     for family in found:

@@ -25,7 +25,8 @@ _CHARTS_BEFORE_FINDINGS: Final = 9  # more would bury them
 
 
 def build(history: History, name: str, say: Callable[[str], None]) -> page.Page:
-    run, curves = overview.Overview(name, history, []), charts.of_run(history, say)
+    run = overview.Overview(name, history, [])
+    curves = charts.of_run(history, run.incomplete, say)
     grids = {each: cards.grid(curves, each, has_legends=True) for each in (METRICS, SPEED, SYSTEM)}
     bodies = {
         METRICS: grids[METRICS] or tag("p.card.note", "The run has logged no values."),
@@ -46,7 +47,7 @@ def build(history: History, name: str, say: Callable[[str], None]) -> page.Page:
         lead=_lead(run.trouble, run.diagnosis["verdict"], history),
         before=findings,
         after=bodies,
-        runs=[page.Drawn(name, axes.of_run(history), diverged=False)],
+        runs=[page.Drawn(name, axes.of_run(history))],
         charts=curves,
         marks=history.alerts,
         alert_count=len(history.alerts),
@@ -106,4 +107,5 @@ def _figures(run: overview.Overview, curves: list[Chart]) -> Iterator[page.Figur
     lines = [line for c in curves if c.section == METRICS and not c.heat for line in c.lines]
     for line in lines[:_RESULTS]:
         last = text.value_of(line.name, line.summary.last)
-        yield page.Figure(f"last {line.name}", last, cards.best_of(line))
+        title = f"last {line.name}{run.incomplete.mark(line.name, line.summary.last_step)}"
+        yield page.Figure(title, last, cards.best_of(line))

@@ -41,7 +41,7 @@ class Drawn(NamedTuple):
 
     name: str
     axes: dict[str, dict[str, Any]]
-    diverged: bool
+    sound_until: int | None = None  # if it diverged, the step of its lowest loss
 
 
 @dataclass

@@ -42,12 +42,12 @@ function lineTraces(line, unit, company) {
   const points = {
     ...common, x: line.x.map((step) => xOf(run, step)), y: line.y, line: { color, width: 1.7 },
     ...(sizes.some(Boolean) && { mode: "lines+markers", marker: { color, size: sizes, opacity: 1, line: { width: 0 } } }),
-    tell: (i) => [amount(line.y[i], unit), where(run, line.x[i]), whose],
+    tell: (i) => [amount(line.y[i], unit), where(run, line.x[i]), whose], steps: line.x,
   };
   if (!(mean && view.smooth)) return [points];
   const smoothed = {
     ...common, x: mean.y.map((_, i) => xOf(run, (mean.first[i] + mean.last[i]) / 2)), y: mean.y, line: { color, width: 2 },
-    tell: (i) => [amount(mean.y[i], unit), `mean of ${where(run, mean.first[i], mean.last[i])}`, whose],
+    tell: (i) => [amount(mean.y[i], unit), `mean of ${where(run, mean.first[i], mean.last[i])}`, whose], steps: mean.last,
   };
   // The noise of many runs would bury their means.
   if (runs.length > 1 && company > 4) return [smoothed];
@@ -68,14 +68,19 @@ function within({ x, y }, [low, high]) {
   return values;
 }
 
+// A trace up to where its run began to diverge, and at least its first point.
+function soundPart({ x, y, steps, meta }) {
+  const until = runs[meta].sound_until ?? Infinity;
+  return { x, y: y.filter((_, i) => !i || steps[i] <= until) };
+}
+
 function curves(chart, range) {
   const lines = chart.lines.filter((line) => isShown(line.run));
   const traces = lines.flatMap((line) => lineTraces(line, chart.unit, lines.length));
   // A run that diverged may leave the chart, as it would otherwise flatten all the others.
-  const hasSound = lines.some((line) => !runs[line.run].diverged);
-  const values = traces.flatMap((trace) =>
-    within(hasSound && runs[trace.meta].diverged ? { x: trace.x, y: trace.y.slice(0, 1) } : trace, range));
-  const positive = view.log && extent(values.filter((value) => value > 0));
+  const hasSound = lines.some((line) => runs[line.run].sound_until === null);
+  const values = traces.flatMap((trace) => within(hasSound ? soundPart(trace) : trace, range));
+  const positive = view.log && values.every((value) => value >= 0) && extent(values.filter((value) => value > 0));
   const dragged = view.heights.get(chart);
   let yaxis;
   if (positive) {

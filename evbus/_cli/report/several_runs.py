@@ -17,6 +17,7 @@ from evbus._cli.report.markup import Html, cell, head, join, sortable, table, ta
 from evbus._core import text
 from evbus._core.events import Alert
 from evbus._rundir import many
+from evbus._subscribers.prominence import main_loss
 from evbus._values import best
 from evbus.sinks._config import flatten
 
@@ -35,6 +36,7 @@ class _Run:
     step_s: float | None = None
     wall_s: float | None = None
     alerts: list[Alert] = field(default_factory=list)
+    mark: Callable[[str, int], str] = lambda name, step: ""
 
     def label(self) -> Html:
         return join([tag(f"span.dot.c{self.index}"), text.one_line(self.name)])
@@ -90,14 +92,30 @@ def _read(index: int, name: str, entry: many.Entry, overlay: charts.Overlay) -> 
         history = loading.load(entry.path)
     except CommandError as error:
         said = str(error).replace(str(entry.path), name)  # the page names no path
-        return _Run(index, name, entry, page.Drawn(name, {}, diverged=False), "damaged", said)
+        return _Run(index, name, entry, page.Drawn(name, {}), "damaged", said)
     overlay.add(index, history)
     whole = overview.Overview(name, history, [])
     found = whole.trouble
-    drawn = page.Drawn(name, axes.of_run(history), bool(found and found.has_diverged))
-    wall_s = float(drawn.axes["time"]["amounts"][-1]) if "time" in drawn.axes else None
+    sound_until = _lowest_loss_at(entry) if found and found.has_diverged else None
+    drawn = page.Drawn(name, axes.of_run(history), sound_until)
     kind, problem = whole.outcome, found.text if found else ""
-    return _Run(index, name, entry, drawn, kind, problem, whole.step_s, wall_s, history.alerts)
+    return _Run(
+        index,
+        name,
+        entry,
+        drawn,
+        kind,
+        problem,
+        whole.step_s,
+        whole.total_s,
+        history.alerts,
+        whole.incomplete.mark,
+    )
+
+
+def _lowest_loss_at(entry: many.Entry) -> int:
+    loss = entry.summaries.get(main_loss(entry.summaries) or "")
+    return (loss and loss.min_step) or 0
 
 
 def _bests(runs: list[_Run], results: list[str]) -> Iterator[page.Figure]:
@@ -106,7 +124,7 @@ def _bests(runs: list[_Run], results: list[str]) -> Iterator[page.Figure]:
         if reached:
             pick = min if best.direction(name) == "min" else max
             value, step, run = pick(reached, key=lambda each: each[0])
-            whose = join([run.label(), f", at step {step:,}"])
+            whose = join([run.label(), f", at step {step:,}{run.mark(name, step)}"])
             yield page.Figure(f"best {name}", text.value_of(name, value), whose)
 
 
@@ -164,15 +182,19 @@ def _results(runs: list[_Run], name: str) -> Iterator[_Column]:
         finite = [point[0] for point in points if point and math.isfinite(point[0])]
         top = (min if way == "min" else max)(finite, default=None) if way else None
         title = tag("span.which", f"{which} "), text.one_line(name)
-        cells = [_result(name, point, top) if point else tag("td") for point in points]
+        pairs = zip(runs, points, strict=True)
+        cells = [_result(run, name, point, top) if point else tag("td") for run, point in pairs]
         yield _Column(head("th.number", *title, first=way), cells)
 
 
-def _result(name: str, point: tuple[float, int | None], top: float | None) -> Html:
+def _result(run: _Run, name: str, point: tuple[float, int | None], top: float | None) -> Html:
     value, step = point
     kind = ".top" if value == top else "" if math.isfinite(value) else ".bad"
-    when = "" if step is None else tag("span.when", f" at {step:,}")
-    return cell(f"td.number{kind}", value, text.value_of(name, value), when)
+    when = "" if step is None else f" at {step:,}"
+    when += run.mark(name, run.entry.summaries[name].last_step if step is None else step)
+    return cell(
+        f"td.number{kind}", value, text.value_of(name, value), when and tag("span.when", when)
+    )
 
 
 def _setting(runs: list[_Run], sound: list[_Run], difference: configs.Difference) -> _Column:

@@ -69,6 +69,8 @@ def facts(run: Overview) -> list[str]:
         found.append(f"{world:,} ranks")
     if (attempts := len(run.history._manifest["attempts"])) > 1:
         found.append(f"attempt {run.described.get('attempt')} of {attempts}")
+    if run.total_s and len(loading.since_restart(run.attempts)) > 1:
+        found.append(f"{duration(run.total_s)} in all")
     return found
 
 
@@ -157,11 +159,11 @@ def _values(run: Overview, screen: Screen, most: int) -> list[Line]:
     rows = [[(title, DIM) for title in ("", "last", "min", "max", "")]]
     for name in run.singles[:most]:
         steps, values, _ = curve = run.weighed_curve(name)
-        last, _, low, _, high, _ = summary.of_series(steps, values)
+        last, step, low, _, high, _ = summary.of_series(steps, values)
         ends = ["" if end is None else value_of(name, end) for end in (low, high)]
         rows.append(
             [
-                (name, PLAIN),
+                (name + run.incomplete.mark(name, step), PLAIN),
                 (value_of(name, last), BOLD if math.isfinite(last) else f"{BOLD};{RED}"),
                 *((end, DIM) for end in ends),
                 (curves.sparkline(screen, curve, _SPARK_WIDTH), _color(name)),
@@ -204,7 +206,7 @@ def _bests(run: Overview, screen: Screen) -> list[Line]:
         [
             (name, PLAIN),
             (value_of(name, point[0]), BOLD),
-            (f"at step {point[1]:,}", PLAIN),
+            (f"at step {point[1]:,}{run.incomplete.mark(name, point[1])}", PLAIN),
         ]
         for name in names
         if (point := run.best(name))
