@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Final
 from urllib.parse import urlsplit
 
+from evbus._values.redaction import redact_text
 from evbus.sinks._base import Note, Row, RunInfo, Sink
 
 _GAP_S: Final = 10.0  # between posts
@@ -50,13 +51,15 @@ class Webhook(Sink):
     def note(self, note: Note) -> None:
         if note.kind == "alert" and self._wants(kind := note.data["kind"]):
             if len(self._waiting) < _MOST_ALERTS:
-                self._waiting.append({"kind": kind, "step": note.step, "text": note.data["text"]})
+                said = redact_text(note.data["text"])
+                self._waiting.append({"kind": kind, "step": note.step, "text": said})
             else:
                 self._more += 1
         elif note.kind == "end":
             if self._wants("end") and not self._has_ended:  # a call that raises is made again
-                ending = {key: note.data[key] for key in ("status", "error")}
-                self._waiting.append({"kind": "end", "step": note.step, "text": note.text} | ending)
+                said, error = redact_text(note.text), note.data["error"]
+                ending = {"status": note.data["status"], "error": error and redact_text(error)}
+                self._waiting.append({"kind": "end", "step": note.step, "text": said} | ending)
             self._has_ended = True
             self._post()
         elif note.kind == "tick" and time.monotonic() >= self._next_post:

@@ -44,10 +44,17 @@ def _stands_until(history: History, alert: Alert) -> float:
     return float(min(later, default=alert.time if has_gone_on else math.inf))
 
 
+def _split_of(history: History, name: str) -> str:
+    """The longest that it begins with, as `val/coco` may stand beside `val`."""
+    starts = [name[:end] for end, character in enumerate(name) if character == "/"]
+    return next(
+        (each for each in starts[::-1] if f"time/{each}/step" in history), name.partition("/")[0]
+    )
+
+
 def _steps(history: History, name: str, cuts: list[tuple[Alert, float]]) -> Iterator[int]:
     for alert, until in cuts:
-        splits = (name[:end] for end, character in enumerate(name) if character == "/")
-        if any(f"{text.pass_at(split, alert.step)} " in alert.text for split in splits):
+        if f"{text.pass_at(_split_of(history, name), alert.step)} " in alert.text:
             steps, times, _ = loading.arrays(history, name)
             if (times[steps == alert.step] <= until).any():
                 yield alert.step

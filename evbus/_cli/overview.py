@@ -127,10 +127,20 @@ class Overview:
 
     def _elapsed_s(self, attempt: Mapping[str, Any]) -> float | None:
         if "ended" not in attempt and self.attempts and attempt is not self.attempts[-1]:
-            return loading.diagnosis(attempt)["wall_s"] or None  # it was killed
+            return self._until_killed_s(attempt)
         newest = max((p.time for p in self.last.values() if math.isfinite(p.time)), default=None)
         started, ended = attempt.get("started"), attempt.get("ended", newest)
         return float(ended - started) if started and ended and started <= ended else None
+
+    def _until_killed_s(self, attempt: Mapping[str, Any]) -> float:
+        """By its last diagnosis, which may be half a minute old, or by its last point."""
+        started, seconds = attempt.get("started", math.inf), loading.diagnosis(attempt)["wall_s"]
+        starts = (each.get("started", 0) for each in self.attempts)
+        end = min((start for start in starts if start > started), default=math.inf)
+        for name in [STEP_TIME] if STEP_TIME in self.history else list(self.history)[:MOST_NAMES]:
+            times = loading.arrays(self.history, name)[1]
+            seconds = max(seconds, times[times < end].max(initial=0) - started)
+        return float(seconds)
 
     @cached_property
     def json(self) -> str:

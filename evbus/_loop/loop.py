@@ -154,7 +154,7 @@ class Scope:
             step = next(state.bare_steps)
             state.bare_logs = step + 1
             event.is_bare = True
-        elif (self.is_feedback and not state.feedback.take(event.columns, step)) or (
+        elif (self.is_feedback and not state.feedback.take(event.columns, step, state.step)) or (
             state.bare_steps is not None and not state.drive_to(step)
         ):
             event.step = step
@@ -447,6 +447,7 @@ class Loop(Scope):
             if timeline.has_waited_for(self._owner, self._edges):
                 timeline.leave_out(info.split, max(ended - self._began, 0.0), info.step, False)
             if self._batches:
+                timeline.ended_pass = info
                 mistakes.note_pass(state, info.split, info.step)
 
     def _column(self, family: str, name: str, rule: rules.Rule) -> Column | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Final
 
+from evbus._bus.compact import LoopInfo
 from evbus._core.warn import warn
 from evbus._loop import backward
 from evbus._loop.state import RunState
@@ -63,6 +64,16 @@ def watch_without_loop(state: RunState) -> None:
             "watch has no loop to tell it the step, so it records an update at the last step that "
             "was logged before it; use run.steps() or run.batch(), or give a trainer its "
             "EvbusCallback"
+        )
+
+
+def look_for_stale_meter(state: RunState, ended: LoopInfo | None, name: str) -> None:
+    """`ended` is the caller's last pass."""
+    is_stale = ended is not None and not ended.has_ended and name.startswith(f"{ended.split}/")
+    if is_stale and not state.dispatcher.is_stopped and _is_first(state, "meter"):
+        warn(
+            f"meters[{name!r}] does not have the pass that has just ended yet, and still shows the "
+            "one before; take that pass's result(), or call run.flush() first"
         )
 
 

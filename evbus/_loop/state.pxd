@@ -31,5 +31,5 @@ cdef class Timeline:
     cdef readonly RunState state
     cdef public double breaks_s, progress_at, left_at
     cdef public long long edges, inner_step, inner_batches
-    cdef public object thread, trainer, last_loop, device_times, scope, span
+    cdef public object thread, trainer, last_loop, ended_pass, device_times, scope, span
     cpdef double training_time(self) except? -1

@@ -118,8 +118,7 @@ class RunState:
         """From a checkpoint. `bare_logs` is None if the step was driven when it was saved."""
         self._done = step if bare_logs is None else 0
         if self.bare_steps is None:
-            self._jump(step, True)
-            self._was_loaded = True
+            self._jump(step, True, True)
             return
         if bare_logs and bare_logs < self.bare_logs:  # going back, if only by the open row
             self._jump(bare_logs - 1, False)
@@ -137,13 +136,13 @@ class RunState:
                 self._left.clear()
         return step in self._left
 
-    def _jump(self, step: int, is_declared: bool) -> None:
+    def _jump(self, step: int, is_declared: bool, is_loaded: bool = False) -> None:
         if step < self.step:
             # A program that numbers its steps itself may go back by one at each of them.
-            self.feedback.go_back(self.step, step < self.step - self._stride)
+            self.feedback.go_back(self.step, is_loaded or step < self.step - self._stride)
             self._left.append(self.step)
         self.step = self._jumped_to = step
-        self._was_loaded = self.has_evaluated = False
+        self._was_loaded, self.has_evaluated = is_loaded, False
         self.last_pass = {split: at for split, at in self.last_pass.copy().items() if at <= step}
         self.dispatcher.post(StepSet(step, is_declared))
 
@@ -161,6 +160,7 @@ class Timeline:
         self.trainer = owner.of_this_call()  # of its training loop, as other tasks may share it
         self.edges = 0  # how often a training batch has begun or ended
         self.last_loop: tuple[int, float] | None = None  # its steps and its end, until the next
+        self.ended_pass: Any = None  # the `LoopInfo` of the latest
         self.inner_step = self.inner_batches = 0  # of `train` loops inside that one step
         self.device_times: Any = None  # a `DeviceTimes`, once a device is in use
         # What the stall alert reads, from the bus's thread.

@@ -9,9 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from evbus._core.text import suggest
+from evbus._loop import mistakes
+from evbus._loop.loop import current
+from evbus._loop.state import RunState
 from evbus._subscribers.meters import Meters, Window, weight_of
 from evbus._values import rules
-from evbus._values.names import Names
 from evbus._values.points import combined, new_point, reduced
 
 _MEAN = rules.rule("mean", "mean")
@@ -44,11 +46,13 @@ class Meter:
 class MeterView(Mapping[str, Meter]):
     """A name that was logged, but whose first point is still on its way, has an empty meter."""
 
-    def __init__(self, meters: Meters, names: Names) -> None:
-        self._meters, self._names = meters, names
+    def __init__(self, meters: Meters, state: RunState) -> None:
+        self._meters, self._state = meters, state
 
     def __getitem__(self, name: str) -> Meter:
-        if name in self._names.series:
+        if name in self._state.names.series:
+            ended = current(self._state).timeline.ended_pass
+            mistakes.look_for_stale_meter(self._state, ended, name)
             return _snapshot(self._meters.find(name))
         raise KeyError(f"nothing has been logged as {name!r}{suggest(name, list(self))}")
 
@@ -63,7 +67,7 @@ class MeterView(Mapping[str, Meter]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has the meters as they are now."""
-        return dict, (dict(self),)
+        return dict, ({name: _snapshot(self._meters.find(name)) for name in self},)
 
 
 def _snapshot(window: Window | None) -> Meter:

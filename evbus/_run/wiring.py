@@ -140,7 +140,7 @@ class Parts:
 
         self.state.look_for_ranks = across.look_for_job
         self.state.merges_all_ranks = ranks == "auto"
-        self.meter_view, self._sampler = MeterView(meters, names), sampler
+        self.meter_view, self._sampler = MeterView(meters, self.state), sampler
         self._closing = Closing(
             bus, position, across, sinks, sampler, meters, diagnoser, self.accounts
         )

@@ -8,7 +8,13 @@ from typing import Any
 
 from evbus._core.text import counted, encodable
 from evbus._values.config_objects import item, simplify
-from evbus._values.redaction import REDACTED, is_credential, is_option_value, redact_text
+from evbus._values.redaction import (
+    REDACTED,
+    is_credential,
+    is_option_value,
+    redact_text,
+    secrets_in_environment,
+)
 
 _MAX_VALUES = 50_000  # in all; a hundred characters of text count as one more
 _MAX_ITEMS = 1_000  # in one container
@@ -35,6 +41,7 @@ class _Copier:
     def __init__(self) -> None:
         self._ancestors: list[object] = []
         self._spent = 0
+        self._secrets = secrets_in_environment()
 
     def copy(self, value: object, name: str, allowance: int) -> Any:
         self._spent += 1
@@ -43,6 +50,8 @@ class _Copier:
         try:
             plain = simplify(value, nested=bool(self._ancestors))
             if isinstance(plain, str):
+                if plain in self._secrets:
+                    return REDACTED
                 text = _text(plain, _MAX_CHARACTERS if allowance > 0 else _FEW_CHARACTERS)
                 self._spent += len(text) // 100
                 return text

@@ -6,12 +6,14 @@ something else. Where the two senses cannot be told apart, the value is hidden.
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Sequence
 
 from evbus._core.text import encodable, words
 
 REDACTED = "[redacted]"
+_SHORTEST_SECRET = 16  # a shorter one, such as `postgres`, may well be a setting too
 
 # These patterns match a name's words in lower case, joined by single spaces.
 _CREDENTIAL = re.compile(
@@ -23,10 +25,11 @@ _CREDENTIAL = re.compile(
     r"|\b(admin|db|ftp|proxy|smtp|user) pass$"
 )
 _VOCABULARY_TOKEN = re.compile(
-    r"\b(audio|begin|blank|bos|class|cls|delimiter|end|eod|eos|eot|first|image|img|last|mask|next"
-    r"|oov|pad|padding|per|placeholder|prefix|sep|separator|sos|special|start|stop|suffix|unk"
-    r"|unknown|video) token$"
+    r"\b(audio|begin|blank|bos|class|cls|delimiter|end|eod|eos|eot|first|image|img|initializer|last"
+    r"|mask|next|oov|pad|padding|per|placeholder|pool|prefix|sep|separator|sil|sos|special|start"
+    r"|stop|suffix|unk|unknown|video) token$"
 )
+_MEASURE = re.compile(r"\b(bits|dim|len|length|size|weight)$")  # as in `secret_size`
 _SPECIAL_TOKEN = re.compile(r"<[^<>]{0,40}>|\[[^\[\]]{0,40}\]")  # <|im_end|>, [CLS]
 
 # Each pattern can start only at the edge of a word, which keeps the search linear.
@@ -49,12 +52,21 @@ def is_credential(name: str, value: object) -> bool:
         return False  # `use_auth_token=True` gives nothing away, and is worth knowing
     spaced = " ".join(words(name))
     if _CREDENTIAL.search(spaced):
-        return True
+        return not (isinstance(value, int | float) and _MEASURE.search(spaced))
     if not spaced.endswith("token") or _VOCABULARY_TOKEN.search(spaced):
         return False
     if isinstance(value, str):
         return not _SPECIAL_TOKEN.fullmatch(value)
     return not isinstance(value, int | float)  # a number is an index into the vocabulary
+
+
+def secrets_in_environment() -> set[str]:
+    """A config may have one under any name, as through OmegaConf's `${oc.env:...}`."""
+    return {
+        value
+        for name, value in os.environ.items()
+        if len(value) >= _SHORTEST_SECRET and name != "PWD" and is_credential(name, value)
+    }
 
 
 def redact_text(text: str) -> str:
@@ -91,6 +103,7 @@ def redact_argv(argv: Sequence[str]) -> list[str]:
 
 
 def is_option_value(previous: str, argument: str) -> bool:
-    """Whether `argument` is the value of a credential's option, such as `--api-key`."""
-    is_option = previous.startswith("-") and _OPTION.fullmatch(previous) is not None
+    """Whether `argument` follows a credential's option, such as `--api-key` or `WANDB.API_KEY`."""
+    is_named = previous.startswith("-") or ("." in previous and previous.isupper())  # as in yacs
+    is_option = is_named and _OPTION.fullmatch(previous) is not None
     return is_option and not argument.startswith("--") and is_credential(previous, argument)

@@ -15,7 +15,6 @@ import torch
 import evbus
 from evbus._bus import reply
 from evbus._core.clock import Deadline
-from evbus._loop import feedback
 from evbus.testing import CaptureSink
 from tests.children import until
 
@@ -357,39 +356,43 @@ def test_an_exit_while_closing_still_ends_the_run(make_run, tmp_path):
     assert evbus.read(tmp_path).status == "interrupted"
 
 
-class Doubler(evbus.Sink):
-    def write(self, rows):
-        for row in rows:
-            if "train/a" in row.values:
-                self.run.log({"twice": 2 * row.values["train/a"]}, row.step)
-
-
-@pytest.mark.parametrize("by", ["subscriber", "sink"])
-def test_a_rollback_hides_what_was_derived_from_the_hidden_steps(tmp_path, by):
+@pytest.mark.parametrize("lost", [1, 4])
+def test_a_rollback_hides_what_was_derived_from_the_hidden_steps(tmp_path, lost):
     def train(steps, offset=0):
         for _ in run.steps(range(steps)):
             run.log({"a": run.step + offset})
 
-    doubler = Doubler()
-    with evbus.Run(tmp_path, sinks=[doubler] * (by == "sink")) as run:
-        doubler.run = run
-        if by == "subscriber":
-            run.on(evbus.Metric)(lambda event: doubler.write([event]))
+    def double(event):
+        if "train/a" in event.values:
+            run.log({"twice": 2 * event.values["train/a"]}, event.step)
+
+    with evbus.Run(tmp_path, sinks=[]) as run:
+        run.on(evbus.Metric)(double)
         train(3)
         assert run.flush()
         saved = run.state_dict()
-        train(4, offset=100)
+        train(lost, offset=100)
         run.load_state_dict(saved)
         assert run.flush()
         assert run.step == 3
         train(2)
-        assert run.flush()
     assert evbus.read(tmp_path)["twice"].values == [2, 4, 6, 8, 10]
-    assert evbus.read(tmp_path, before_rollback=1)["twice"].values == [2, 4, 6, 208, 210, 212, 214]
+    hidden = evbus.read(tmp_path, before_rollback=1)["twice"].values
+    assert hidden == [2, 4, 6, 208, 210, 212, 214][: 3 + lost]
 
 
-def test_a_slow_subscriber_does_not_undo_a_rollback(run, monkeypatch):
-    monkeypatch.setattr(feedback, "_LONGEST_WAIT_S", 0)
+def test_a_subscriber_that_moves_the_step_still_does_after_a_rollback(run, points):
+    run.on(Saved)(lambda event: run.log({"a": 1}, int(event.path)))
+    for start, end in (0, 10), (3, 6):
+        run.step = start
+        for step in range(start + 1, end + 1):
+            run.publish(Saved(path=str(step)))
+        assert run.flush()
+        assert run.step == end
+    assert list(points(run)["a"]) == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_slow_subscriber_does_not_undo_a_rollback(run):
     release = threading.Event()
     run.on(evbus.StepStart)(lambda event: release.wait() and run.log({"late": 1}, event.step))
     for _ in run.steps(range(7)):

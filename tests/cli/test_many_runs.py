@@ -428,10 +428,20 @@ def test_the_total_time_adds_up_the_attempts_since_training_began(command, runs)
         {"started": 1, "ended": 5_000, "status": "finished"},
         {"started": 6_000, "ended": 6_060, "status": "interrupted", "replaces_from": 0},
         {"started": 7_000, "status": "killed", "diagnosis": {"wall_s": 120}},
+        {"started": 8_000, "status": "killed", "diagnosis": {"wall_s": 5}},
         {"started": 9_000, "ended": 9_240, "status": "finished"},
     ]
-    path = write(runs / "long", [{"loss": 1, "_attempt": 4}]) / "run.json"
+    path = (
+        write(
+            runs / "long",
+            [
+                {"loss": 1, "_attempt": 4, "_time": 8_030},
+                {"loss": 1, "_attempt": 5, "_time": 9_100},
+            ],
+        )
+        / "run.json"
+    )
     attempts = [{"attempt": number, **each} for number, each in enumerate(attempts, 1)]
     path.write_text(json.dumps({**json.loads(path.read_text()), "attempts": attempts}))
-    assert "7m 00s in all" in command("show", runs / "long")[1]
-    assert "7m 00s" in words_of(report(runs))
+    assert "7m 30s in all" in command("show", runs / "long")[1]
+    assert "7m 30s" in words_of(report(runs))

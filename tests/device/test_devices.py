@@ -493,3 +493,18 @@ def test_a_forked_worker_frees_no_event_of_an_earlier_run(gpu, monkeypatch):
         gc.enable()
     assert os.waitpid(child, 0)[1] == 0
     assert freed  # here they were garbage
+
+
+def test_a_meter_that_lacks_the_pass_just_ended_says_so(gpu, run):
+    for loss in 3.0, 1.0:
+        for _ in run.steps(range(1)):
+            run.log({"loss": 1})
+        for _ in run.steps(range(2), split="val"):
+            run.log({"loss": gpu.tensor(loss)})  # which holds the bus up
+        if loss == 1:
+            assert run.meters["train/loss"].last == 1
+            with pytest.warns(RuntimeWarning, match=r"'val/loss'.* the one before.*result"):
+                assert run.meters["val/loss"].last == 3
+        gpu.run()
+        assert run.flush()
+        assert run.meters["val/loss"].last == loss

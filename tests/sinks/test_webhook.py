@@ -189,3 +189,13 @@ def test_bad_arguments(url, chosen, error, words):
     with pytest.raises(error, match=words) as raised:
         Webhook(url, chosen)
     assert "s3cret" not in str(raised.value)
+
+
+def test_a_post_has_no_credential_of_an_errors_text(chat, make_run):
+    run = make_run(sinks=[Webhook(chat.url)])
+    run.publish(evbus.Alert(kind="mine", text="retrying with api_key=hunter2", step=0))
+    with pytest.raises(OSError, match="hunter2"), run:
+        raise OSError("cannot reach postgres://me:hunter2@db/runs")
+    assert "postgres://me:[redacted]@db/runs" in str(chat.posts)
+    assert kinds(chat) == ["mine", "end"]
+    assert "hunter2" not in str(chat.posts)

@@ -403,3 +403,20 @@ def test_a_config_dict_with_a_value_that_is_not_set():
     config = ml_collections.ConfigDict({"model": {"width": 3}})
     config.model.path = ml_collections.config_dict.required_placeholder(str)
     assert snapshot(config) == {"model": {"width": 3, "path": "<RequiredValueError>"}}
+
+
+def test_a_credential_is_found_by_its_copy_in_the_environment(monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", key := "0123456789abcdef")
+    monkeypatch.setenv("POSTGRES_PASSWORD", "postgres")
+    monkeypatch.setenv("PWD", "/home/me/projects/resnet")
+    harmless = {"db": "postgres", "root": "/home/me/projects/resnet", "secret_size": 100}
+    assert recorded({"logger": {"key": key}, **harmless}) == {
+        "logger": {"key": REDACTED},
+        **harmless,
+    }
+
+
+def test_a_credential_in_a_list_of_overrides_is_hidden():
+    frozen = ["model.dist_token", "model.pos_embed"]
+    found = recorded({"opts": ["WANDB.API_KEY", "hunter2", "SOLVER.LR", "1"], "frozen": frozen})
+    assert found == {"opts": ["WANDB.API_KEY", REDACTED, "SOLVER.LR", "1"], "frozen": frozen}

@@ -9,7 +9,7 @@ import numpy as np
 
 from evbus._cli import loading, overview
 from evbus._cli.report.thinning import Curve
-from evbus._core.text import one_line
+from evbus._core.text import one_line, words
 from evbus._rundir.history import History
 from evbus._values import best
 from evbus._values.names import STEP_TIME
@@ -59,7 +59,8 @@ def _totals(history: History) -> Iterator[tuple[str, Curve]]:
             yield f"/{one_line(name)}", _summed(steps, values)
         elif logged < _MOST_LOGGED and _is_total(name, (steps, values)):
             logged += 1
-            yield f"/{one_line(name)}", _spread(steps, values)
+            spread = _epochs if words(name)[-1:] == ["epoch"] else _from_0
+            yield f"/{one_line(name)}", spread(steps, values)
 
 
 def _is_counted(history: History, name: str) -> bool:
@@ -76,19 +77,24 @@ def _is_total(name: str, curve: Curve) -> bool:
     return (is_whole or (never_falls and "epoch" in name.lower())) and not best.direction(name)
 
 
-def _spread(steps: Any, values: Any) -> Curve:
-    """So that each epoch has a width, the first and the last too, whenever its number is logged."""
-    last_step, is_new = steps[-1], np.append(True, values[1:] > values[:-1])
-    steps, values = steps[is_new], values[is_new]
+def _from_0(steps: Any, values: Any) -> Curve:
+    """For one that has counted from 0, as an epoch that is logged at its end has."""
+    if steps[0] > 0 and 0 < values[0] <= 2 * (values[1] - values[0]):
+        return np.append(0, steps), np.append(0.0, values)
+    return steps, values
+
+
+def _epochs(steps: Any, values: Any) -> Curve:
+    """So that each has a width, the first and the last too, whenever its number is logged."""
+    is_new = np.append(True, values[1:] > values[:-1])
+    if is_new.all() and [*values[:2]] == [0, 1] and 2 * steps[0] >= steps[1] - steps[0] > 1:
+        return np.append(0, steps), np.append(-1.0, values)  # epoch 0 was logged at its end
+    last_step, steps, values = steps[-1], steps[is_new], values[is_new]
     if last_step > steps[-1]:
         share = min((last_step - steps[-1]) / (steps[-1] - steps[-2]), 1.0)
         values = np.append(values, values[-1] + share * (values[-1] - values[-2]))
         steps = np.append(steps, last_step)
-    if steps[0] > 0 and 0 < values[0] <= 2 * (values[1] - values[0]):
-        return np.append(0, steps), np.append(0.0, values)
-    if values[0] == 0 and 2 * steps[0] >= steps[1] - steps[0] > 1:  # logged at the end of epoch 0
-        return np.append(0, steps), np.append(-values[1], values)
-    return steps, values
+    return _from_0(steps, values)
 
 
 def _summed(steps: Any, amounts: Any) -> Curve:
