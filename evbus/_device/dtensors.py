@@ -19,7 +19,8 @@ class Part(NamedTuple):
 
 def local_part(dtensor: Any, reduce: str, across: str, *, merges_all_ranks: bool) -> Part:
     """Merged by its own rule, it gives what `full_tensor()` on every rank would by `across`."""
-    mesh, local = dtensor.device_mesh, dtensor.detach().to_local()
+    # In this order: from torch 2.14, even detaching a partial norm reduces it over the ranks.
+    mesh, local = dtensor.device_mesh, dtensor.to_local().detach()
     if mesh.get_coordinate() is None:
         raise NotScalar("this rank is outside the DTensor's mesh; log it on the mesh's ranks only")
     split = [

@@ -73,7 +73,7 @@ def _tensor(value: Any) -> Any:
     if not hasattr(value, "placements"):  # no DTensor. Dynamo cannot trace the compiled test.
         return value.detach()
     if all(placement.is_replicate() for placement in value.placements):
-        return value.detach().to_local()
+        return value.to_local().detach()
     _warn_of_split()
     return None
 

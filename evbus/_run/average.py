@@ -187,8 +187,13 @@ def _snapshot(argument: str, value: Any, read: Callable[[Any], float]) -> Any:
     """None for a tensor that has no value yet, as a graph is being captured."""
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor):
-        if hasattr(value, "to_local"):  # copying a DTensor can run a collective
-            value = value.detach().to_local()
+        if scalars.is_dtensor(value):  # copying one can run a collective
+            if scalars.is_split(value):
+                compiling.warn_once(
+                    "an AverageMeter gets only this rank's part of a DTensor that is split between "
+                    "ranks; pass its .full_tensor(), on every rank, or its .to_local()"
+                )
+            value = value.to_local()
         is_plain = value.is_cpu and type(value) in (torch.Tensor, torch.nn.Parameter)
         if not is_plain and value.numel() == 1 and not value.is_complex():
             if backends.is_capturing(value.device):

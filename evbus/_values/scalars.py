@@ -167,12 +167,16 @@ def weight(n: Any, late: bool = False) -> Any:
 def _whole_weight(n: Any) -> Any:
     if not is_dtensor(n):
         return n
-    sizes = n.device_mesh.shape
-    if any(size > 1 and not p.is_replicate() for size, p in zip(sizes, n.placements, strict=True)):
+    if is_split(n):
         raise TypeError(
             f"n={brief(n)} is split between ranks; pass n.to_local() for this rank's share"
         )
-    return n.detach().to_local()
+    return n.to_local().detach()
+
+
+def is_split(dtensor: Any) -> bool:
+    placed = zip(dtensor.device_mesh.shape, dtensor.placements, strict=True)
+    return any(size > 1 and not placement.is_replicate() for size, placement in placed)
 
 
 def is_dtensor(value: object) -> bool:

@@ -131,10 +131,12 @@ def _is_partial(tensor: Any) -> bool:
 
 def _readable(tensor: Any) -> Tensor | None:
     """None for what has no numbers of its own, as while a model is exported or under `vmap`."""
+    if type(tensor) is not Tensor and scalars.is_dtensor(tensor):
+        if _is_partial(tensor):
+            return None
+        tensor = tensor.to_local()
     tensor = tensor.detach()
     if type(tensor) is not Tensor:
-        if scalars.is_dtensor(tensor) and not _is_partial(tensor):
-            tensor = tensor.to_local()
         if hasattr(tensor, "trigger_wait"):  # a row-parallel layer's all-reduce is under way
             tensor = tensor.trigger_wait()
         if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:

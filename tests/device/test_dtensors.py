@@ -1,8 +1,11 @@
 """DTensor scalars on four real ranks, against `full_tensor()`."""
 
 import pytest
+import torch
 
 from tests.jobs import forker, jobs  # noqa: F401
+
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.5", reason="this torch's DTensor is private")
 
 PROGRAM = """
 import warnings
@@ -53,6 +56,8 @@ with evbus.Run("run", sinks=[]) as run, NoCollective():
         run.log({"peak": values["sum"]}, reduce="max")
         with evbus.Run(None, sinks=[], ranks="local") as alone:
             alone.log({"alone": values["sum"], "fine": values["replicated"]})
+        evbus.AverageMeter().update(values["replicated"])
+        evbus.AverageMeter().update(values["norm"])
     result = loop.result()
 meter = evbus.AverageMeter("Acc@1")
 meter.update(torch.tensor(float(rank)), rank)
@@ -71,7 +76,8 @@ def test_dtensors_merge_to_their_whole_values_with_no_collective(jobs):  # noqa:
         expected = {**whole, "plain": 1, "in_group": (3 + 7) / 2, "tokens": 4 * whole["sum"]}
         expected |= {"load/0": 10, "load/1": 8, "own/0": 14 / 6}
         assert result == pytest.approx({**expected, "tokens": 2 * expected["tokens"]})
-        assert [message.split("'")[1] for message in warned] == ["cubic", "peak", "alone"]
+        assert [message.split("'")[1] for message in warned[:-1]] == ["cubic", "peak", "alone"]
+        assert "an AverageMeter gets only this rank's part" in warned[-1]
         assert all("full_tensor()" in message for message in warned)
     for name, value in expected.items():
         assert list(history[f"train/{name}"].values) == pytest.approx([value, value]), name
