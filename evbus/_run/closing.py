@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Final
 
@@ -84,7 +85,8 @@ class Closing:
         self._say_losses(deadline)
 
     def _on_bus(self, function: Callable[[], None], deadline: Deadline) -> None:
-        answer(self.bus._dispatcher.ask(function), deadline)
+        with suppress(Exception):  # the bus has reported it, and the rest must still close
+            answer(self.bus._dispatcher.ask(function), deadline)
 
     def _end_own(self, status: str, error: BaseException | None) -> None:
         """This process's last rows."""
@@ -92,7 +94,8 @@ class Closing:
         self.ranks.review()
         self._emit_ending(status)
         if error is not None and status == "failed":
-            emit(Traceback(step, "".join(traceback.format_exception(error)).rstrip()))
+            with suppress(Exception):  # Python cannot format every exception
+                emit(Traceback(step, "".join(traceback.format_exception(error)).rstrip()))
         self.ranks.role.end(status, step, self.accounts.losses(), self._cause(status, error))
 
     def _cause(self, status: str, error: BaseException | None) -> cause.Cause | None:

@@ -1,11 +1,13 @@
 """Every way for a program to end. `make test-pythons` runs those named `any_python` on each."""
 
+import contextlib
 import json
 import signal
 from signal import SIGINT, SIGKILL, SIGTERM
 
 import pytest
 
+import evbus
 from tests.children import programs, until
 
 
@@ -402,3 +404,16 @@ def test_trials_that_are_left_open_get_one_warning(make_run):
     with pytest.warns(RuntimeWarning, match="32 runs are open") as said:
         _ = [make_run(None) for _ in range(35)]
     assert len(said) == 1
+
+
+def test_an_exception_that_cannot_be_formatted_still_ends_the_run(make_run, tmp_path):
+    class Wrapping(Exception):
+        def __getattr__(self, name):  # as urllib's HTTPError has, when it was given no response
+            raise KeyError(name)
+
+    with contextlib.suppress(Wrapping), make_run() as run:
+        run.log({"loss": 1})
+        raise Wrapping("refused")
+    history = evbus.read(tmp_path)
+    assert (history.status, history.error["message"]) == ("failed", "refused")
+    assert (history["loss"].values, history.alerts) == ([1], [])
