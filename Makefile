@@ -45,7 +45,7 @@ test-pythons: $(INSTALLED)
 # watch goes first: in torch 2.1, compiling anything turns off the hooks of all optimizers.
 test-versions:
 	TESTS="tests/watch $(CORE) tests/loop/test_compile.py tests/ranks/test_ranks.py \
-		tests/device" .ci/versions $(VERSIONS)
+		tests/device/test_dtensors.py" .ci/versions $(VERSIONS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

@@ -505,8 +505,9 @@ class EvbusLogger(_Adapter, _Logger):
 
 def _hyperparameters(trainer: Any) -> Iterator[tuple[dict[str, Any], Any]]:
     """Those that Lightning gives its loggers, which are the first ones, and those of now."""
+    is_on = getattr(trainer, "enable_autolog_hparams", True)  # from Lightning 2.6
     for source in (trainer.datamodule, trainer.lightning_module):
-        if trainer.enable_autolog_hparams and getattr(source, "_log_hyperparams", False):
+        if is_on and getattr(source, "_log_hyperparams", False):
             given = source.hparams_initial
             yield {key: given[key] for key in given if key != "_class_path"}, source.hparams
 
