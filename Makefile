@@ -20,7 +20,7 @@ PYTEST := $(BIN)/pytest -n 3 --dist loadfile
 CORE := $(foreach name,steps events values meters timing passes late_points names random_programs \
 	random_nesting contexts merging,$(wildcard tests/*/test_$(name).py))
 
-.PHONY: demo compile test test-pure test-frameworks test-gpu test-pythons test-versions lint bench bench-gpu
+.PHONY: demo compile test test-pure test-frameworks test-older-frameworks test-gpu test-pythons test-versions lint bench bench-gpu
 
 demo: $(BUILT)
 	$(BIN)/evbus demo
@@ -35,6 +35,9 @@ test-pure: $(INSTALLED)
 
 test-frameworks: $(FRAMEWORKS) $(BUILT)
 	$(PYTEST) tests/frameworks
+
+test-older-frameworks: $(FRAMEWORKS) $(BUILT)
+	.ci/older-frameworks
 
 test-gpu: $(BUILT)
 	$(BIN)/pytest -m gpu -rs tests/device/test_gpu.py

@@ -92,6 +92,11 @@ class EvbusCallback(TrainerCallback):
             self._end_step()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self.run.step > state.global_step:
+            self._warn_once(
+                "an epoch has ended in the middle of an accumulation, so times, rates and an "
+                "epoch's values may land a step late; upgrade to transformers 4.51 or later"
+            )
         self._end_step()
         self._driver.stop("train")
 
@@ -159,14 +164,17 @@ class EvbusCallback(TrainerCallback):
 
     def _warn_of_repeats(self, logs: Mapping[str, Any]) -> None:
         repeated = [key for key in logs if key in self._of_batches and key not in POSITION_KEYS]
-        if repeated and not self._has_warned:
-            self._has_warned = True
-            said = (
-                f"evbus: {repeated[0]!r} is logged for each batch of an evaluation, so only the "
+        if repeated:
+            self._warn_once(
+                f"{repeated[0]!r} is logged for each batch of an evaluation, so only the "
                 "last is kept, and the first is taken for training's; in compute_loss, log only if "
                 "model.training, and return an evaluation's values from compute_metrics"
             )
-            warnings.warn(said, RuntimeWarning, stacklevel=2)
+
+    def _warn_once(self, said: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(f"evbus: {said}", RuntimeWarning, stacklevel=3)
 
     def _end_step(self) -> None:
         self._awaits_log = False

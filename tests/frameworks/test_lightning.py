@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from packaging.version import Version
 
 import evbus
 
@@ -28,6 +29,7 @@ from evbus.integrations.lightning import EvbusCallback, EvbusLogger
 ROOT = Path(__file__).parents[2]
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
 pytestmark = pytest.mark.filterwarnings(r"ignore:::(lightning|pytorch_lightning|torch)\b.*")
+NEEDS_2_6 = pytest.mark.skipif(Version(pl.__version__) < Version("2.6"), reason="a new argument")
 
 
 class Witness(pl.loggers.Logger):
@@ -141,6 +143,7 @@ def test_numbers_are_lightnings_own_and_evaluating_hides_none(tmp_path, kind):
     assert after[f"test/{name}"] == pytest.approx({8: scores[1][name]})
 
 
+@NEEDS_2_6
 @pytest.mark.parametrize("kind", ["logger", "both"])
 def test_a_logger_that_is_not_told_its_trainer_keeps_the_steps_and_names(tmp_path, kind):
     trainer = trainer_for(tmp_path, kind, enable_autolog_hparams=False)
@@ -526,6 +529,7 @@ def test_times_the_eta_and_a_resume_follow_a_logged_step(tmp_path, clock):
     assert ours["time/eta"][1000] == pytest.approx(2, abs=1)
 
 
+@NEEDS_2_6
 def test_the_arguments_for_logging_are_honoured(tmp_path):
     class Private(Model):
         def training_step(self, x, batch_idx):

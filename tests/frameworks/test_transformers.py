@@ -12,6 +12,7 @@ import pytest
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
 
 import torch
+import transformers
 from accelerate.state import AcceleratorState
 from transformers import (
     BertConfig,
@@ -28,6 +29,7 @@ from evbus.testing import CaptureSink
 from tests.children import until
 from tests.jobs import free_port
 
+IS_4 = transformers.__version__.startswith("4.")
 ROOT = Path(__file__).parents[2]
 DATA = [{"input_ids": torch.arange(4) + i % 5, "labels": i % 2} for i in range(18)]
 
@@ -316,7 +318,8 @@ def test_the_batch_size_is_the_one_that_was_used(tmp_path, clock):
     assert curve(tmp_path, "rate/train/samples") == {1: 1, 2: 1}
     assert statuses(tmp_path) == ["finished"]
     make(tmp_path, per_device_train_batch_size=2, max_steps=3).train(resume_from_checkpoint=True)
-    assert evbus.read(tmp_path).config["train_batch_size"] == 2
+    used = 3 if IS_4 else 2  # that trainer goes on with the checkpoint's size
+    assert evbus.read(tmp_path).config["train_batch_size"] == used
 
 
 def test_a_model_is_watched_through_the_callbacks_run(tmp_path):
@@ -371,6 +374,7 @@ def test_a_result_does_not_replace_a_datasets_own_of_that_name(tmp_path):
     assert [curve(tmp_path, name)[0] for name in names] == [*found.values()]
 
 
+@pytest.mark.skipif(IS_4, reason="its train() undoes the batch size that this sets")
 def test_a_loader_of_whole_generations_counts_a_share_for_each_batch(tmp_path, clock):
     """As that of TRL's `GRPOTrainer`."""
     trainer = make(tmp_path, clock=clock, max_steps=2)
@@ -409,6 +413,7 @@ def test_a_speed_of_the_programs_own_makes_no_evaluation(tmp_path):
     assert curve(tmp_path, "train/loss") == own(trainer.state.log_history, "loss")
 
 
+@pytest.mark.skipif(IS_4, reason="a new argument")
 def test_rebalanced_batches_have_a_rate(tmp_path):
     make(tmp_path, train_sampling_strategy="batch_rebalance").train()
     rates, times = curve(tmp_path, "rate/train/samples"), curve(tmp_path, "time/train/step")
@@ -422,3 +427,13 @@ def test_a_batch_sampler_with_no_size_gives_no_guessed_rate(tmp_path):
     trainer.train()
     history = evbus.read(tmp_path)
     assert (history["time/train/step"].steps, "rate/train/samples" in history) == ([1, 2], False)
+
+
+def test_an_epoch_that_ends_within_a_step_gets_a_warning(tmp_path):
+    class Stops(TrainerCallback):
+        def on_substep_end(self, args, state, control, **kwargs):
+            control.should_epoch_stop = state.global_step == 1
+
+    trainer = make(tmp_path, before=[Stops()], gradient_accumulation_steps=2)
+    with pytest.warns(RuntimeWarning, match="in the middle of an accumulation"):
+        trainer.train()
