@@ -637,6 +637,7 @@ def test_a_batch_that_ends_the_epoch_unseen_has_no_samples(tmp_path, accumulate)
 
 
 def test_the_config_has_the_learning_rate_that_the_tuner_found(tmp_path):
+    torch.manual_seed(0)  # from some weights, the tuner stops early and suggests nothing
     trainer, model = trainer_for(tmp_path / "run", "both", default_root_dir=tmp_path), Model()
     pl.tuner.Tuner(trainer).lr_find(model, loader(120), num_training=30)
     trainer.fit(model, loader())
