@@ -45,7 +45,8 @@ class Feedback:
         """What is derived from the steps so far must come first, to be hidden along with them."""
         bus = self.bus
         if waits and bus is not None and bus._subscriptions and not bus._would_wait_for_itself():
-            deadline = Deadline(_WAIT_S if self._has_logged else _FIRST_WAIT_S)
-            bus._flush(deadline, [each.worker for each in bus._subscriptions])
+            workers, deadline = [each.worker for each in bus._subscriptions], Deadline(_WAIT_S)
+            if not bus._flush(Deadline(_FIRST_WAIT_S), workers) and self._has_logged:
+                bus._flush(deadline, workers)
         self._left_at = max(self._left_at, from_step)
         self._last_steps = {}

@@ -447,8 +447,8 @@ class Loop(Scope):
             if timeline.has_waited_for(self._owner, self._edges):
                 timeline.leave_out(info.split, max(ended - self._began, 0.0), info.step, False)
             if self._batches:
-                timeline.ended_pass = info
-                mistakes.note_pass(state, info.split, info.step)
+                calls = [] if self.names_other_steps else self.logged or []
+                mistakes.note_pass(state, info.split, info.step, calls)
 
     def _column(self, family: str, name: str, rule: rules.Rule) -> Column | None:
         series = self.prefix.measured(family, name)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Final
 
-from evbus._bus.compact import LoopInfo
 from evbus._core.warn import warn
 from evbus._loop import backward
 from evbus._loop.state import RunState
@@ -67,14 +66,16 @@ def watch_without_loop(state: RunState) -> None:
         )
 
 
-def look_for_stale_meter(state: RunState, ended: LoopInfo | None, name: str) -> None:
-    """`ended` is the caller's last pass."""
-    is_stale = ended is not None and not ended.has_ended and name.startswith(f"{ended.split}/")
-    if is_stale and not state.dispatcher.is_stopped and _is_first(state, "meter"):
-        warn(
-            f"meters[{name!r}] does not have the pass that has just ended yet, and still shows the "
-            "one before; take that pass's result(), or call run.flush() first"
-        )
+def look_for_stale_meter(state: RunState, name: str, last_step: int) -> None:
+    """`last_step` is that of the meter's newest point."""
+    for split, step in state.last_pass.copy().items():
+        calls = state.last_calls.get(split, []) if last_step < step else []
+        is_stale = any(column.series.name == name for columns in calls for column in columns)
+        if is_stale and not state.dispatcher.is_stopped and _is_first(state, "meter"):
+            warn(
+                f"meters[{name!r}] does not have the pass at step {step} yet; to decide by that "
+                "pass, take its result(), or call run.flush() first"
+            )
 
 
 def stand_still(batches: int, step: int) -> None:
@@ -85,11 +86,13 @@ def stand_still(batches: int, step: int) -> None:
     )
 
 
-def note_pass(state: RunState, split: str, step: int) -> None:
+def note_pass(state: RunState, split: str, step: int, calls: list[list[Column]]) -> None:
+    """`calls` are of its last batch."""
     last_pass = state.last_pass
     if split not in last_pass and len(last_pass) >= _MAX_SPLITS:
         return
     previous, last_pass[split] = last_pass.get(split), step
+    state.last_calls[split] = calls
     if previous == step and _is_first(state, f"second pass: {split}"):
         warn(
             f"a second {split!r} pass at step {step} replaces the first one's times, and its "

@@ -11,7 +11,7 @@ cdef class RunState:
     cdef readonly object names, axes, loop_numbers, feedback
     cdef object _clock
     cdef bint _is_real_clock
-    cdef readonly dict last_pass
+    cdef readonly dict last_pass, last_calls
     cdef public long long step, bare_logs, lost_values
     cdef public object bare_steps, look_for_ranks
     cdef public Timeline driver
@@ -31,5 +31,5 @@ cdef class Timeline:
     cdef readonly RunState state
     cdef public double breaks_s, progress_at, left_at
     cdef public long long edges, inner_step, inner_batches
-    cdef public object thread, trainer, last_loop, ended_pass, device_times, scope, span
+    cdef public object thread, trainer, last_loop, device_times, scope, span
     cpdef double training_time(self) except? -1

@@ -50,6 +50,7 @@ class RunState:
         self.axes = Axes()
         self.loop_numbers = itertools.count(1)
         self.last_pass: dict[str, int] = {}  # its step, by split
+        self.last_calls: dict[str, list[Any]] = {}  # the columns that it logged at that step
         self.lost_values = 0  # that never arrived from a device
         self.merges_all_ranks = False  # so the parts of a DTensor add up to the whole
         self.look_for_ranks: Callable[[], None] = lambda: None
@@ -160,7 +161,6 @@ class Timeline:
         self.trainer = owner.of_this_call()  # of its training loop, as other tasks may share it
         self.edges = 0  # how often a training batch has begun or ended
         self.last_loop: tuple[int, float] | None = None  # its steps and its end, until the next
-        self.ended_pass: Any = None  # the `LoopInfo` of the latest
         self.inner_step = self.inner_batches = 0  # of `train` loops inside that one step
         self.device_times: Any = None  # a `DeviceTimes`, once a device is in use
         # What the stall alert reads, from the bus's thread.

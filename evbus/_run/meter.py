@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Iterator, Mapping
+from collections.abc import ItemsView, Iterator, Mapping, ValuesView
 from dataclasses import dataclass, field
 from typing import Any
 
 from evbus._core.text import suggest
 from evbus._loop import mistakes
-from evbus._loop.loop import current
 from evbus._loop.state import RunState
 from evbus._subscribers.meters import Meters, Window, weight_of
 from evbus._values import rules
@@ -51,9 +50,9 @@ class MeterView(Mapping[str, Meter]):
 
     def __getitem__(self, name: str) -> Meter:
         if name in self._state.names.series:
-            ended = current(self._state).timeline.ended_pass
-            mistakes.look_for_stale_meter(self._state, ended, name)
-            return _snapshot(self._meters.find(name))
+            window = self._meters.find(name)
+            mistakes.look_for_stale_meter(self._state, name, window.last_step() if window else -1)
+            return _snapshot(window)
         raise KeyError(f"nothing has been logged as {name!r}{suggest(name, list(self))}")
 
     def __contains__(self, name: object) -> bool:
@@ -65,9 +64,19 @@ class MeterView(Mapping[str, Meter]):
     def __len__(self) -> int:
         return len(self._meters.windows())
 
+    def items(self) -> ItemsView[str, Meter]:
+        """With no warning of a stale one, which the program may well pass over."""
+        return self._all().items()
+
+    def values(self) -> ValuesView[Meter]:
+        return self._all().values()
+
+    def _all(self) -> dict[str, Meter]:
+        return {window.column.series.name: _snapshot(window) for window in self._meters.windows()}
+
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has the meters as they are now."""
-        return dict, ({name: _snapshot(self._meters.find(name)) for name in self},)
+        return dict, (self._all(),)
 
 
 def _snapshot(window: Window | None) -> Meter:

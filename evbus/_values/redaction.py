@@ -26,7 +26,7 @@ _CREDENTIAL = re.compile(
 )
 _VOCABULARY_TOKEN = re.compile(
     r"\b(audio|begin|blank|bos|class|cls|delimiter|end|eod|eos|eot|first|image|img|initializer|last"
-    r"|mask|next|oov|pad|padding|per|placeholder|pool|prefix|sep|separator|sil|sos|special|start"
+    r"|mask|next|oov|pad|padding|per|placeholder|prefix|sep|separator|sil|sos|special|start"
     r"|stop|suffix|unk|unknown|video) token$"
 )
 _MEASURE = re.compile(r"\b(bits|dim|len|length|size|weight)$")  # as in `secret_size`
@@ -65,7 +65,9 @@ def secrets_in_environment() -> set[str]:
     return {
         value
         for name, value in os.environ.items()
-        if len(value) >= _SHORTEST_SECRET and name != "PWD" and is_credential(name, value)
+        if len(value) >= _SHORTEST_SECRET
+        and is_credential(name, value)
+        and not os.path.exists(value)
     }
 
 
@@ -104,6 +106,7 @@ def redact_argv(argv: Sequence[str]) -> list[str]:
 
 def is_option_value(previous: str, argument: str) -> bool:
     """Whether `argument` follows a credential's option, such as `--api-key` or `WANDB.API_KEY`."""
-    is_named = previous.startswith("-") or ("." in previous and previous.isupper())  # as in yacs
+    is_yacs = "." in previous and previous.isupper() and len(argument) > len("False")
+    is_named = previous.startswith("-") or is_yacs
     is_option = is_named and _OPTION.fullmatch(previous) is not None
     return is_option and not argument.startswith("--") and is_credential(previous, argument)

@@ -92,10 +92,11 @@ class EvbusCallback(TrainerCallback):
             self._end_step()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self.run.step > state.global_step:
+        if self.run.step > state.global_step and not control.should_training_stop:
             self._warn_once(
                 "an epoch has ended in the middle of an accumulation, so times, rates and an "
-                "epoch's values may land a step late; upgrade to transformers 4.51 or later"
+                "epoch's values may land a step late. transformers does that by itself "
+                "before 4.51, so upgrade it, or else stop an epoch only in on_step_end"
             )
         self._end_step()
         self._driver.stop("train")

@@ -70,7 +70,8 @@ class Health(logging.Handler):
             if self._is_failing or not streamer.has_connection_to_server():
                 self._complaint = None  # which says no more than that
                 raise ConnectionError("Comet cannot be reached; its SDK keeps the points")
-            if streamer.retry_incidents_manager.has_active_incidents():
+            incidents = getattr(streamer, "retry_incidents_manager", None)  # an old SDK has none
+            if incidents is not None and incidents.has_active_incidents():
                 self._complaint = None
                 raise ConnectionError("Comet is rate-limiting this experiment; the points wait")
         self.check_faults(experiment)

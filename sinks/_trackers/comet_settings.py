@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import configparser
-import importlib.util
 import os
 import re
-import sys
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Final
+
+from evbus.sinks._trackers import sdks
 
 _MODES: Final = ("get_or_create", "get", "create")
 _NO: Final = ("0", "f", "false", "n", "no", "off")
@@ -38,11 +38,7 @@ def checked(online: object, offline_directory: object, **texts: str | None) -> S
         raise TypeError(f"online={online!r} is not a bool; pass True or False")
     if offline_directory is not None and not isinstance(offline_directory, (str, os.PathLike)):
         raise TypeError(f"offline_directory={offline_directory!r} is not a path; pass a folder")
-    if "comet_ml" not in sys.modules and importlib.util.find_spec("comet_ml") is None:
-        raise ModuleNotFoundError(
-            "the Comet sink needs the comet_ml package; run: pip install 'evbus-ml[comet]'",
-            name="comet_ml",
-        )
+    sdks.require("comet_ml", extra="comet")
     if online is None:
         online = (configured("comet_start", "online") or "").lower() not in _NO
     folder = offline_directory or configured("comet", "offline_directory")

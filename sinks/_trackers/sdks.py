@@ -8,10 +8,14 @@ import re
 import sys
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Final
+
+from evbus._core.warn import warn
 
 STATUS: Final = "evbus/status"
 
+_OLDEST: Final = {"comet_ml": (3, 47), "mlflow": (2, 9), "wandb": (0, 19)}  # seen to work
 _LONGEST_NAME: Final = 200
 _PASSWORD: Final = re.compile(r"(?<=://)[^/\s]+@")
 _SECRETS: Final = (
@@ -32,7 +36,24 @@ def is_installed(package: str) -> bool:
 
 def require(package: str, *, extra: str) -> None:
     if not is_installed(package):
-        raise ImportError(f"{package} is not installed; run: pip install 'evbus-ml[{extra}]'")
+        said = f"{package} is not installed; run: pip install 'evbus-ml[{extra}]'"
+        raise ModuleNotFoundError(said, name=package)
+    if (found := release(package)) and found < _OLDEST[package]:
+        have, need = (".".join(map(str, each)) for each in (found, _OLDEST[package]))
+        warn(
+            f"{package} {have} is older than {need}, so the tracker will probably get no points; "
+            f"run: pip install 'evbus-ml[{extra}]'"
+        )
+
+
+def release(package: str) -> tuple[int, ...]:
+    """The first two numbers of the installed version, or none."""
+    from importlib import metadata  # which is slow to import
+
+    for name in (package, f"{package}-skinny"):
+        with suppress(metadata.PackageNotFoundError):
+            return tuple(map(int, re.findall(r"\d+", metadata.version(name) or "")[:2]))
+    return ()
 
 
 def check_texts(arguments: Mapping[str, object]) -> None:

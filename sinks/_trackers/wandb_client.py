@@ -68,7 +68,7 @@ class WandBClient(Client):
     def _start(self, start: Start) -> Any:
         sdk, arguments = importlib.import_module("wandb"), dict(self._arguments)
         arguments["id"] = arguments["id"] or start.earlier_id
-        arguments["dir"] = arguments["dir"] or start.directory
+        arguments["dir"] = arguments["dir"] or (start.directory and str(start.directory))
         resume = "allow" if arguments["id"] else None
         return sdk.init(**arguments, resume=resume, settings=sdk.Settings(**_SWITCHED_OFF))
 

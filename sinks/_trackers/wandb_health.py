@@ -6,11 +6,13 @@ from contextlib import suppress
 from typing import Any
 
 from evbus.sinks._trackers.client import TrackerError
+from evbus.sinks._trackers.sdks import release
 
 
 class Health:
     def __init__(self, run: Any) -> None:
         self._path = getattr(getattr(run, "settings", None), "log_internal", "")
+        self._tells_of_recovery = release("wandb") >= (0, 32)
         self._id, self._offset = run.id, 0
         self._is_retrying = self._has_given_up = False
 
@@ -27,7 +29,7 @@ class Health:
                 self._offset += len(line) * line.endswith(b"\n")
                 self._has_given_up |= b'"filestream: fatal error' in line
                 if b'"api: retrying' in line and b"/file_stream" in line:
-                    self._is_retrying = True
+                    self._is_retrying = self._tells_of_recovery
                 elif b'"filestream: request sent"' in line:
                     self._is_retrying = False
         if self._has_given_up:

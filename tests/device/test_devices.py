@@ -503,7 +503,8 @@ def test_a_meter_that_lacks_the_pass_just_ended_says_so(gpu, run):
             run.log({"loss": gpu.tensor(loss)})  # which holds the bus up
         if loss == 1:
             assert run.meters["train/loss"].last == 1
-            with pytest.warns(RuntimeWarning, match=r"'val/loss'.* the one before.*result"):
+            assert {name: meter.last for name, meter in run.meters.items()}["val/loss"] == 3
+            with pytest.warns(RuntimeWarning, match=r"'val/loss'.* at step 2 yet.*result"):
                 assert run.meters["val/loss"].last == 3
         gpu.run()
         assert run.flush()

@@ -610,3 +610,11 @@ def test_a_missing_package_names_the_fix():
 def test_bad_arguments(home, arguments, error, words):
     with pytest.raises(error, match=words):
         Comet(**arguments)
+
+
+def test_an_sdk_that_is_too_old_is_named(tmp_path, monkeypatch):
+    (info := tmp_path / "comet_ml-3.44.4.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: comet_ml\nVersion: 3.44.4\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.warns(RuntimeWarning, match=r"comet_ml 3\.44 is older than 3\.47.*pip install"):
+        evbus.sinks.Comet(online=False)

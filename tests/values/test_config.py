@@ -405,11 +405,11 @@ def test_a_config_dict_with_a_value_that_is_not_set():
     assert snapshot(config) == {"model": {"width": 3, "path": "<RequiredValueError>"}}
 
 
-def test_a_credential_is_found_by_its_copy_in_the_environment(monkeypatch):
+def test_a_credential_is_found_by_its_copy_in_the_environment(monkeypatch, tmp_path):
     monkeypatch.setenv("WANDB_API_KEY", key := "0123456789abcdef")
     monkeypatch.setenv("POSTGRES_PASSWORD", "postgres")
-    monkeypatch.setenv("PWD", "/home/me/projects/resnet")
-    harmless = {"db": "postgres", "root": "/home/me/projects/resnet", "secret_size": 100}
+    monkeypatch.setenv("PWD", str(tmp_path))
+    harmless = {"db": "postgres", "root": str(tmp_path), "secret_size": 100}
     assert recorded({"logger": {"key": key}, **harmless}) == {
         "logger": {"key": REDACTED},
         **harmless,
@@ -417,6 +417,6 @@ def test_a_credential_is_found_by_its_copy_in_the_environment(monkeypatch):
 
 
 def test_a_credential_in_a_list_of_overrides_is_hidden():
-    frozen = ["model.dist_token", "model.pos_embed"]
+    frozen = ["model.dist_token", "model.pos_embed", "MODEL.DIST_TOKEN", "True"]
     found = recorded({"opts": ["WANDB.API_KEY", "hunter2", "SOLVER.LR", "1"], "frozen": frozen})
     assert found == {"opts": ["WANDB.API_KEY", REDACTED, "SOLVER.LR", "1"], "frozen": frozen}

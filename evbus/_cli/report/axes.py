@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any, Final
 
@@ -19,6 +20,7 @@ _OWN: Final[dict[str, dict[str, Any]]] = {
     "time": {"label": "wall time", "unit": "s"},
     "samples": {"label": "samples", "unit": "", "whole": True},
 }
+_EPOCH: Final = re.compile(r"\bepochs?( idx| index| num)?$")
 _SAMPLE_RATE: Final = "rate/train/samples"
 _KNOTS: Final = 250  # so a point is off by 0.4% of its axis at most
 _MOST_LOGGED: Final = 12  # of the names that merely look like totals
@@ -59,7 +61,7 @@ def _totals(history: History) -> Iterator[tuple[str, Curve]]:
             yield f"/{one_line(name)}", _summed(steps, values)
         elif logged < _MOST_LOGGED and _is_total(name, (steps, values)):
             logged += 1
-            spread = _epochs if words(name)[-1:] == ["epoch"] else _from_0
+            spread = _epochs if _EPOCH.search(" ".join(words(name))) else _from_0
             yield f"/{one_line(name)}", spread(steps, values)
 
 
