@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Final
@@ -14,6 +15,7 @@ INDEX: Final = ".index"  # in a run directory: files that only save time
 
 _FLAGS: Final = os.O_RDWR | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
 _COPY_BYTES: Final = 1 << 20
+_READING_S: Final = 1.0
 _REST_S = 10.0  # between two saves
 _MOST_BYTES: Final = 8 * 1024 * 1024  # of further growth, after which the rest is cut short
 _GROWTH: Final = 16  # times the small file's size, so that saving is a small part of all writing
@@ -130,11 +132,21 @@ def replace(
             if durable:
                 with contextlib.suppress(OSError):  # not every file system can
                     os.fsync(file.fileno())
-        draft.replace(path)
+        rename(draft, path)
     except OSError:
         with contextlib.suppress(OSError):
             draft.unlink()
         raise
+
+
+def rename(draft: Path, path: Path) -> None:
+    """Windows refuses while anyone reads either file, which takes a moment."""
+    patience = Deadline(_READING_S if os.name == "nt" else 0)
+    while not patience.passed:
+        with contextlib.suppress(PermissionError):
+            return os.replace(draft, path)
+        time.sleep(0.01)
+    return os.replace(draft, path)
 
 
 class Spacing:

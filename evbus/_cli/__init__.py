@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import errno
 import os
 import sys
 from collections.abc import Sequence
@@ -27,7 +28,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments.execute(arguments)
         print(end="", flush=True)
-    except BrokenPipeError:
+    except OSError as error:
+        if error.errno != (errno.EINVAL if os.name == "nt" else errno.EPIPE) or error.filename:
+            raise
         # Python flushes stdout once more as it exits, and would complain of the pipe there.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _PIPE_CLOSED

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import platform
 import sys
@@ -13,7 +14,9 @@ from typing import Any, Final
 
 from evbus._core import descriptors
 
-if sys.platform != "win32":
+if sys.platform == "win32":
+    import msvcrt
+else:
     import fcntl
 
 NAME: Final = ".lock"
@@ -87,8 +90,12 @@ def has_writer(directory: Path, environment: Mapping[str, Any]) -> bool:
 
 
 def _try(fd: int, *, exclusive: bool) -> bool | None:
-    if sys.platform == "win32":
-        return None
+    if sys.platform == "win32":  # which has no shared lock
+        try:
+            msvcrt.locking(fd, msvcrt.LK_NBLCK, 1)
+        except OSError as error:
+            return None if error.errno == errno.EINVAL else False
+        return True
     try:
         fcntl.flock(fd, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
     except OSError as error:

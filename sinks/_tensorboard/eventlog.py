@@ -142,7 +142,7 @@ class EventLog:
         """Start afresh, and keep the files where no reader loads them."""
         self.close()
         for path in list(self.directory.glob("*tfevents*")):
-            path.replace(path.with_name(path.name.replace("tfevents", "superseded")))
+            _files.rename(path, path.with_name(path.name.replace("tfevents", "superseded")))
         self._forget()
 
     def close(self) -> None:
