@@ -5,7 +5,7 @@ import torch
 
 from tests.jobs import forker, jobs  # noqa: F401
 
-pytestmark = pytest.mark.skipif(torch.__version__ < "2.5", reason="this torch's DTensor is private")
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.8", reason="in 2.5, the reference fails")
 
 PROGRAM = """
 import warnings
