@@ -66,15 +66,15 @@ def watch_without_loop(state: RunState) -> None:
         )
 
 
-def look_for_stale_meter(state: RunState, name: str, last_step: int) -> None:
-    """`last_step` is that of the meter's newest point."""
+def look_for_stale_meter(state: RunState, name: str) -> None:
+    """It has no point at the current step. A read at a later step is taken for a display's."""
     for split, step in state.last_pass.copy().items():
-        calls = state.last_calls.get(split, []) if last_step < step else []
-        is_stale = any(column.series.name == name for columns in calls for column in columns)
+        calls = state.last_calls.get(split, ()) if step == state.step else ()
+        is_stale = calls and any(each.series.name == name for call in calls for each in call)
         if is_stale and not state.dispatcher.is_stopped and _is_first(state, "meter"):
             warn(
                 f"meters[{name!r}] does not have the pass at step {step} yet; to decide by that "
-                "pass, take its result(), or call run.flush() first"
+                "pass, use what its result() returns, or your framework's own value"
             )
 
 

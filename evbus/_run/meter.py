@@ -45,13 +45,15 @@ class Meter:
 class MeterView(Mapping[str, Meter]):
     """A name that was logged, but whose first point is still on its way, has an empty meter."""
 
-    def __init__(self, meters: Meters, state: RunState) -> None:
-        self._meters, self._state = meters, state
+    def __init__(self, meters: Meters, state: RunState, *, warns: bool = True) -> None:
+        self._meters, self._state, self._warns = meters, state, warns
 
     def __getitem__(self, name: str) -> Meter:
         if name in self._state.names.series:
             window = self._meters.find(name)
-            mistakes.look_for_stale_meter(self._state, name, window.last_step() if window else -1)
+            is_current = window and (window.was_late or window.last_step() >= self._state.step)
+            if self._warns and not is_current:
+                mistakes.look_for_stale_meter(self._state, name)
             return _snapshot(window)
         raise KeyError(f"nothing has been logged as {name!r}{suggest(name, list(self))}")
 
@@ -66,17 +68,14 @@ class MeterView(Mapping[str, Meter]):
 
     def items(self) -> ItemsView[str, Meter]:
         """With no warning of a stale one, which the program may well pass over."""
-        return self._all().items()
+        return ItemsView(MeterView(self._meters, self._state, warns=False))
 
     def values(self) -> ValuesView[Meter]:
-        return self._all().values()
-
-    def _all(self) -> dict[str, Meter]:
-        return {window.column.series.name: _snapshot(window) for window in self._meters.windows()}
+        return ValuesView(MeterView(self._meters, self._state, warns=False))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has the meters as they are now."""
-        return dict, (self._all(),)
+        return dict, (dict(self.items()),)
 
 
 def _snapshot(window: Window | None) -> Meter:

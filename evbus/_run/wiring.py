@@ -191,6 +191,7 @@ class Parts:
                 self._ranks.review()
             return {name: (p.rule.code, p.value, p.weight) for name, p in totals_of(loop).items()}
 
+        self.state.last_calls.pop(loop.split, None)  # the program does not decide by a meter
         self._ranks.look_for_job()
         is_stopped = self._dispatcher.is_stopped
         totals = add_up() if is_stopped else answer(self._dispatcher.ask(add_up), deadline)

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from evbus._core.text import encodable, words
 
 REDACTED = "[redacted]"
+_PLACES = ("_DIR", "_FILE", "_NAME", "_PATH")  # such variables only say where a secret is
 _SHORTEST_SECRET = 16  # a shorter one, such as `postgres`, may well be a setting too
 
 # These patterns match a name's words in lower case, joined by single spaces.
@@ -43,6 +44,7 @@ _NAME_IN_TEXT = re.compile(
     r"(?<![\w.-])(?:(?P<assigned>[\w.-]+)=|(?P<quoted>[\w.-]+)[\"']: ?|(?P<flag>--[\w.-]+) +(?!-))"
 )
 _VALUE_IN_TEXT = re.compile(r"(?<=\")[^\"]*|(?<=')[^']*|[^\s,&;)}]+")
+_SETTING = re.compile(r"True|False|None|[\d.]+")
 _OPTION = re.compile(r"[-+]*[\w.-]+")
 
 
@@ -67,7 +69,7 @@ def secrets_in_environment() -> set[str]:
         for name, value in os.environ.items()
         if len(value) >= _SHORTEST_SECRET
         and is_credential(name, value)
-        and not os.path.exists(value)
+        and not (name.endswith(_PLACES) or os.path.exists(value))
     }
 
 
@@ -106,7 +108,7 @@ def redact_argv(argv: Sequence[str]) -> list[str]:
 
 def is_option_value(previous: str, argument: str) -> bool:
     """Whether `argument` follows a credential's option, such as `--api-key` or `WANDB.API_KEY`."""
-    is_yacs = "." in previous and previous.isupper() and len(argument) > len("False")
+    is_yacs = "." in previous and previous.isupper() and not _SETTING.fullmatch(argument)
     is_named = previous.startswith("-") or is_yacs
     is_option = is_named and _OPTION.fullmatch(previous) is not None
     return is_option and not argument.startswith("--") and is_credential(previous, argument)

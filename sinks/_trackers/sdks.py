@@ -38,7 +38,7 @@ def require(package: str, *, extra: str) -> None:
     if not is_installed(package):
         said = f"{package} is not installed; run: pip install 'evbus-ml[{extra}]'"
         raise ModuleNotFoundError(said, name=package)
-    if (found := release(package)) and found < _OLDEST[package]:
+    if any(found := release(package)) and found < _OLDEST[package]:
         have, need = (".".join(map(str, each)) for each in (found, _OLDEST[package]))
         warn(
             f"{package} {have} is older than {need}, so the tracker will probably get no points; "
@@ -51,7 +51,7 @@ def release(package: str) -> tuple[int, ...]:
     from importlib import metadata  # which is slow to import
 
     for name in (package, f"{package}-skinny"):
-        with suppress(metadata.PackageNotFoundError):
+        with suppress(metadata.PackageNotFoundError, ValueError):
             return tuple(map(int, re.findall(r"\d+", metadata.version(name) or "")[:2]))
     return ()
 

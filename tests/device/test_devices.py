@@ -509,3 +509,11 @@ def test_a_meter_that_lacks_the_pass_just_ended_says_so(gpu, run):
         gpu.run()
         assert run.flush()
         assert run.meters["val/loss"].last == loss
+
+
+def test_a_meter_that_is_shown_as_training_goes_on_gets_no_warning(gpu, run):
+    for _ in run.steps(range(2), split="val"):
+        run.log({"loss": gpu.tensor(3.0)})
+    for _ in run.steps(range(1)):
+        assert math.isnan(run.meters["val/loss"].last)
+    gpu.run()
