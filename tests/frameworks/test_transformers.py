@@ -13,7 +13,7 @@ os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
 
 import torch
 import transformers
-from accelerate.state import AcceleratorState
+from accelerate.state import AcceleratorState, GradientState
 from transformers import (
     BertConfig,
     BertForSequenceClassification,
@@ -41,6 +41,7 @@ def fresh_state():
     yield
     torch.set_num_threads(threads)
     AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()  # left within an accumulation, it would skip other tests' updates
 
 
 class Slow(Trainer):
