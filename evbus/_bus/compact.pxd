@@ -16,7 +16,7 @@ cdef class LoopInfo:
 
 cdef class Compact:
     cdef public double time, unix_time
-    cdef public long long step
+    cdef public long long step, named_by
     cdef public bint moves_step, is_bare
     cdef public LoopInfo in_pass
     cdef public object original
@@ -28,7 +28,6 @@ cdef class Logged(Compact):
     cdef public double weight
     cdef public LoopInfo result_of
     cdef public bint awaits_weight, in_loop
-    cdef public long long named_by
 
 @cython.final
 cdef class StepBegan(Compact):

@@ -50,15 +50,21 @@ class LoopInfo:
 @cython.no_gc
 @cython.cclass
 class Compact:
-    """Something that happens at a step. A bare one only moves the step."""
+    """Something that happens at a step. An instance of this class itself only moves the step."""
 
-    __slots__ = ("in_pass", "is_bare", "moves_step", "original", "step", "time", "unix_time")
+    __slots__ = (
+        *("in_pass", "is_bare", "moves_step", "named_by"),
+        *("original", "step", "time", "unix_time"),
+    )
 
     time: float  # on the run's clock
     unix_time: float  # set by `Steps`
     step: int  # -1 for the current step, until `Steps` has put that in
     moves_step: bool  # `step` becomes the current step, if it is ahead
     is_bare: bool  # a `log` call that is a step of its own, which is then over
+    named_by: (
+        int  # who chose `step`: 0 for the program, -1 for evbus, or a background pass's number
+    )
     in_pass: LoopInfo | None
     original: Any  # an instance of the user's own subclass, if that was published
 
@@ -81,6 +87,7 @@ def stamp(event: Compact, time: float, in_pass: LoopInfo | None) -> None:
     event.step = -1 if in_pass is None else in_pass.step
     event.in_pass = in_pass
     event.moves_step = event.is_bare = False
+    event.named_by = 0
     event.original = None
 
 
@@ -89,7 +96,7 @@ def stamp(event: Compact, time: float, in_pass: LoopInfo | None) -> None:
 class Logged(Compact):
     """`Metric`."""
 
-    __slots__ = ("awaits_weight", "columns", "in_loop", "named_by", "result_of", "values", "weight")
+    __slots__ = ("awaits_weight", "columns", "in_loop", "result_of", "values", "weight")
 
     columns: list[Column]  # shared with other events
     values: Any  # packed; or a list, until its tensors have been read
@@ -97,7 +104,6 @@ class Logged(Compact):
     result_of: LoopInfo | None  # the loop whose `result()` includes it
     awaits_weight: bool  # from the `BatchEnd` that the program has yet to publish
     in_loop: bool
-    named_by: int  # the number of a background pass, if it names a step in one; else 0
 
     def public(self) -> events.Event:
         pairs = zip(self.columns, unpack(self.values), strict=True)
@@ -157,7 +163,7 @@ class Measured(Compact):
     def __init__(self, time: float, values: dict[Column, float], step: int = -1) -> None:
         stamp(self, time, None)
         self.values = values
-        self.step = step
+        self.step, self.named_by = step, -1
 
 
 class MediaLogged(Compact):

@@ -20,8 +20,7 @@ cdef class Reading:
     @cython.locals(first=Group, groups=list[Group])
     cpdef list start(self)
     cpdef bint has_arrived(self) except? -1
-    @cython.locals(missing=Py_ssize_t)
-    cpdef Py_ssize_t finish(self) except? -1
+    cpdef list finish(self)
     cdef Group _group(self, device, dtype)
     @cython.locals(part=Py_ssize_t, group=Group)
     cdef _start(self, device, list[Group] groups, list failures)

@@ -76,16 +76,16 @@ class Reading:
                 return False
         return True
 
-    def finish(self) -> int:
-        """Fill in what has arrived. Gives the number of values that have not."""
-        missing = 0
+    def finish(self) -> list[int]:
+        """Fill in what has arrived. Gives the places of the values that have not."""
+        missing: list[int] = []
         for group in self._groups:
             if group.snapshot is None:
                 continue
             if group.snapshot.has_arrived():
                 self._fill(group, group.snapshot.values(group.part))
             else:
-                missing += len(group.places)
+                missing += group.places
         return missing
 
     def _group(self, device: Any, dtype: Any) -> Group:

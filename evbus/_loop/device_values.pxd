@@ -20,4 +20,3 @@ cdef class DeviceLog(Pending):
     cdef Py_ssize_t _add_vector(self, vector, Py_ssize_t first) except? -1
 
 cpdef publish(RunState state, Logged event, weight)
-cpdef finish(RunState state, Reading reading)

@@ -66,7 +66,7 @@ class DeviceLog(Pending):
             values.append(1.0)
             self._reading.add(weight.tensor, place)
         for places, error in self._reading.start():
-            if not report(self._state, len(places), error):
+            if not report(self._state, self._count_logged(places), error):
                 self._reject(places, error)
 
     def is_ready(self) -> bool:
@@ -74,7 +74,8 @@ class DeviceLog(Pending):
 
     def resolve(self) -> object:
         event, values = self._event, self._reading.values
-        finish(self._state, self._reading)
+        if missing := self._reading.finish():
+            report_missing(self._state, self._count_logged(missing))
         if len(values) > len(event.columns):
             weight = values.pop()
             if weight is not None and 0 <= weight < math.inf:
@@ -126,6 +127,11 @@ class DeviceLog(Pending):
             self._scales[place] = part.scale
         return part.tensor
 
+    def _count_logged(self, places: list[int]) -> int:
+        """A count's rate, and the weight, are no values of their own."""
+        columns = self._event.columns
+        return len([at for at in places if at < len(columns) and columns[at].rule.is_logged])
+
     def _reject(self, places: list[int], error: Exception) -> None:
         """They share one fault, as a vector's elements do, so the warning names only the first."""
         columns = self._event.columns
@@ -147,10 +153,8 @@ def report(state: RunState, count: int, error: Exception) -> bool:
     return True
 
 
-def finish(state: RunState, reading: Reading) -> None:
-    if missing := reading.finish():
-        said = "a device did not finish its work in time, so values logged from it are lost"
-        state.lose(missing, said)
+def report_missing(state: RunState, count: int) -> None:
+    state.lose(count, "a device did not finish its work in time, so values logged from it are lost")
 
 
 def wait_for_devices(timeline: Timeline, deadline: Deadline, *, needs_times: bool = True) -> bool:

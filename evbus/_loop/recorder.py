@@ -103,7 +103,6 @@ class Recorder:
         event.result_of = scope.result_of
         event.weight = 1.0
         event.awaits_weight = False
-        event.named_by = 0
         event.in_loop = scope.parent is not None
         return event
 

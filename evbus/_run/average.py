@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import math
 import sys
@@ -65,7 +66,11 @@ class AverageMeter:
         self.reset()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_token": None}
+        """Even a shallow copy must not share what `update` changes in place."""
+        state = {**vars(self), "_token": None}
+        return state | {
+            key: copy.copy(state[key]) for key in state.keys() & {"_pairs", "_on_device"}
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _token=compiling.token_for(self))

@@ -25,7 +25,7 @@ _MEASUREMENTS: Final = frozenset({"norm", "per", "ms", "time"})  # as in `grad_n
 
 
 def is_loss(name: str) -> bool:
-    return "loss" in name.lower() and is_result(name)
+    return "loss" in name.lower() and best.direction(name) == "min"
 
 
 def is_score(name: str) -> bool:

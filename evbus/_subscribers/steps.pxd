@@ -38,7 +38,7 @@ cdef class Steps(Taker):
     @cython.locals(row=OpenRow)
     cdef int _advance(self, Compact event) except -1
     @cython.locals(row=OpenRow)
-    cdef OpenRow _late_row(self, event)
+    cdef OpenRow _late_row(self, Compact event)
     cdef int _begin_step(self, StepBegan event) except -1
     cdef int _add_values(self, OpenRow row, Logged event) except -1
     cdef _add_measured(self, OpenRow row, Measured event)

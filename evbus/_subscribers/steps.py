@@ -32,8 +32,6 @@ from evbus._values.rows import RowWriter, StepRow
 _SPAN: Final = rules.rule("mean", "max", "duration")
 _BATCH_POINTS: Final = 16_384  # go on together, and take a sink about a millisecond
 _ROLLBACK_GAP_S: Final = 3e-6  # a reader tells what came before by times that are rounded to 1 µs
-_PROGRAM: Final = 0  # who has named a step, outside any background pass
-_EVBUS: Final = -1
 
 
 class StepReached:
@@ -144,15 +142,12 @@ class Steps(Taker):
             self._reached.is_named = type(event) is not StepBegan and not event.is_bare
             self._dispatcher.emit(self._reached)
 
-    def _late_row(self, event: Any) -> OpenRow:
-        by = _EVBUS if type(event) is Measured else _PROGRAM
-        if type(event) is Logged:
-            by = event.named_by
-        row = self._late.get(by)
+    def _late_row(self, event: Compact) -> OpenRow:
+        row = self._late.get(event.named_by)
         if row is None:
             for row in self._late.values():  # so that steps rise
                 self._send(row)
-            row = self._late[by] = OpenRow("late", event.step)
+            row = self._late[event.named_by] = OpenRow("late", event.step)
         elif row.step != event.step:
             self._finish(row, event.step)
         return row

@@ -34,5 +34,5 @@ cpdef bint is_finite(double value) noexcept
 cpdef double combined(int how, double a, double a_weight, double b, double b_weight) except? -1
 cpdef merge_into(Point point, Point later)
 cpdef Point merged(Point earlier, Point later)
-@cython.locals(point=Point, first=double, excess=double)
+@cython.locals(point=Point, base=double, excess=double)
 cpdef Point reduced(list[Point] points)

@@ -121,9 +121,13 @@ def reduced(points: list[Point]) -> Point:
         merge_into(total, points[index])
     if len(points) > 2 and total.rule.is_mean and total.weight:
         # With one division, not one for each point, round numbers have a round mean.
-        first, excess = points[0].value, 0.0
+        base, excess = 0.0, 0.0
         for point in points:
-            excess += (point.value - first) * point.weight
+            if point.weight:  # one that does not count may be far off
+                base = point.value
+                break
+        for point in points:
+            excess += (point.value - base) * point.weight
         if is_finite(excess):
-            total.value = first + excess / total.weight
+            total.value = base + excess / total.weight
     return total

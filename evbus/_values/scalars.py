@@ -84,7 +84,7 @@ def flatten(
             else:
                 inner = flatten(_joined(key, value), reject, keeps_media, keeps_tensors, depth + 1)
             for name, number in inner.items():
-                if name in flat or name in values:
+                if name in flat or values.get(name) is not None:
                     reject(name, NotScalar("the dict has it twice once flattened; rename one"))
                 else:
                     flat[name] = number

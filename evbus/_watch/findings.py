@@ -86,7 +86,8 @@ class Look(Pending):
         return self._reading.has_arrived()
 
     def resolve(self) -> object:
-        device_values.finish(self._state, self._reading)
+        if missing := self._reading.finish():
+            device_values.report_missing(self._state, len(missing))
         points = {} if None in self.values else self._judge(self)
         return Measured(self._time, points, self._lands_at) if points else None
 

@@ -291,6 +291,15 @@ def test_a_hung_device_holds_up_neither_flush_nor_close(gpu, make_run, points, m
     assert "3 values did not arrive from a device" in capfd.readouterr().err
 
 
+def test_a_count_that_never_arrives_is_one_lost_value(gpu, make_run, monkeypatch):
+    monkeypatch.setattr(device_values, "_WAIT_S", 0.02)
+    run = make_run(close_timeout_s=1)
+    for _ in run.steps(range(3)):
+        run.count({"tokens": gpu.tensor(5.0)})
+    run.close()
+    assert run.stats()["dropped"] == 3
+
+
 def test_log_never_sleeps_for_a_device_and_the_queue_stays_bounded(gpu, run, points, monkeypatch):
     monkeypatch.setattr(dispatcher, "_CAPACITY", 100)
     monkeypatch.setattr(dispatcher, "_MAX_BEHIND_DEVICE", 600)

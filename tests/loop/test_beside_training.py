@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import evbus
+
 
 @pytest.fixture
 def run(clock, make_run):
@@ -120,6 +122,20 @@ def test_passes_that_name_past_steps_in_turn_keep_all_their_values(run, points):
     found = points(run)
     assert found["val/loss"] == {1: 3, 2: 6}
     assert found["train/late"] == {step - 1: step for step in range(1, 10)}
+
+
+def test_media_of_a_background_pass_leaves_the_programs_past_step_open(run, points):
+    def evaluate():
+        for _ in run.steps([1], split="val"):
+            run.log({"sample": evbus.Text("a")}, step=5)
+
+    with ThreadPoolExecutor(1) as pool:
+        for step in run.steps(range(1, 9)):
+            if step == 8:
+                run.log({"late": 1}, step=3)
+                pool.submit(evaluate).result()
+                run.log({"late": 3}, step=3)
+    assert points(run)["train/late"] == {3: 2}
 
 
 def test_a_pass_that_a_finished_task_has_left_ends_with_the_step(run, clock, points):

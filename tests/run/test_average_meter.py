@@ -1,3 +1,4 @@
+import copy
 import enum
 import gc
 import math
@@ -125,6 +126,14 @@ def test_no_graph_is_kept(kind):
     gc.collect(1)
     assert leaf() is None
     assert meter.avg == 3
+
+
+def test_a_copy_has_a_window_of_its_own():
+    meter = AverageMeter(window=3)
+    meter.update(1)
+    earlier = copy.copy(meter)
+    meter.update(3)
+    assert (earlier.avg, meter.avg) == (1, 2)
 
 
 def test_a_meter_outlives_inference_mode():

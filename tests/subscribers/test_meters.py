@@ -33,6 +33,13 @@ def test_the_window_is_the_same_however_points_arrive(make_run, chunk):
         assert (meter.mean, meter.run_mean) == pytest.approx((window.mean(), values[:end].mean()))
 
 
+def test_a_first_point_with_no_weight_does_not_move_the_mean(run):
+    for value, n in [(1e20, 0), (1, 1), (3, 1)]:
+        run.log({"x": value}, n=n)
+    run.flush()
+    assert run.meters["x"].mean == 2
+
+
 def test_means_are_weighted(run):
     for loss, _ in run.steps([(0.5, 100), (0.5, 100), (1.0, 10)], size=lambda item: item[1]):
         run.log({"loss": loss})

@@ -105,6 +105,11 @@ def test_nested_mappings_flatten(run, points):
     assert points(run) == {"a/b": {0: 1}, "a/c/d": {0: 2}, "e": {0: 3}}
 
 
+def test_none_does_not_clash_with_a_nested_name(run, points):
+    run.log({"a": {"b": 1}, "a/b": None})
+    assert points(run) == {"a/b": {0: 1}}
+
+
 def test_none_is_skipped_and_is_no_loss(run, points):
     run.log({"x": None, "nested": {"y": None}, "z": 1.0})
     run.log({"x": 2.0})
