@@ -65,19 +65,20 @@ class Follower(Member):
 
     def take(self, rows: list[StepRow]) -> None:
         super().take(rows)  # for this rank's meters, and its own record if it has one
-        for row in rows:
-            self._rows.append(row)
-            self._points += row.size
-            if self._points > _LETTER_POINTS:
-                self._seal(self._sent_place)
+        self._rows += rows
+        self._points += count_points(rows)
+        if self._points > _LETTER_POINTS:  # never within a batch, as `_fall_back` replays letters
+            self._seal(self._sent_place)
 
     def alert(self, alert: Alert) -> None:
-        super().alert(alert)
         self._note(str(alert.kind), alert.step, str(alert.text)[:_NOTE_CHARACTERS])
+        if self._keeps_own is not None:  # until then, `_fall_back` would say it again
+            super().alert(alert)
 
     def error(self, step: int, trace: str) -> None:
-        super().error(step, trace)
         self._note("", step, trace[-_NOTE_CHARACTERS:])
+        if self._keeps_own is not None:
+            super().error(step, trace)
 
     def set_step(self, step: int, *, declared: bool, is_rewind: bool) -> None:
         super().set_step(step, declared=declared, is_rewind=is_rewind)

@@ -10,6 +10,9 @@ cdef class Waiting:
     cdef public dict names
     cdef public list columns
     cdef int rank
+    cdef bint is_partial
+    @cython.locals(row=StepRow)
+    cpdef StepRow row(self, step, kind, list points)
 
 @cython.final
 cdef class Moment:

@@ -39,9 +39,14 @@ class Waiting:
     def __init__(self, since: float) -> None:
         self.since = since
         self.names: dict[Series, bool] = {}  # each with whether it has changed since `peek`
-        self.time = 0.0  # of the lowest rank's row
+        self.time, self.is_partial = 0.0, False  # of the lowest rank's row
         self.rank = 0x7FFFFFFF
         self.columns: list[Column] | None = None  # these are all in `names`, as changed
+
+    def row(self, step: int, kind: str, points: list[Point]) -> StepRow:
+        row = row_of(step, self.time, points, kind)
+        row.is_partial = self.is_partial
+        return row
 
 
 class Moment:
@@ -58,7 +63,7 @@ class Moment:
         if waiting is None:
             waiting = self.waiting[row.kind] = Waiting(now)
         if rank <= waiting.rank:
-            waiting.rank, waiting.time = rank, row.time
+            waiting.rank, waiting.time, waiting.is_partial = rank, row.time, row.is_partial
         if row.columns is not waiting.columns:
             waiting.columns = row.columns
             for column in row.columns:
@@ -149,7 +154,7 @@ class Merger:
                 else:
                     names = [] if kind == "current" else _take_whole(moment, kind, standing.awaited)
                 if names:
-                    rows.append(row_of(step, waiting.time, moment.merged(names), kind))
+                    rows.append(waiting.row(step, kind, moment.merged(names)))
                     if kind == "current" and moment.by_rank.count == len(standing.done):
                         self.apart.take_step_of_all_ranks()
                     elif kind != "late" and standing.has_company:
@@ -168,7 +173,7 @@ class Merger:
             for kind, waiting in moment.waiting.items():
                 if names := [series for series, is_news in waiting.names.items() if is_news]:
                     waiting.names, waiting.columns = dict.fromkeys(waiting.names, False), None
-                    rows.append(row_of(step, waiting.time, moment.merged(names), kind))
+                    rows.append(waiting.row(step, kind, moment.merged(names)))
                     rows[-1].is_provisional = True
         return self._label(rows, standing)
 
@@ -178,7 +183,7 @@ class Merger:
         if all(now - each.since <= PATIENCE_S for m in moments for each in m.waiting.values()):
             return []
         rows = [
-            row_of(step, waiting.time, moment.merged(list(waiting.names)), kind)
+            waiting.row(step, kind, moment.merged(list(waiting.names)))
             for step, moment in self._waiting.items()
             for kind, waiting in moment.waiting.items()
         ]
@@ -195,7 +200,7 @@ class Merger:
             if lacking and standing.has_company:
                 row.ranks = max(len(done) - lacking, 1)
             if row.kind == "current" and row.step < self._highest:
-                row.kind = "late"
+                row.kind, row.is_revision = "late", True
         return rows
 
     def _keep(self, step: int) -> None:

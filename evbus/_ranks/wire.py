@@ -31,8 +31,9 @@ NEVER: Final = 2**63 - 1
 Totals = dict[str, tuple[int, float, float]]  # of a loop: each name's rule's code, value and weight
 
 # A row is 8-byte words: its moment, time, kind and size, and how many labels follow. Then come the
-# labels, and a value and a weight for each point. A label has a name's number above its rule's
-# code. A row with the columns of the one before has no labels.
+# labels, and a value and a weight for each point. The kind's lowest bit says that the row is
+# partial. A label has a name's number above its rule's code. A row with the columns of the one
+# before has no labels.
 _ROW: Final = struct.Struct("=qdqqq")
 _ROW_WORDS: Final = 5
 _CODE_BITS: Final = 16
@@ -126,7 +127,8 @@ def pack_rows(rows: list[StepRow], era: int, numbers: dict[Series, int]) -> byte
         columns, points = row.columns, []
         for place in range(row.size):
             points += [row.value(place), row.weight(place)]
-        head = _ROW.pack(era + row.step, row.time, KINDS.index(row.kind), row.size, len(labels))
+        kind = KINDS.index(row.kind) << 1 | row.is_partial
+        head = _ROW.pack(era + row.step, row.time, kind, row.size, len(labels))
         packed += [head, array("q", labels).tobytes(), array("d", points).tobytes()]
     return b"".join(packed)
 
@@ -152,12 +154,13 @@ def _rows_in(whole: Any, real: Any, names: list[Series | None], writer: RowWrite
             labelled_at = at
         start = at + labels
         at = start + 2 * size
-        is_sound = moment >= 0 and 0 <= time < _LATEST_TIME and 0 <= kind < len(KINDS)
+        is_sound = moment >= 0 and 0 <= time < _LATEST_TIME and 0 <= kind >> 1 < len(KINDS)
         if is_sound and size == len(columns):
             writer.begin(size)
             writer.add_pairs(columns, real, start)
-            row = writer.end(moment, time, KINDS[kind])
+            row = writer.end(moment, time, KINDS[kind >> 1])
             if row is not None:
+                row.is_partial = kind & 1 == 1
                 rows.append(row)
     return rows
 

@@ -159,6 +159,16 @@ def test_points_that_come_after_their_row_is_forgotten_are_counted_and_replace_n
     assert too_late == 20
 
 
+def test_a_row_from_within_a_step_stays_partial_on_the_wire():
+    rows = table([point(1), point(2)])
+    rows[1].is_partial = True
+    arrived = wire.unpack_rows(wire.pack_rows(rows, 0, {}), SERIES, RowWriter())
+    assert [(row.kind, row.is_partial) for row in arrived] == [
+        ("current", False),
+        ("current", True),
+    ]
+
+
 def random_mailbox(rng):
     values = [0.0, -1.5, 1e308, 5e-324, math.inf, -math.inf]
     texts = ["loss", "", "é\n\x00\N{ROCKET}", '"]', "\ud800"]

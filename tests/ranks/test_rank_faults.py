@@ -185,6 +185,7 @@ def stopped_rank_revises_the_rows_exactly(jobs):
         wait_for("stopped")
         go(run, 5)
         wait_for("revised")
+        mark(f"counted{rank}", run.meters["time/train/step"].count if run.flush() else None)
         """
     )
     job.ranks[1].send(SIGSTOP)
@@ -197,6 +198,7 @@ def stopped_rank_revises_the_rows_exactly(jobs):
     job.mark("revised")
     job.succeeds()
     assert (loss(job), lacking(job)) == (expected(1, 10, 50), {})
+    assert job.marked("counted0") == 10
     assert not has_own_record(job)
 
 
@@ -671,6 +673,28 @@ def full_outbox_goes_to_the_own_record_and_rank_0_is_told(jobs):
     assert kept_by_rank_1(job) == expected(6, 3005, 100)
     assert "logs faster than rank 0 takes its points" in job.ranks[1].err
     assert re.search(r"rank 1: [\d,]+ points did not reach rank 0", job.log())
+
+
+@scenario
+def outbox_that_fills_within_a_batch_loses_none_of_it(jobs):
+    source = """
+        follower._OUTBOX_BYTES, follower._LETTER_POINTS = 10_000, 200
+        with start() as run:
+            go(run, 3000)
+        """
+    job = jobs.start(source, 1, variables=lambda *_: {"RANK": 1, "WORLD_SIZE": 2}).succeeds()
+    assert loss(job, "run/ranks/1") == expected(1, 3000, 0)
+
+
+@scenario
+def own_record_has_an_earlier_alert_once(jobs):
+    source = """
+        with start() as run:
+            run.log({"loss": float("nan")}, step=1)
+            run.flush()
+        """
+    job = jobs.start(source, 1, variables=lambda *_: {"SLURM_PROCID": 1, "SLURM_NTASKS": 2})
+    assert job.succeeds().log().count("[nonfinite]") == 1
 
 
 @scenario

@@ -736,6 +736,18 @@ def test_the_processes_of_a_sweep_are_independent(jobs, line, arguments):
     assert job.err == ""
 
 
+def test_a_flush_within_a_step_leaves_its_progress_line_whole(jobs):
+    source = """
+        with start(window=5) as run:
+            for step in run.steps(range(1, 11)):
+                run.log({"loss": 1.0})
+                run.flush()
+                run.log({"loss": 3.0})
+        """
+    job = jobs.start(source, 1, variables=slurm).succeeds()
+    assert re.findall(r"\] step (\d+) +loss (\S+)", job.log()) == [("5", "2"), ("10", "2")]
+
+
 def test_a_rank_that_waits_for_the_group_leaves_the_directory_to_a_late_rank_0(waiting):
     job = waiting["late rank 0"].succeeds()
     loss = job.read()["loss"]
