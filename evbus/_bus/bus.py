@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import inspect
 import sys
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Final, TypeVar
@@ -31,7 +29,6 @@ B = TypeVar("B", bound="Bus")
 
 _CLOSE_TIMEOUT_S: Final = 30.0
 _MAX_HOPS: Final = 16
-_STALLED_S = 0.02
 _EVENT_LOAD: Final = 32  # a public event takes the memory of about so many values
 
 
@@ -110,7 +107,7 @@ class Bus:
         worker = Worker(label, noun, self, self._report, awaits=awaits)
         self._workers.append(worker)
         self._dispatcher.laggards.append(worker.is_behind)
-        self._dispatcher.savers.append(functools.partial(_is_saving, worker))
+        self._dispatcher.savers.append(worker.is_saving)
         return worker
 
     def _flush(self, deadline: Deadline, workers: list[Worker] | None = None) -> bool:
@@ -191,13 +188,6 @@ class Bus:
         self._dispatcher.stop(deadline)
         for loss in self._losses():
             print_alert("dropped", loss)
-
-
-def _is_saving(worker: Worker) -> bool:
-    """Whether it has rows or events that it would be done with soon, given the GIL."""
-    moved_at = worker.moved_at
-    is_stalled = moved_at is not None and time.monotonic() - moved_at > _STALLED_S
-    return worker.offered > worker.done + worker.dropped and not (is_stalled or worker.is_failing)
 
 
 def post_event(dispatcher: Dispatcher, event: object) -> None:

@@ -40,7 +40,8 @@ _MAX_BEHIND_DEVICE = 200_000
 # Steps that hold the GIL give each other thread one turn a step, and a row needs several turns to
 # reach the disk. So when a tick is this late, the next call waits until the queue has been served.
 _LATE_S: Final = 0.15
-_CALLS_TO_WATCH: Final = 100  # after that, as this thread may get no turn to say that it is late
+# So many calls then check the clock themselves, as this thread may get no turn to do so.
+_CALLS_TO_WATCH: Final = 100
 
 _CALLS_TO_SKIP: Final = 4  # after a tick, which has disturbed them
 _CALLS_TO_TIME: Final = 6  # in a row, to take in each kind of call that a step makes
@@ -201,6 +202,7 @@ class Dispatcher:
         self._on_discard = on_discard
 
     def _relieve(self, event: object) -> None:
+        """The rare part of `post`: discard after `stop`, sleep, or time the call."""
         if self.is_stopped:
             self._discard()
         elif self._load > _CAPACITY or self._is_behind:

@@ -35,7 +35,7 @@ _LAST_MEDIA_S = 10.0  # so that there is time left for the sink's `close`
 _BEHIND_BYTES = 4 * 1024 * 1024
 _QUICK_S_PER_BYTE: Final = 1e-7  # about 5 µs a value
 _ITEM_BYTES: Final = 1000  # for the pace of items that are handled one by one, whatever their size
-_STALLED_S: Final = 0.02
+_STALLED_S = 0.02
 _STALLED_IN_A_FLOOD_S: Final = 2.0  # such a loop may also outrun a healthy disk
 
 
@@ -59,7 +59,7 @@ class Job:
     patience: retry.Patience = retry.never
     joins: bool = False  # its argument may be added to that of the same call before it
     is_media: bool = False  # it has a bound of its own, and lets other jobs go first
-    follows_media: bool = False  # but not this one
+    follows_media: bool = False  # it waits for earlier media, which other jobs overtake
     is_required: bool = False  # if it is given up, so is all that is behind it
     number: int = 0
 
@@ -145,18 +145,26 @@ class Worker:
 
     def is_behind(self) -> bool:
         """Whether it lacks only CPU time, which a loop that waits for a moment would give it."""
-        backlog, moved_at = self._backlog_bytes(False), self.moved_at
+        backlog = self._backlog_bytes(False)
         if backlog <= _BEHIND_BYTES or self.is_failing:
             return False
         stalled_s = _STALLED_S if backlog < self._capacity // 2 else _STALLED_IN_A_FLOOD_S
-        is_moving = moved_at is None or time.monotonic() - moved_at < stalled_s
+        is_moving = self._stuck_s() < stalled_s
         return is_moving and (self.is_always_awaited or min(self._paces.copy()) < _QUICK_S_PER_BYTE)
+
+    def is_saving(self) -> bool:
+        """Whether it has rows or events that it would be done with soon, given the GIL."""
+        is_well = self._stuck_s() <= _STALLED_S and not self.is_failing
+        return is_well and self.offered > self.done + self.dropped
+
+    def _stuck_s(self) -> float:
+        """For how long the call under way has made no progress."""
+        moved_at = self.moved_at
+        return 0.0 if moved_at is None else time.monotonic() - moved_at
 
     def check(self) -> None:
         """Report a call that hangs."""
-        moved_at = self.moved_at
-        is_hanging = moved_at is not None and time.monotonic() - moved_at > _HANG_S
-        if is_hanging and not self._has_hung and self._next_hang.passed:
+        if self._stuck_s() > _HANG_S and not self._has_hung and self._next_hang.passed:
             self._has_hung, self._next_hang = True, Deadline(_OUTAGE_GAP_S)
             what = f"has not returned from {self._calling}() in {_HANG_S:g} s. Training goes on."
             self._report("sink_failed", f"{self.label} {what}")

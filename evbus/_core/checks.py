@@ -10,7 +10,7 @@ from typing import Any, Final
 MAX_STEP: Final = 2**53 - 1  # what a double, and so any JSON reader, holds exactly
 
 
-def whole(argument: str, value: Any, *, least: int) -> int:
+def whole(argument: str, value: Any, *, least: int, most: int = MAX_STEP) -> int:
     """A whole number of any numeric type, such as 1e5, a NumPy scalar or a tensor of one."""
     try:
         number = value if type(value) is int else _as_int(value)
@@ -18,6 +18,8 @@ def whole(argument: str, value: Any, *, least: int) -> int:
         raise TypeError(f"{argument}={value!r} is not a whole number; pass an int") from None
     if not least <= number <= MAX_STEP:
         raise ValueError(f"{argument}={value!r} is out of range; pass {least} or more, below 2**53")
+    if number > most:
+        raise ValueError(f"{argument}={value!r} is out of range; pass at most {most:,}")
     return number
 
 

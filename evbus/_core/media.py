@@ -122,7 +122,7 @@ class Audio(Media):
 
     def __init__(self, data: Any, sample_rate: int, *, caption: str | None = None) -> None:
         self.caption = _caption(caption)
-        self.sample_rate = _up_to("sample_rate", sample_rate, _MAX_SAMPLE_RATE)
+        self.sample_rate = checks.whole("sample_rate", sample_rate, least=1, most=_MAX_SAMPLE_RATE)
         array = arrays.snapshot(data, "Audio", "a tensor or an array of samples")
         if array.dtype.kind != "f" and array.dtype.name not in ("int16", "int32", "uint8"):
             raise TypeError(
@@ -182,7 +182,7 @@ class Histogram(Media):
     __slots__ = ("_bins", "_values")
 
     def __init__(self, data: Any, *, bins: int = 64) -> None:
-        self._bins = _up_to("bins", bins, _MAX_BINS)
+        self._bins = checks.whole("bins", bins, least=1, most=_MAX_BINS)
         array = arrays.snapshot(data, "Histogram", "a tensor, an array or a list of numbers")
         if arrays.is_a(data, "numpy.ma", "MaskedArray"):
             array = data.compressed().copy()
@@ -245,13 +245,6 @@ def _caption(caption: object) -> str | None:
     if caption is not None and not isinstance(caption, str):
         raise TypeError(f"caption is a {type(caption).__name__}; pass a string")
     return None if caption is None else encodable(caption)
-
-
-def _up_to(argument: str, value: object, most: int) -> int:
-    number = checks.whole(argument, value, least=1)
-    if number > most:
-        raise ValueError(f"{argument}={value!r} is out of range; pass at most {most:,}")
-    return number
 
 
 def _drawn(data: Any) -> Any:

@@ -40,7 +40,8 @@ class Iteration:
         self._total = total
         self._sizer: Sizer | None = None
         self._position = self._left_in_step = 0
-        self._is_inner = False  # to a step of its own thread or task, which then waits with it
+        # It runs within a step of the same thread or task, whose data time includes its waits.
+        self._is_inner = False
         self._asked_at = 0.0  # for the next item, in the loop's `model_time`
         self._items: Iterator[Any] = iter(())
         self._ahead: list[Any] | None = None  # the next item, or none, once `is_boundary` looked
@@ -93,13 +94,13 @@ class Iteration:
         left = self._left_in_step or self._accumulate
         self._left_in_step = 0 if self._position == self._length else left - 1
         self.loop = loop  # only now, as a pass that is taken up again may have no batch left
-        if self._size is None:
-            loop.begin(loop.size_of(item))
-        elif isinstance(self._size, int):
-            loop.begin(self._fixed_size)
-        else:
+        if self._sizer is not None:
+            loop.begin(loop.size_of(item, self._sizer))
+        elif callable(self._size):
             size = checks.optional_whole("size(item)", self._size(item), least=0)
             loop.begin(_UNKNOWN if size is None else size)
+        else:
+            loop.begin(self._fixed_size)
 
     def _open(self) -> Loop:
         total = self._total
@@ -111,7 +112,6 @@ class Iteration:
         if pause is not None and not loop.info.is_pass:
             loop.may_evaluate, loop.pause = True, pause
         self._is_inner = not loop.is_timed and loop.timeline.trainer == owner.of_this_call()
-        loop.sizer = self._sizer
         loop.weights_matter |= self._accumulate > 1
         return loop
 

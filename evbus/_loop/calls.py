@@ -20,7 +20,8 @@ from evbus._loop.loop import current
 from evbus._loop.recorder import Recorder
 from evbus._loop.spans import Pause, Span
 from evbus._loop.state import RunState
-from evbus._loop.steps import Batch, SizedSteps, Steps, length
+from evbus._loop.steps import Batch, SizedSteps, Steps
+from evbus._values.loaders import length
 
 T = TypeVar("T")
 

@@ -28,7 +28,10 @@ compiling.targets[compiling.CURRENT_RUN] = sys.modules[__name__]
 
 
 class _Nothing:
-    """Built-in functions need no frame. The second takes anything, and gives a false value."""
+    """A faster `nullcontext`, whose methods are both C functions.
+
+    `NoneType()` gives None. `"".format` takes any arguments and gives "", so exceptions pass.
+    """
 
     __slots__ = ()
     __enter__: Any = staticmethod(type(None))

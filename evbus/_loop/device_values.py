@@ -64,7 +64,7 @@ class DeviceLog(Pending):
             place += 1
         if weight is not None:  # it goes after the values
             values.append(1.0)
-            self._reading.add(weight.tensor, place)
+            self._reading.add(weight, place)
         for places, error in self._reading.start():
             if not report(self._state, self._count_logged(places), error):
                 self._reject(places, error)

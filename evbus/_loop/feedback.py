@@ -26,7 +26,7 @@ class Feedback:
         return self.bus is not None and caller.serves(self.bus)
 
     def take(self, columns: list[Column], step: int, current: int) -> bool:
-        """Note a call. Gives whether it may move the run to its step, and undo no rollback."""
+        """Note a call. False if it would move the step forward again after a rollback."""
         if columns:
             if self._last_steps.get(columns[0]) == step and not self._has_warned:
                 self._has_warned = True
@@ -42,7 +42,7 @@ class Feedback:
         return self._drives or step <= current
 
     def go_back(self, from_step: int, waits: bool) -> None:
-        """What is derived from the steps so far must come first, to be hidden along with them."""
+        """Let subscribers finish logging for the old steps, so that the rollback hides that too."""
         bus = self.bus
         if waits and bus is not None and bus._subscriptions and not bus._would_wait_for_itself():
             workers, deadline = [each.worker for each in bus._subscriptions], Deadline(_WAIT_S)

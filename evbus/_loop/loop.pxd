@@ -36,8 +36,7 @@ cdef class Loop(Scope):
     cdef public bint weights_matter
     cdef public double size
     cdef public long long announced, usual_calls
-    cdef public Sizer sizer
-    cdef double _began, _mark, _data_s, _moved_s
+    cdef double _began, _last_edge, _data_s, _moved_s
     cdef long long _batches, _edges, _looked_at
     cdef object _owner
     cdef list _held
@@ -47,7 +46,7 @@ cdef class Loop(Scope):
     cpdef find_new_parent(self)
     cpdef look_at_gradients(self)
     @cython.locals(size=cython.longlong)
-    cpdef double size_of(self, batch) except? -1
+    cpdef double size_of(self, batch, Sizer sizer) except? -1
     cpdef double model_time(self) except? -1
     cpdef enter(self)
     @cython.locals(last=Scope)
@@ -67,5 +66,5 @@ cpdef Scope own_scope(RunState state)
 cpdef Scope scope_for_loop(RunState state, split)
 cdef Scope _of_run(Scope last, RunState state)
 cdef Scope _entered(Scope scope)
-cdef _look_at_other_loop(Timeline driver, long long step)
+cdef _warn_if_it_moves_a_loop(Timeline driver, long long step)
 cdef bint _is_within(Scope scope, Loop loop) noexcept

@@ -6,7 +6,6 @@ The current loop is kept in a `ContextVar`, so each thread and each asyncio task
 from __future__ import annotations
 
 import math
-import threading
 from contextvars import ContextVar
 from typing import Any, Final
 
@@ -32,10 +31,7 @@ _MANY_BATCHES: Final = 500
 _NEAR_STEPS: Final = 8
 _UNKNOWN: Final = math.nan  # as a batch's size
 
-# Between ranks the longest time counts, and samples add up.
-_DURATION: Final = rules.rule("mean", "max", "duration")
-_STEP_TIME: Final = rules.STEP_TIME
-_RATE: Final = rules.rule("mean", "sum", "rate")
+_RATE: Final = rules.rule("mean", "sum", "rate")  # between ranks, samples add up
 
 # The scope that this context entered last. It leads to those of any other runs.
 _last_scope: Final[ContextVar[Scope | None]] = ContextVar("evbus_scope", default=None)
@@ -52,7 +48,11 @@ def _of_run(last: Scope | None, state: RunState) -> Scope | None:
 
 
 def own_scope(state: RunState) -> Scope:
-    """`current`, for starting a loop or a pause. A task shares no timeline with another's loop."""
+    """`current`, for starting a loop or a pause.
+
+    Tasks inherit the scope outside any loop. If another task is running a loop in it, this one gets
+    a new scope with a timeline of its own, so that neither's breaks come off the other's time.
+    """
     scope = current(state)
     if scope.parent is None:
         last = scope.timeline.scope
@@ -62,7 +62,10 @@ def own_scope(state: RunState) -> Scope:
 
 
 def scope_for_loop(state: RunState, split: str) -> Scope:
-    """`own_scope`, less the loops that a notebook's cell has left. Training may hold a pass."""
+    """`own_scope`, after closing the loops that a notebook's cell has left unfinished.
+
+    A new pass closes only passes, since it may belong inside the training loop.
+    """
     scope: Scope | None = current(state).timeline.scope
     while scope is not None:
         if scope.is_left and (split == "train" or scope.in_pass is not None):
@@ -83,7 +86,7 @@ def _is_within(scope: Scope, loop: Loop) -> bool:
     return scope is loop
 
 
-def _look_at_other_loop(driver: Timeline, step: int) -> None:
+def _warn_if_it_moves_a_loop(driver: Timeline, step: int) -> None:
     scope = None if driver.scope is None else _entered(driver.scope)
     if scope is not None and scope.parent is not None and scope.in_pass is None:
         mistakes.move_other_loop(driver.state, step)
@@ -100,12 +103,13 @@ def _first_scope(state: RunState) -> Scope:
 
 
 def _new_root(state: RunState) -> Scope:
-    scope = Scope(Timeline(state, threading.get_ident()), None, None)
-    _keep(scope)
+    scope = Scope(Timeline(state), None, None)
+    _make_current(scope)
     return scope
 
 
-def _keep(scope: Scope) -> None:
+def _make_current(scope: Scope) -> None:
+    """Make it this context's scope, without losing those in the other open runs."""
     last = _last_scope.get()
     others = {} if last is None else {**last.other_runs, last.state: last}
     scope.other_runs = {
@@ -163,7 +167,7 @@ class Scope:
         event.moves_step = True
         if step > state.step:
             if state.driver is not self.timeline and state.driver is not None:
-                _look_at_other_loop(state.driver, step)
+                _warn_if_it_moves_a_loop(state.driver, step)
             self.end_pass()
             state.step = step
             state.driver = self.timeline
@@ -179,7 +183,7 @@ class Scope:
         return False
 
     def prefix_for_call(self, prefix: Prefix) -> Prefix:
-        """For a call in a loop that `may_evaluate`. It does in a break, or with gradients off."""
+        """A `train` call is an evaluation's if it is in a pass or a pause, or gradients are off."""
         in_break = self.in_pass is not None or (self.pause is not None and self.pause.is_open)
         is_evaluating = prefix.split == "train" and (in_break or gradients.are_off())
         return self.state.names.not_training if is_evaluating else prefix
@@ -233,20 +237,21 @@ class Loop(Scope):
         self.result_of = info if has_result else None if info.is_pass else parent.result_of
         self.is_timed = drives or info.is_pass
         if self.is_timed:
-            info.data_time = self._column("time", "data", _DURATION)
-            info.model_time = self._column("time", "model", _DURATION)
-            info.step_time = self._column("time", "step", _STEP_TIME)
+            info.data_time = self._column("time", "data", rules.DURATION)
+            info.model_time = self._column("time", "model", rules.DURATION)
+            info.step_time = self._column("time", "step", rules.STEP_TIME)
             info.samples = self._column("rate", "samples", _RATE)
         self.size = _UNKNOWN
-        self.sizer: Sizer | None = None
         self.usual_calls = 0  # how many of `logged` the batch before had
         self.announced = -1  # the step of the last `StepStart` that was published by hand
         self.names_other_steps = self.has_weighed_in_doubt = False
         self.weights_matter = not drives  # batches become one point, or differ in size
         self.look_at_gradients()
         self.in_batch = self.in_step = False
-        self._began = self._mark = info.began - self.timeline.breaks_s  # in training time
-        self._data_s = self._moved_s = 0.0
+        self._began = info.began - self.timeline.breaks_s  # in training time
+        self._last_edge = self._began  # when a batch last began or ended, on the same clock
+        self._data_s = 0.0  # the wait for this batch
+        self._moved_s = 0.0  # further waits within it, which move from model time to data time
         self._batches = 0
         self._looked_at = state.dispatcher.ticks  # the tick of the last look for a device
         self._held: list[Compact] = []
@@ -271,18 +276,16 @@ class Loop(Scope):
             self.parent = around
 
     def look_at_gradients(self) -> None:
-        """Training that never has them, such as an evolution strategy, is no evaluation."""
+        """Gradients that are off suggest an evaluation only if the run has trained with them on."""
         if self.info.drives and not gradients.are_off():
             self.state.has_trained, self.may_evaluate = True, False
         else:
             self.may_evaluate = self.state.has_trained and not self.info.is_pass
 
-    def size_of(self, batch: object) -> float:
+    def size_of(self, batch: object, sizer: Sizer) -> float:
         """Of the loop's next batch. NaN if it is not known."""
-        if self.sizer is None:
-            self.sizer = Sizer()
-        size = self.sizer.size_of(batch)
-        self.size_doubt = self.sizer.doubt
+        size = sizer.size_of(batch)
+        self.size_doubt = sizer.doubt
         self.weights_matter |= size >= 0 and self._batches > 0 and size != self.size
         return _UNKNOWN if size < 0 else float(size)
 
@@ -306,6 +309,7 @@ class Loop(Scope):
             self.state.axes.note_far_step(self.state.step, step)
 
     def count_as_data(self, seconds: float, paused_at: float) -> None:
+        """Unless a pause that began at `paused_at`, within this loop, leaves the seconds out."""
         if self.info.began >= paused_at and (self.in_batch or not self.is_timed):
             self._moved_s += seconds
         if not self.is_timed:
@@ -324,7 +328,7 @@ class Loop(Scope):
         self.is_entered = True
         self.timeline.scope = self
         if _of_run(get_value(_last_scope, None), self.state) is not self:
-            _keep(self)
+            _make_current(self)
 
     def leave(self) -> None:
         """Calls are no longer inside this loop, nor in any that began within it."""
@@ -350,8 +354,8 @@ class Loop(Scope):
         now = state.clock()
         timeline.progress_at = now
         timeline.edges += self.info.drives
-        self._data_s = now - timeline.breaks_s - self._mark
-        self._mark = now - timeline.breaks_s
+        self._data_s = now - timeline.breaks_s - self._last_edge
+        self._last_edge = now - timeline.breaks_s
         self._moved_s = 0.0
         self._batches += 1
         self.size = float(size)
@@ -393,12 +397,12 @@ class Loop(Scope):
         event.original = original
         # Either can come out negative after a pause that straddled the batch's edge.
         event.data_s = max(self._data_s + self._moved_s, 0.0)
-        event.model_s = max(now - timeline.breaks_s - self._mark - self._moved_s, 0.0)
+        event.model_s = max(now - timeline.breaks_s - self._last_edge - self._moved_s, 0.0)
         event.size = self.size
         event.ends_step = ends_step
         timeline.progress_at = now
         timeline.edges += self.info.drives
-        self._mark = now - timeline.breaks_s
+        self._last_edge = now - timeline.breaks_s
         self.in_step = not ends_step
         self.awaits_weight = False
         state.dispatcher.post(event)
@@ -436,9 +440,11 @@ class Loop(Scope):
         if self.timer is not None and self.is_timed:
             self.timer.close()
         state, timeline, info = self.state, self.timeline, self.info
-        ended = timeline.training_time() if until_now else self._mark
+        ended = timeline.training_time() if until_now else self._last_edge
         if info.drives:
-            work_ended = ended if info.sees_loader else self._mark  # callbacks may have run since
+            work_ended = (
+                ended if info.sees_loader else self._last_edge
+            )  # callbacks may have run since
             timeline.last_loop = max(state.step - info.step, 0), work_ended
         state.dispatcher.post(LoopEnded(info))
         if info.is_pass:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -28,11 +29,15 @@ except ModuleNotFoundError:
 if not cython.compiled:  # compiled code gets the same clock from the .pxd, with no Python call
     from time import perf_counter
 
-_TELLING_SETS: Final = 4  # the first few times that the step is set may say where a resume begins
+# The first few `run.step = k` declare that k steps are done, as a resume does. Later ones that go
+# forward only count steps.
+_DECLARING_SETS: Final = 4
 
 
 class RunState:
-    """Until the program drives the step, each bare `log` call is a step of its own."""
+    """A *bare* call is a `log` with no `step=`, outside any loop. Each is a step of its own, until
+    the program *drives* the step: with a loop, with `step=`, or by setting `run.step`.
+    """
 
     def __init__(
         self, dispatcher: Dispatcher, names: Names, clock: Clock, feedback: Feedback
@@ -59,7 +64,7 @@ class RunState:
         self.forward_sums: set[object] = set()  # columns, of the first calls outside a backward
         self._reasons: set[str] = set()
         self.sets = 0  # of `run.step`, by the program
-        self._left: deque[int] = deque(maxlen=64)  # steps to which it may come back after a visit
+        self._left: deque[int] = deque(maxlen=64)  # steps that it has gone back from
         self._jumped_to = -1  # the step of the last jump
         self._was_loaded = False  # that jump was to a loaded state
         self.has_evaluated = False  # a pass has begun since that jump
@@ -77,7 +82,7 @@ class RunState:
             self.dispatcher.post_first(Alert(kind="dropped", text=why, step=self.step))
 
     def drive(self, stride: int) -> None:
-        """The program takes charge. With a stride, its first step cannot show where it began."""
+        """A loop takes over. With a stride, its first step hides its start, so that is declared."""
         self.may_count_from_0, self._stride = False, stride
         if self.bare_steps is not None:
             self.bare_steps = None
@@ -104,8 +109,8 @@ class RunState:
         self.sets += 1
         if self.bare_steps is not None:
             self.may_count_from_0 = step == 0
-        is_telling = self.sets <= _TELLING_SETS or (step > self.step and self._ends_visit(step))
-        if self.bare_steps is not None or step < self.step or is_telling:
+        declares = self.sets <= _DECLARING_SETS or (step > self.step and self._ends_visit(step))
+        if self.bare_steps is not None or step < self.step or declares:
             self.bare_steps = None
             self._jump(step, True)
         elif step > self.step:  # some programs count their steps this way
@@ -129,7 +134,10 @@ class RunState:
         self.step = step
 
     def _ends_visit(self, step: int) -> bool:
-        """Whether setting the step forward leaves an old checkpoint, or else counts on from it."""
+        """A program may go back to an old checkpoint only to evaluate it.
+
+        True if setting the step forward ends such a visit, and False if it trains on from there.
+        """
         if self.step == self._jumped_to:
             if self.has_evaluated:
                 return True
@@ -154,13 +162,14 @@ class Timeline:
     Each has its own, so a validation that runs beside the training is never taken off its steps.
     """
 
-    def __init__(self, state: RunState, thread: int) -> None:
+    def __init__(self, state: RunState) -> None:
         self.state = state
-        self.thread = thread
+        self.thread = threading.get_ident()
         self.breaks_s = 0.0  # in passes and pauses that have ended
         self.trainer = owner.of_this_call()  # of its training loop, as other tasks may share it
-        self.edges = 0  # how often a training batch has begun or ended
-        self.last_loop: tuple[int, float] | None = None  # its steps and its end, until the next
+        self.edges = 0  # starts and ends of training batches; unchanged while training stands still
+        # Between training loops: the last one's steps, and its end in training time.
+        self.last_loop: tuple[int, float] | None = None
         self.inner_step = self.inner_batches = 0  # of `train` loops inside that one step
         self.device_times: Any = None  # a `DeviceTimes`, once a device is in use
         # What the stall alert reads, from the bus's thread.

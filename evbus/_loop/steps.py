@@ -15,8 +15,7 @@ from evbus._loop.compiling import not_traced
 from evbus._loop.loop import Loop
 from evbus._loop.state import RunState
 from evbus._loop.wrapping import wrap
-from evbus._values.loaders import has_exact_length
-from evbus._values.loaders import length as length
+from evbus._values.loaders import has_exact_length, length
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -37,7 +36,7 @@ class Steps(Generic[T]):
         accumulate: int,
         size: int | Callable[[T], int] | None,
         total: int | None,
-        stride: int = 1,
+        stride: int,
     ) -> None:
         """`state` and `results` are methods of the run, so that this can be copied and pickled."""
         if not (isinstance(source, Iterable) or hasattr(source, "__getitem__")):
@@ -110,7 +109,7 @@ class Batch:
     __slots__ = ("_loops", "_size", "_split", "_state", "_stride")
 
     def __init__(
-        self, state: Callable[[], RunState], split: str, size: int | None, stride: int = 1
+        self, state: Callable[[], RunState], split: str, size: int | None, stride: int
     ) -> None:
         self._state = state
         self._split = checks.label("split", split, "val")

@@ -14,7 +14,6 @@ from evbus._core.clock import Deadline
 from evbus._core.events import Alert
 from evbus._core.warn import warn
 from evbus._ranks import wire
-from evbus._ranks.alone import Alone
 from evbus._ranks.link import STUCK_S, Outcome, RunId
 from evbus._ranks.member import Member
 from evbus._ranks.sender import Sender
@@ -33,7 +32,7 @@ _LETTER_NAMES: Final = 500
 _LEADER_PATIENCE_S: Final = 10.0
 _LAST_WAIT_S: Final = 3.0  # after a failure or a signal
 
-_Notes = list[tuple[str, int, str]]
+_Notes = list[tuple[str, int, str]]  # an alert's kind, or "" for a traceback; a step; a text
 
 
 class Follower(Member):
@@ -51,7 +50,8 @@ class Follower(Member):
         super().__init__(emit, position, last_done)
         self.link: Sender = Sender(run)
         self._keep_own, self._is_certain = keep_own, is_certain
-        self._keeps_own: bool | None = None  # until that has been tried
+        # None until this rank needs a record of its own. Then, whether that could be opened.
+        self._keeps_own: bool | None = None
         self._rows: list[StepRow] = []  # for the next letter
         self._points = 0
         self._numbers: dict[Series, int] = {}
@@ -93,14 +93,14 @@ class Follower(Member):
         ack = link.reply.ack if link.reply else 0
         if ack != self._ack or not link.backlog_bytes:
             self._ack, self._acked_at = ack, now
-        is_stuck = link.trouble or not (link.job or self._is_certain)
+        is_stuck = link.trouble or not (link.has_job or self._is_certain)
         patience_s = STUCK_S if is_stuck else _LEADER_PATIENCE_S
         if link.backlog_bytes and (link.is_hopeless or now - self._acked_at > patience_s):
             self._fall_back()
 
     def flush(self) -> None:
         self._post()
-        if self.link.job is None and not self._is_certain:
+        if not self.link.has_job and not self._is_certain:
             self._fall_back()
 
     def end(self, status: str, step: int, losses: str, cause: Cause | None) -> None:
@@ -112,7 +112,7 @@ class Follower(Member):
 
     def finish(self, status: str) -> str:
         self._post()  # a second interrupt skips `end`
-        if self.link.backlog_bytes or not self.link.job:
+        if self.link.backlog_bytes or not self.link.has_job:
             self._fall_back()
             if not self._keeps_own and not self._has_finished:
                 self.replay(self._lose)
@@ -153,12 +153,12 @@ class Follower(Member):
                 take([*map(wire.in_steps, rows)])
 
     def _has_company(self) -> bool:
-        if self.link.job is None and self._is_certain:
+        if not self.link.has_job and self._is_certain:
             raise RuntimeError(
                 "result() needs the other ranks, and there is no process group; "
                 "call init_process_group() first, or pass local=True"
             )
-        return self.link.job is not None
+        return self.link.has_job
 
     def _agree(self, question: str, totals: Totals, deadline: Deadline) -> Outcome:
         outcome = self.link.agree(question, totals, deadline)
@@ -225,16 +225,16 @@ class Follower(Member):
         for letter in self.link.outbox.copy():
             for kind, step, said in letter.notes:
                 if kind:
-                    Alone.alert(self, Alert(kind=kind, step=step, text=said))
+                    super().alert(Alert(kind=kind, step=step, text=said))
                 else:
-                    Alone.error(self, step, said)
+                    super().error(step, said)
 
     def _lose(self, rows: list[StepRow]) -> None:
         self.lost += count_points(rows)
 
     def _trouble(self) -> str:
         link = self.link
-        if link.job is None:
+        if not link.has_job:
             return "there is no process group"
         if link.is_dismissed:
             return "rank 0 has closed its run"

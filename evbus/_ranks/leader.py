@@ -15,7 +15,6 @@ from evbus._core.clock import Deadline
 from evbus._core.events import Alert
 from evbus._ranks import wire
 from evbus._ranks.across import combine_totals
-from evbus._ranks.alone import Alone
 from evbus._ranks.collector import Collector
 from evbus._ranks.link import Outcome, RunId
 from evbus._ranks.member import Member
@@ -25,7 +24,7 @@ from evbus._ranks.roster import Roster
 from evbus._ranks.stacks import Traces
 from evbus._ranks.undriven import Undriven
 from evbus._ranks.wire import NEVER, Letter, Place, Totals
-from evbus._subscribers.alerts.limit import KINDS, Limit
+from evbus._subscribers.alerts.limit import KINDS, AlertGate
 from evbus._subscribers.events import MergedRows, RankRows, RowsGoOn
 from evbus._subscribers.position import Position
 from evbus._values.names import ETA, Names
@@ -53,12 +52,13 @@ class Leader(Member):
         """Only `chosen` ranks' values and counts are merged."""
         super().__init__(emit, position, last_done)
         self.link: Collector = Collector(run)
-        self._report, self._names, self._chosen = report, names, chosen
+        self._names, self._chosen = names, chosen
         self._merger = Merger(self._counts)
         self._writer = RowWriter(_BLOCK_POINTS)  # one for all, so that like rows share columns
         self._pace = Pace()
-        self._limit, self._traces = Limit(self._now), Traces()  # for the other ranks' alerts
-        self._roster = Roster(self.link)
+        self._traces = Traces()
+        self._pass_on = AlertGate(super().alert, self._now)  # the other ranks' alerts
+        self._roster = Roster(self.link, report)
         self._series: dict[int, list[Series | None]] = defaultdict(list)  # by rank and number
         self._rewinds: deque[tuple[int, int, bool]] = deque()  # era, step, declared
         self._causes: list[Cause] = []  # in the order that rank 0 learned of them
@@ -69,7 +69,7 @@ class Leader(Member):
     def take(self, rows: list[StepRow]) -> None:
         self._add([(0, [_in_era(row, self._era) for row in rows] if self._era else rows)])
         self._undriven.take(0, rows, self._position.is_counted)
-        if self.link.job is None:
+        if not self.link.has_job:
             self._release(force=True)
 
     def remember(self, rows: list[StepRow]) -> None:
@@ -79,13 +79,13 @@ class Leader(Member):
 
     def alert(self, alert: Alert) -> None:
         # A run can break before any other rank has been heard from.
-        is_one_of_many = self.link.has_company or (self.link.job and alert.kind in KINDS)
+        is_one_of_many = self.link.has_company or (self.link.has_job and alert.kind in KINDS)
         if is_one_of_many and alert.kind not in _ABOUT_OTHERS:
             alert = dataclasses.replace(alert, text=f"rank 0: {alert.text}")
         super().alert(alert)
 
     def error(self, step: int, trace: str) -> None:
-        if labelled := self._traces.label(0, trace) if self.link.job else trace:
+        if labelled := self._traces.label(0, trace) if self.link.has_job else trace:
             super().error(step, labelled)
 
     def set_step(self, step: int, *, declared: bool, is_rewind: bool) -> None:
@@ -100,10 +100,9 @@ class Leader(Member):
         if not self._is_finished:
             self._read_letters(self._pace.ahead)
             self._pace.review(self._now())
-            self._count_held_alerts(is_last=False)
+            self._pass_on.say_counts()
             self._release()
-            for kind, news in self._roster.news():
-                self._report(kind, news)
+            self._roster.review()
 
     def flush(self) -> None:
         """Rows that lack other ranks go to the sinks as they stand, and again when whole."""
@@ -127,9 +126,8 @@ class Leader(Member):
         self._read_letters()
         self._release(force=True)
         self._is_finished = True
-        self._count_held_alerts(is_last=True)
-        for kind, news in self._roster.news(is_last=True):
-            self._report(kind, news)
+        self._pass_on.say_counts(is_last=True)
+        self._roster.review(is_last=True)
         statuses = {status, *self._roster.statuses.values()}
         is_whole = statuses == {"finished"} and len(self._roster.statuses) == len(self.link.peers)
         if alert := self._merger.apart.news(have_all_finished=is_whole):
@@ -161,7 +159,7 @@ class Leader(Member):
         self._has_parted = True
 
     def _has_company(self) -> bool:
-        return self.link.has_company if self._has_parted else self.link.job is not None
+        return self.link.has_company if self._has_parted else self.link.has_job
 
     def _agree(self, question: str, totals: Totals, deadline: Deadline) -> Outcome:
         def merge(others: Mapping[int, Totals]) -> dict[str, float]:
@@ -171,7 +169,7 @@ class Leader(Member):
         return self.link.agree(question, merge, deadline)
 
     def _counts(self, rank: int) -> bool:
-        return self._chosen is None or rank in self._chosen or self.link.job is None
+        return self._chosen is None or rank in self._chosen or not self.link.has_job
 
     def _world(self) -> int:
         return 1 + len(self.link.peers) * self.link.has_company
@@ -200,15 +198,9 @@ class Leader(Member):
                 self._causes.append(letter.cause)
             for kind, step, text in letter.notes:
                 if kind:
-                    alert = Alert(kind=kind, step=step, text=f"rank {letter.rank}: {text}")
-                    if self._limit.admits(alert):
-                        Alone.alert(self, alert)
+                    self._pass_on(Alert(kind=kind, step=step, text=f"rank {letter.rank}: {text}"))
                 elif labelled := self._traces.label(letter.rank, text):
-                    Alone.error(self, step, labelled)
-
-    def _count_held_alerts(self, *, is_last: bool) -> None:
-        for alert in self._limit.counts(is_last=is_last):
-            Alone.alert(self, alert)
+                    super().error(step, labelled)
 
     def _rows_of(self, letter: Letter) -> list[StepRow]:
         series = self._series[letter.rank]

@@ -97,7 +97,7 @@ class Link:
     """Does a round a few times a second, and much more often while someone waits."""
 
     def __init__(self, run: RunId) -> None:
-        self.job: Job | None = None
+        self.has_job = False
         self.error: str | None = None  # why the connection broke, until a round is done again
         self.rounds = 0
         self.cpu_s = 0.0
@@ -112,10 +112,12 @@ class Link:
         self._asked_at: float | None = None  # since when a round has been under way, or failing
         self._waits: list[float] = []  # when each began; a signal handler may nest them
         self._bell = Bell()
-        self._thread = threading.Thread(target=self._serve, name="evbus-ranks", daemon=True)
+        self._thread = threading.Thread()  # until `start`
 
     def start(self, job: Job) -> None:
-        self.job, self.since = job, time.monotonic()
+        """Only the thread holds the job, so its store is let go when the thread ends."""
+        self._thread = threading.Thread(None, self._serve, "evbus-ranks", [job], daemon=True)
+        self.has_job, self.since = True, time.monotonic()
         try:
             self._thread.start()
         except RuntimeError as error:  # the interpreter is exiting
@@ -140,14 +142,13 @@ class Link:
     def out_of_reach(self) -> str:
         return f"the job's store is out of reach ({self.error or 'no answer'})"
 
-    def wait_for(self, condition: Callable[[], object], deadline: Deadline) -> bool:
+    def wait_for(self, condition: Callable[[], object], deadline: Deadline) -> None:
         began = time.monotonic()
         self._waits.append(began)
         try:
             self._bell.ring()
             while not condition() and self.is_running and not deadline.passed:
                 time.sleep(max(_POLL_S, self._waited_s() / 100))
-            return bool(condition())
         finally:
             self._waits.remove(began)
 
@@ -163,7 +164,6 @@ class Link:
             self._thread.join(deadline.left_s)
         if self.is_running:
             parking.abandon(self._thread)
-        self.job = self.job and Job(self.job.rank, self.job.world, lambda: None)
 
     def _decide(
         self,
@@ -206,9 +206,7 @@ class Link:
         now = time.monotonic()
         return min(now - max(self._waits[:], default=now), 10.0)
 
-    def _serve(self) -> None:
-        job = self.job
-        assert job is not None
+    def _serve(self, job: Job) -> None:
         crowding = max(job.world / 32, 1.0)  # every rank asks the same server
         store, retry_s = None, _FIRST_RETRY_S
         while not self._is_over:

@@ -21,7 +21,7 @@ class Member(Alone):
         super().__init__(emit)
         self._position, self._last_done = position, last_done
         self._now = AttentiveClock()
-        self._era = 0  # as a moment
+        self._era = 0  # the rollbacks so far, shifted so that `era + step` is a moment (wire.py)
         self._results: Counter[str] = Counter()  # by split
         self._has_parted = False
 

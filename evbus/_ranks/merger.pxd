@@ -15,7 +15,7 @@ cdef class Waiting:
     cpdef StepRow row(self, step, kind, list points)
 
 @cython.final
-cdef class Moment:
+cdef class StepPoints:
     cdef readonly ByRank by_rank
     cdef readonly dict[object, Waiting] waiting
     cdef readonly Overlap overlap
@@ -27,10 +27,10 @@ cdef class Moment:
 
 @cython.final
 cdef class Merger:
-    cdef dict[object, Moment] _waiting
+    cdef dict[object, StepPoints] _waiting
     cdef object _kept
     cdef double _last_end
     cdef readonly object apart
     cdef long long _kept_points, _forgotten, _highest
-    @cython.locals(moment=Moment)
+    @cython.locals(moment=StepPoints)
     cpdef add(self, int rank, list[StepRow] rows, double now)

@@ -49,7 +49,7 @@ class Waiting:
         return row
 
 
-class Moment:
+class StepPoints:
     """All ranks' points of one step."""
 
     def __init__(self) -> None:
@@ -105,8 +105,8 @@ class Merger:
     """
 
     def __init__(self, counts: Callable[[int], bool] = lambda rank: True) -> None:
-        self._waiting: dict[int, Moment] = {}
-        self._kept: OrderedDict[int, tuple[Moment, int]] = OrderedDict()  # with its points
+        self._waiting: dict[int, StepPoints] = {}
+        self._kept: OrderedDict[int, tuple[StepPoints, int]] = OrderedDict()  # with its points
         self._kept_points = 0
         self._forgotten = -1  # a lagging rank's rows up to here have nothing left to join
         self._highest = -1  # of the training rows that went out
@@ -126,7 +126,7 @@ class Merger:
                 continue
             moment = self._waiting.get(row.step)
             if moment is None:
-                moment, size = self._kept.pop(row.step, (Moment(), 0))
+                moment, size = self._kept.pop(row.step, (StepPoints(), 0))
                 self._waiting[row.step] = moment
                 self._kept_points -= size
             moment.add(rank, row, now)
@@ -221,7 +221,7 @@ class Merger:
             self._kept_points -= self._kept.pop(step)[1]
 
 
-def _take_whole(moment: Moment, kind: str, ranks: list[int]) -> list[Series]:
+def _take_whole(moment: StepPoints, kind: str, ranks: list[int]) -> list[Series]:
     """The waiting names that all these ranks have logged. They wait no longer."""
     waiting = moment.waiting[kind]
     names = moment.logged_by_all(list(waiting.names), ranks)

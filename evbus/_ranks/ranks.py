@@ -20,7 +20,7 @@ from evbus._ranks.alone import Alone
 from evbus._ranks.follower import Follower
 from evbus._ranks.leader import Leader
 from evbus._ranks.link import RunId
-from evbus._subscribers.events import OwnRows, Rewound, Sampled, Traceback
+from evbus._subscribers.events import OwnRows, Traceback
 from evbus._subscribers.position import Position
 from evbus._values.names import Names
 from evbus._values.rows import StepRow
@@ -52,12 +52,12 @@ class Ranks:
     ) -> None:
         self.role = Alone(emit)
         self._emit, self._report, self._names, self._output = emit, report, names, output
-        self._where = position, last_done
+        self._position, self._last_done = position, last_done
         self._is_local = wanted == "local"
         self._chosen = None if isinstance(wanted, str) else frozenset(wanted)
         self._directory = directory
         self._job: job.Job | None = None
-        self._has_group = self._is_linked = self._was_rewound = False
+        self._has_group = self._is_linked = False
         self._early: list[StepRow] = []  # in case this turns out to be rank 0 of a job
         self._early_room = _EARLY_POINTS
         self._identity = None if self._is_local else job.identity()
@@ -72,8 +72,6 @@ class Ranks:
             OwnRows: self._take,
             Alert: lambda alert: self.role.alert(alert),
             Traceback: lambda event: self.role.error(event.step, event.text),
-            Sampled: lambda event: event.samples.extend(self.role.exchange(event.samples[0])),
-            Rewound: self._rewind,
             StepSet: self._set_step,
             Tick: self._tick,
             Flush: self._flush,
@@ -123,11 +121,9 @@ class Ranks:
             self._early_room -= row.size
         self.role.take(event.rows)
 
-    def _rewind(self, _: Rewound) -> None:
-        self._was_rewound, self._early, self._early_room = True, [], _EARLY_POINTS
-
     def _set_step(self, event: StepSet) -> None:
-        is_rewind, self._was_rewound = self._was_rewound, False
+        if is_rewind := self._position.was_set_back:
+            self._early, self._early_room = [], _EARLY_POINTS
         self.role.set_step(event.step, declared=event.is_declared, is_rewind=is_rewind)
 
     def _tick(self, _: Tick) -> None:
@@ -139,7 +135,7 @@ class Ranks:
         self.role.flush()
 
     def _take_role(self, *, is_certain: bool) -> None:
-        shared = self._emit, *self._where, self._run
+        shared = self._emit, self._position, self._last_done, self._run
         if self.rank:
             self.role = Follower(*shared, self._keep_own, is_certain=is_certain)
         else:

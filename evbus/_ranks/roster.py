@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from typing import Final
 
+from evbus._bus.internal import Report
 from evbus._core.checks import MAX_STEP
 from evbus._ranks.collector import JOIN_S, Collector, Peer
 from evbus._ranks.link import named
@@ -19,9 +20,9 @@ _FINISHED: Final = Place(NEVER, NEVER)
 
 
 class Roster:
-    def __init__(self, link: Collector) -> None:
+    def __init__(self, link: Collector, report: Report) -> None:
         self.statuses: dict[int, str] = {}  # of those that have closed their runs
-        self._link = link
+        self._link, self._report = link, report
         self._places: dict[int, Place] = defaultdict(Place)
         self._named: set[int] = set()  # as lost
 
@@ -56,14 +57,14 @@ class Roster:
             has_company=link.has_company or link.trouble is not None,
         )
 
-    def news(self, *, is_last: bool = False) -> list[tuple[str, str]]:
-        """The kind and text of an alert for the ranks that have gone, or come back, lately."""
-        link, news = self._link, []
+    def review(self, *, is_last: bool = False) -> None:
+        """Report the ranks that have gone, or come back, lately."""
+        link = self._link
         trouble, now, world = link.trouble, link.now(), len(link.peers) + 1
         if not (link.has_company or trouble):  # the run was opened on rank 0 only
-            return []
+            return
         if trouble and link.is_running and not (is_last or link.unanswered_s > _LOST_S):
-            return []  # it may come back, and meanwhile no rank can be blamed
+            return  # it may come back, and meanwhile no rank can be blamed
         by_cause: dict[str, list[int]] = {}
         back = []
         for peer in link.peers if is_last or trouble else self._doubtful(now):
@@ -76,13 +77,12 @@ class Roster:
                 by_cause.setdefault(cause, []).append(peer.rank)
         left = f"so later rows have {world - len(self._named)} of {world} ranks"
         if back:
-            news.append(("rank_back", f"{named(back)} {'are' if back[1:] else 'is'} back, {left}"))
+            self._report("rank_back", f"{named(back)} {'are' if back[1:] else 'is'} back, {left}")
         for cause, ranks in by_cause.items():
             reached = max(self._places[rank].reached for rank in ranks)
             where = f" at step {reached & MAX_STEP:,}" if reached >= 0 else ""
             said = f"{named(ranks)} {cause.format(where=where)}, {left}"
-            news.append(("rank_lost", f"{said}: {trouble}" if trouble else said))
-        return news
+            self._report("rank_lost", f"{said}: {trouble}" if trouble else said)
 
     def _doubtful(self, now: float) -> list[Peer]:
         """The few of a large job that are not plainly well."""

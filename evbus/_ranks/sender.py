@@ -103,8 +103,9 @@ class Sender(Link):
             self.stored = letters[-1].number if letters else self.stored
         if self.reply:
             self._put_proposals(store)
-        is_heard = self.reply is not None and self.now() - self._heard < 1.0
-        return is_heard and (has_more or (self.reply is not None and self.reply.state != "open"))
+        if self.reply is None or self.now() - self._heard >= 1.0:
+            return False
+        return has_more or self.reply.state != "open"
 
     def _take(self, reply: Reply) -> None:
         if self.reply is None or reply.beat != self.reply.beat:

@@ -85,7 +85,10 @@ class Sinks:
             dispatcher.emit(event)
 
     def hold(self, is_holding: bool) -> None:
-        """Keep lines and media until `open`, as this process may be one of a sweep."""
+        """Keep lines and media until `open`.
+
+        The launcher says that this is not rank 0, but in a sweep it is still a run of its own.
+        """
         self._held, self._room = [], _HELD_BYTES * is_holding
 
     def configure(self, config: Mapping[str, Any]) -> None:
@@ -110,7 +113,7 @@ class Sinks:
         return self.outlets[name]
 
     def _hold_note(self, note: Note) -> None:
-        if note.kind in ("progress", "message"):  # the role keeps alerts and errors, with points
+        if note.kind in ("progress", "message"):  # `Follower` keeps the alerts, errors and rows
             self._keep(note, _NOTE_BYTES + len(note.text))
 
     def _keep(self, event: Note | MediaRows, nbytes: int) -> None:

@@ -81,8 +81,8 @@ class Parts:
 
         # The subscribers that others ask things of.
         steps, meters = Steps(dispatcher, position, clock), Meters(names, window)
-        eta = self._eta = Eta(emit, names, total_steps, window)
-        resume, alert = Resume(emit, meters, eta.stride), AlertGate(emit, clock)
+        eta = self._eta = Eta(emit, position, names, total_steps, window)
+        resume, alert = Resume(emit, meters, position.stride), AlertGate(emit, clock)
         stragglers = StragglerAlert(alert, clock)
         sampler, self._mfu = Sampler(), Mfu(names)
         sinks = self._sinks = Sinks(bus, position, lambda: progress.status(position, meters, eta))
@@ -93,6 +93,7 @@ class Parts:
         diagnoser = Diagnoser(emit, clock, meters, stragglers, self.accounts.overhead_s)
 
         def last_step() -> int:
+            """Of the training. It is one less if the program may number its steps from 0."""
             return (eta.total_steps or 0) - (self.state.may_count_from_0 or resume.began_at_0())
 
         # Each event goes to its subscribers in this order. The sinks come last, when they open.
@@ -106,7 +107,7 @@ class Parts:
             Trace(emit, clock),
             # Alerts, on those rows.
             Nonfinite(alert),
-            Spike(alert),
+            Spike(alert, position),
             Slowdown(alert),
             CutShort(alert, position),
             Skipped(alert),
@@ -123,13 +124,15 @@ class Parts:
             resume,
             meters,
             Drafts(emit, steps.unfinished, lambda: across.role.overdue()),
-            SystemRows(emit, sampler, position, resume.is_settled),
+            SystemRows(
+                emit, sampler, position, resume.is_settled, lambda own: across.role.exchange(own)
+            ),
             # Where the time went.
             stragglers,
             diagnoser,
             alert,
             # Text.
-            progress.TrainingLines(emit, clock, eta, window),
+            progress.TrainingLines(emit, clock, position, eta, window),
             progress.PassLines(emit, clock, position, lambda: across.role.waiting_passes()),
             Lines(emit, position),
             sinks,

@@ -6,11 +6,12 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any, Final
 
-from evbus._bus.compact import LoopInfo, Measured
+from evbus._bus.compact import Measured
 from evbus._bus.dispatcher import Taker
-from evbus._bus.internal import Break, Emit, Handlers, Idle, LoopStarted, StepSet
+from evbus._bus.internal import Break, Emit, Handlers, Idle, StepSet
 from evbus._core.checks import MAX_STEP
 from evbus._subscribers.events import Line
+from evbus._subscribers.position import Position
 from evbus._subscribers.steps import StepReached
 from evbus._values import rules
 from evbus._values.names import ETA, Names
@@ -45,13 +46,14 @@ class _Recurring:
 class Eta(Taker):
     """The pace is that of the latest half of this attempt, which leaves any warm-up behind."""
 
-    def __init__(self, emit: Emit, names: Names, total_steps: int | None, window: int) -> None:
+    def __init__(
+        self, emit: Emit, position: Position, names: Names, total_steps: int | None, window: int
+    ) -> None:
         self.total_steps = total_steps
         self.pace_s: float | None = None  # per step, without breaks
-        self._emit = emit
+        self._emit, self._position = emit, position
         self._column = names.add(ETA).column(_RULE)
         self._window = window
-        self._training: LoopInfo | None = None
         # A loop that goes on after this step shows that the program's `total_steps` is wrong.
         self._far_past = (
             MAX_STEP if total_steps is None else total_steps + max(total_steps // 4, window)
@@ -61,15 +63,10 @@ class Eta(Taker):
     def handlers(self) -> Handlers:
         return {
             StepReached: self,
-            LoopStarted: self._start_loop,
             Break: self._add,
             Idle: self._leave_out,
             StepSet: self._restart,
         }
-
-    def stride(self) -> int:
-        """How far a step of the latest training loop advances the step."""
-        return 1 if self._training is None else self._training.stride
 
     def left_s(self, step: int) -> float | None:
         """From the end of `step`."""
@@ -77,10 +74,6 @@ class Eta(Taker):
             return None
         breaks_s = sum(kind.ahead_s(step, self.total_steps) for kind in self._breaks.values())
         return max(self.total_steps - step, 0) * self.pace_s + breaks_s
-
-    def _start_loop(self, event: LoopStarted) -> None:
-        if event.loop.drives:
-            self._training = event.loop
 
     def _restart(self, event: StepSet) -> None:
         """What came before says nothing about the steps to come."""
@@ -96,7 +89,7 @@ class Eta(Taker):
     def _reach(self, event: StepReached) -> None:
         """A point for the second and third steps, each window, each second, and the last step."""
         step, second = event.step, event.time // 1.0
-        before, window = self._step, self._window * self.stride()
+        before, window = self._step, self._window * self._position.stride()
         if step <= before:
             return
         is_due = second != self._second or step // window != before // window

@@ -39,8 +39,10 @@ class SinkRows:
 class MergedRows(SinkRows):
     """The run's rows, over all ranks."""
 
-    world: int = 1
-    is_repeat: bool = False  # the same points go out at another time too, so meters skip these
+    world: int = 1  # the job's size, or 1 until another rank has opened the run
+    # These points go out twice, so nothing counts this copy: it is early, for a `flush()` on rank
+    # 0, or it is for another rank's own record.
+    is_repeat: bool = False
 
 
 @dataclass(slots=True)
@@ -50,11 +52,6 @@ class MediaRows:
 
 
 # The step.
-
-
-@dataclass(slots=True)
-class Rewound:
-    """The program has set the step back. This comes before the other subscribers' `StepSet`."""
 
 
 @dataclass(slots=True)
@@ -118,13 +115,6 @@ class Traced:
 
     encode: Callable[[], bytes]
     events: int
-
-
-@dataclass(slots=True)
-class Sampled:
-    """This process's system sample. On rank 0, the other ranks' newest are added to the list."""
-
-    samples: list[Mapping[str, float]]
 
 
 # The end.

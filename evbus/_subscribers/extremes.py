@@ -20,7 +20,7 @@ class Extremes:
 
     @property
     def summaries(self) -> Mapping[str, Summary]:
-        """None once points have been taken back, as the earlier ones are gone."""
+        """Empty after a rollback, as the lowest or highest value may be a hidden one."""
         return self._tally.summaries() if self._tally.is_exact else {}
 
     def _note(self, note: Note) -> None:

@@ -20,7 +20,7 @@ class Lines:
         return {
             Message: self._add_message,
             Line: self._add,
-            Note: self._send,
+            Note: self._send,  # any other note, such as a rollback, follows the lines before it
             StepSet: self._send,
             Drained: self._send,
         }

@@ -30,7 +30,6 @@ class MediaSteps:
     def __init__(self, emit: Emit, position: Position) -> None:
         self._emit, self._position = emit, position
         self._held: dict[tuple[int, str], _Entry] = {}
-        self._has_ended = False
 
     def handlers(self) -> Handlers:
         return {
@@ -38,11 +37,11 @@ class MediaSteps:
             Drained: self._send_finished,
             Flush: self._send_all,
             StepSet: self._send_all,
-            Ending: self._end,
+            Ending: self._send_all,
         }
 
     def _hold(self, event: MediaLogged) -> None:
-        for name, item in () if self._has_ended else event.media.items():
+        for name, item in () if self._position.has_ended else event.media.items():
             entry = _Entry(event.step, name, event.in_pass, event.unix_time, item)
             self._held[event.step, name] = entry
 
@@ -58,10 +57,6 @@ class MediaSteps:
         entries, self._held = self._held, {}
         for write in _writes(entries.values()):
             self._emit(write)
-
-    def _end(self, event: Ending) -> None:
-        self._send_all(event)
-        self._has_ended = True
 
     def _is_open(self, entry: _Entry) -> bool:
         position = self._position

@@ -107,7 +107,8 @@ class Outlet:
         self._unheard += len(event.rows)
 
     def _tick(self, _: Tick) -> None:
-        if self._is_closing:  # a closed sink takes any note, which would pass for an outage's end
+        # A closed sink ignores notes, so its worker would report that a failing sink is back.
+        if self._is_closing:
             return
         if "tick" in self._wanted and "tick" not in self._waiting:
             self._offer_extra(Note("tick", self._position.step, "Time has passed."))
@@ -136,7 +137,7 @@ class Outlet:
         return self._note(note) if self._takes_notes and note.kind in self._wanted else None
 
     def _close(self, is_last: bool) -> Any:
-        if self._is_closed or not (is_last or "losses" not in self._wanted):
+        if self._is_closed or (not is_last and "losses" in self._wanted):
             return None
         self._is_closed = True
         return None if self._sink.close is None else self._sink.close()

@@ -31,5 +31,11 @@ class Position:
         self.current = 0  # where an event with no step lands: after a bare `log`, the next step
         self.in_step = False  # a training step has begun and not ended
         self.is_counted = False  # the latest step is a bare `log` call's
+        self.was_set_back = False  # by the latest `StepSet`
+        self.has_ended = False  # this process has no more values
         self.training: LoopInfo | None = None  # the latest training loop
         self.passes: dict[LoopInfo, PassProgress] = {}  # those under way
+
+    def stride(self) -> int:
+        """How far a step of the latest training loop advances the step."""
+        return 1 if self.training is None else self.training.stride

@@ -51,9 +51,10 @@ class _Pacer:
 class TrainingLines:
     """A line for each window of steps."""
 
-    def __init__(self, emit: Emit, clock: Clock, eta: Eta, window: int) -> None:
-        self._emit, self._eta = emit, eta
-        self._steps = self._window = window  # the second is in step numbers, which a stride skips
+    def __init__(self, emit: Emit, clock: Clock, position: Position, eta: Eta, window: int) -> None:
+        self._emit, self._position, self._eta = emit, position, eta
+        self._steps = window  # in a window
+        self._window = window  # how far those advance the step, with a stride
         self._pacer = _Pacer(clock)
         self._unsaid: list[StepRow] = []
         self._rare: dict[Series, Point] = {}  # each name's last, of rows that no line covers
@@ -74,7 +75,7 @@ class TrainingLines:
             self._take_rows(event.rows)
 
     def _take_rows(self, rows: list[StepRow]) -> None:
-        may_speak, self._window = True, self._steps * self._eta.stride()
+        may_speak, self._window = True, self._steps * self._position.stride()
         for row in rows:
             if row.is_pass:
                 continue
@@ -92,15 +93,14 @@ class TrainingLines:
     def _forget(self) -> None:
         """Drop the rows that no line will cover any more."""
         count = 0
-        for row in self._unsaid:
+        while count + 1 < len(self._unsaid):  # the newest stays
+            row = self._unsaid[count]
             if row.step > self._step - self._window and self._held <= _MAX_HELD:
                 break
             self._held -= row.size
             count += 1
-        count = min(count, len(self._unsaid) - 1)
         self._keep_rare(self._unsaid, count)
         del self._unsaid[:count]
-        self._held = count_points(self._unsaid) if len(self._unsaid) == 1 else self._held
 
     def _keep_rare(self, rows: list[StepRow], count: int) -> None:
         """Of the first `count` rows, so that the next line has a value that is seldom logged."""
@@ -127,7 +127,7 @@ class TrainingLines:
 
     def _say(self, step: int) -> None:
         """A line for the rows up to `step`, back to the last line or to the window's start."""
-        start = (step - self._window) or -1
+        start = (step - self._window) or -1  # the first window also has any step 0
         rows = [row for row in self._unsaid if start < row.step <= step]
         older = [row for row in self._unsaid if row.step <= start]
         self._keep_rare(older, len(older))

@@ -34,7 +34,7 @@ def is_score(name: str) -> bool:
 
 def is_evaluation(column: Column) -> bool:
     """By its pass, its split or its name."""
-    return column.is_evaluation or names_an_evaluation(column.series.name)
+    return column.is_evaluation or _names_an_evaluation(column.series.name)
 
 
 def is_training_loss(column: Column) -> bool:
@@ -66,7 +66,7 @@ def is_scheduled(name: str) -> bool:
 
 
 @lru_cache(maxsize=MAX_NAMES)
-def names_an_evaluation(name: str) -> bool:
+def _names_an_evaluation(name: str) -> bool:
     """As `val_acc` and `Accuracy/test` do, in a script that logs once an epoch."""
     return not (name.startswith("train/") or _EVALUATIONS.isdisjoint(text.words(name)))
 

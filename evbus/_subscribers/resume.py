@@ -38,7 +38,9 @@ class _Watch:
     rollback_from: int | None = None  # the step that this attempt had reached
     since: float | None = None  # the time of the first point after the watch began
     after_bare_logs: bool = False  # which had counted that far
-    left_at: int = -1  # this attempt had results at that step, and went back before it trained
+    # The highest step that this attempt had results for, if it then loaded an earlier state before
+    # any training. A resume up to there is a rollback too.
+    left_at: int = -1
 
 
 class Resume:

@@ -30,7 +30,7 @@ cdef class Steps(Taker):
     cdef list _finished
     cdef Py_ssize_t _finished_points
     cdef StepReached _reached
-    cdef bint _is_driven, _has_ended
+    cdef bint _is_driven
     cdef long long _first_step, _begun_step
     cdef int take(self, event) except -1
     @cython.locals(row=OpenRow)

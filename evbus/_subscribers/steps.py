@@ -22,14 +22,14 @@ from evbus._bus.compact import (
 from evbus._bus.dispatcher import Dispatcher, Taker
 from evbus._bus.internal import Drained, Flush, Handlers, LoopEnded, LoopStarted, StepSet, Tick
 from evbus._core.clock import Clock
-from evbus._subscribers.events import Ending, OwnRows, Rewound
+from evbus._subscribers.events import Ending, OwnRows
 from evbus._subscribers.open_row import OpenRow
 from evbus._subscribers.position import PassProgress, Position
 from evbus._values import rules
 from evbus._values.points import Column
 from evbus._values.rows import RowWriter, StepRow
 
-_SPAN: Final = rules.rule("mean", "max", "duration")
+_SPAN: Final = rules.DURATION
 _BATCH_POINTS: Final = 16_384  # go on together, and take a sink about a millisecond
 _ROLLBACK_GAP_S: Final = 3e-6  # a reader tells what came before by times that are rounded to 1 µs
 
@@ -61,7 +61,6 @@ class Steps(Taker):
         self._finished_points = 0
         self._reached = StepReached()
         self._is_driven = False  # as opposed to counted, by bare logs
-        self._has_ended = False
         self._begun_step = 0
         self._first_step = -1
 
@@ -79,7 +78,7 @@ class Steps(Taker):
 
     def take(self, event: Any) -> None:
         row = self._place(event)
-        if self._has_ended:
+        if self._position.has_ended:
             self.too_late += isinstance(event, Logged)
             self.too_late += len(event.media) if isinstance(event, MediaLogged) else 0
         elif type(event) is SpanEnded:
@@ -101,7 +100,7 @@ class Steps(Taker):
 
     def unfinished(self) -> list[StepRow]:
         """What has not gone out of the rows that a loop holds open."""
-        held = [*self._passes.values(), *[self._current] * self._position.in_step]
+        held = [*self._passes.values(), *([self._current] if self._position.in_step else [])]
         return [news for row in held if row.has_news and (news := row.news(self._writer))]
 
     def _place(self, event: Compact) -> OpenRow:
@@ -167,7 +166,7 @@ class Steps(Taker):
             row.touch(event.unix_time)
 
     def _start_over(self, columns: list[Column]) -> None:
-        """The next fold names the same steps, and must not be averaged with this one."""
+        """The program is back at its first step, as for a new fold. Folds must not be averaged."""
         current = self._current
         if not self._position.in_step and current.totals.has_any(columns):
             for row in self._late.values():
@@ -186,7 +185,7 @@ class Steps(Taker):
         row.touch(event.unix_time)
 
     def _add_batch(self, row: OpenRow, event: BatchEnded) -> None:
-        if row.totals.weigh(event.size if event.size == event.size else 1.0):
+        if row.totals.weigh(event.size if event.size == event.size else 1.0):  # NaN is unknown
             row.has_news = True
         if event.loop.drives:
             self._position.in_step = not event.ends_step
@@ -229,14 +228,13 @@ class Steps(Taker):
             self._late.clear()
             self._earliest = self._latest + _ROLLBACK_GAP_S
         self._publish()
-        if self._is_driven and event.step < self._position.step:
-            self._dispatcher.emit(Rewound())
+        self._position.was_set_back = self._is_driven and event.step < self._position.step
         self._position.current = self._position.step = event.step
         self._position.is_counted = False
 
     def _tick(self, _: Tick) -> None:
         """A row that no loop holds open waits one tick for more, and so is out within a second."""
-        for row in [*self._late.values(), *[self._current] * (not self._position.in_step)]:
+        for row in [*self._late.values(), *([] if self._position.in_step else [self._current])]:
             if row.has_waited:
                 self._send(row)
             row.has_waited = row.has_news
@@ -249,7 +247,7 @@ class Steps(Taker):
 
     def _end(self, _: Ending) -> None:
         self._send_open_rows()
-        self._has_ended = True
+        self._position.has_ended = True
 
     def _send_open_rows(self, _: object = None) -> None:
         for row in [*self._late.values(), self._current, *self._passes.values()]:

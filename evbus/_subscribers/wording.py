@@ -47,7 +47,7 @@ class Values:
             self.paces[name] = reduced(finite or points).value
             return
         is_regular = 3 * len(points) >= 2 * steps
-        if not (finite and is_regular) or _is_exact(column, finite):
+        if not (finite and is_regular) or _shows_last_value(column, finite):
             value = points[-1].value
         elif column.rule.reduce == "sum":
             value = reduced(finite).value / len(finite)
@@ -82,10 +82,10 @@ def _is_amount(column: Column) -> bool:
     return is_sum and not (column.is_evaluation or prominence.is_result(column.series.name))
 
 
-def _is_exact(column: Column, points: list[Point]) -> bool:
+def _shows_last_value(column: Column, points: list[Point]) -> bool:
     """Whether a mean would be a value that means nothing: of evaluations, counters or schedules."""
     name = column.series.name
-    if column.is_evaluation or prominence.names_an_evaluation(name):
+    if prominence.is_evaluation(column):
         return True
     is_measured = prominence.is_result(name) and "best" not in name.lower()
     if not (column.rule.is_mean and column.rule.is_logged) or is_measured:

@@ -58,7 +58,7 @@ class Names:
         self._indexes = itertools.count()
         self._media: set[str] = set()  # apart, so that they never use up the scalars' names
         self._prefixes: dict[str | None, Prefix] = {}
-        self._warned: set[object] = set()
+        self._warned: set[str] = set()
         # It gives the names that `train` does, but to a probe or an evaluation over that split.
         self.not_training = Prefix(self, "train")
         self._is_not_training: dict[Series, bool] = {}  # when it was first logged
@@ -95,8 +95,8 @@ class Names:
         """A `train` name is new to `prefix`. One that comes under both prefixes is mixed."""
         is_not_training = prefix is self.not_training
         is_mixed = self._is_not_training.setdefault(series, is_not_training) != is_not_training
-        if is_mixed and self.not_training not in self._warned:
-            self._warned.add(self.not_training)
+        if is_mixed and "mixed loops" not in self._warned:
+            self._warned.add("mixed loops")
             warn(
                 f"{series.name!r} is logged by training and also by a 'train' loop with gradients "
                 "off or in a pass or pause, so their values are mixed; for a probe, or an "
@@ -106,8 +106,9 @@ class Names:
     def note_rule(self, series: Series, rule: Rule) -> None:
         """No window or step can combine an amount with a value of another kind."""
         is_summed = rule.reduce == "sum"
-        if self._is_summed.setdefault(series, is_summed) != is_summed and Rule not in self._warned:
-            self._warned.add(Rule)
+        is_mixed = self._is_summed.setdefault(series, is_summed) != is_summed
+        if is_mixed and "mixed rules" not in self._warned:
+            self._warned.add("mixed rules")
             warn(
                 f"{series.name!r} is summed, by count() or reduce='sum', and is also logged by "
                 "another rule, so their values are mixed; give each a name of its own"
@@ -120,8 +121,9 @@ class Names:
         if self._strict:
             raise (ValueError if isinstance(error, _BadName) else TypeError)(message) from None
         self.rejected += 1
-        topic = _TooManyNames if isinstance(error, _TooManyNames) else shown
-        if topic not in self._warned and (len(self._warned) < _MAX_WARNINGS or topic is not shown):
+        is_full = isinstance(error, _TooManyNames)  # which is said even after many other warnings
+        topic = "too many names" if is_full else shown
+        if topic not in self._warned and (is_full or len(self._warned) < _MAX_WARNINGS):
             self._warned.add(topic)
             warn(message)
 

@@ -21,6 +21,7 @@ except ModuleNotFoundError:
 # Why a row is at its step: it was current, the program named that step, or a pass began there.
 KINDS: Final = ("current", "late", "pass")
 
+_STEP_BITS: Final = MAX_STEP  # while ranks merge, a row's step has the rollbacks in its higher bits
 _BLOCK_POINTS: Final = 1024
 _ZERO: Final = array("d", [0.0])
 
@@ -89,9 +90,6 @@ class StepRow:
         row.is_provisional = self.is_provisional
         row.is_revision = self.is_revision
         return row
-
-
-_STEP_BITS: Final = MAX_STEP  # between ranks, the higher ones count rollbacks
 
 
 class RowWriter:

@@ -46,7 +46,9 @@ def rule(reduce: str, across: str, role: str = "logged", is_evaluation: bool = F
 for _each in ALL:
     _each.as_evaluation = rule(_each.reduce, _each.across, _each.role, True)
 
+# Between ranks, the longest time counts.
 STEP_TIME: Final = rule("mean", "max", "step_time")  # of a training step
+DURATION: Final = rule("mean", "max", "duration")
 
 _PARSED: Final[dict[object, dict[object, Rule]]] = {
     reduce: {across: rule(reduce, across or reduce) for across in (None, *ACROSS)}

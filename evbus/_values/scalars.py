@@ -42,15 +42,6 @@ class Element:
         self.index = index
 
 
-class LateWeight:
-    """A weight that is still on its device."""
-
-    __slots__ = ("tensor",)
-
-    def __init__(self, tensor: Any) -> None:
-        self.tensor = tensor
-
-
 Reject = Callable[[object, Exception], None]  # told the key and the reason
 
 
@@ -147,7 +138,7 @@ def has_unread(values: list[Any]) -> bool:
 
 
 def weight(n: Any, late: bool = False) -> Any:
-    """The `n` of `log`, as a float. If `late`, one on a device gives a `LateWeight`."""
+    """The `n` of `log`, as a float. If `late`, one on a device stays a tensor, to be read later."""
     try:
         number = (_reader(type(n)) or _refuse)(n)
     except Exception:
@@ -156,9 +147,7 @@ def weight(n: Any, late: bool = False) -> Any:
         ) from None
     if type(number) is not float:
         whole = _whole_weight(n)
-        return (
-            LateWeight(whole.reshape(())) if late and is_behind(whole) else weight(_read_now(whole))
-        )
+        return whole.reshape(()) if late and is_behind(whole) else weight(_read_now(whole))
     if not 0 <= number < math.inf:
         raise ValueError(f"n={number!r} is not a weight; pass a finite number, 0 or more")
     return number

@@ -101,8 +101,8 @@ def test_an_exception_is_recorded_and_the_next_attempt_forgets_it(launch):
 def test_sigkill_loses_little_when_each_step_holds_the_gil(launch, hold_s, steps, may_lose):
     program = launch(f"""
         import ctypes
-        from evbus._bus import bus, dispatcher
-        dispatcher._LONGEST_SLEEP_S = bus._STALLED_S = 30  # for a busy machine
+        from evbus._bus import dispatcher, worker
+        dispatcher._LONGEST_SLEEP_S = worker._STALLED_S = 30  # for a busy machine
         run = start()
         for _ in run.steps(range(100)):
             ctypes.PyDLL(None).usleep({int(hold_s * 1e6)})

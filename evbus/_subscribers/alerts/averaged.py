@@ -16,7 +16,7 @@ from evbus._bus.internal import CellEnded, Handlers, StepSet
 from evbus._core import notebook, text
 from evbus._core.events import Alert
 from evbus._subscribers import prominence
-from evbus._subscribers.alerts.limit import Raise
+from evbus._subscribers.alerts.limit import AlertGate
 from evbus._values.points import Column
 
 try:
@@ -40,13 +40,14 @@ class Result:
         is_averaged = column.rule.is_mean and column.rule.is_logged
         self.column = column
         self.is_watched = is_averaged and (is_evaluation or (is_score and has_cells))
-        self.is_single = is_evaluation  # episodes' returns, say, share a step now and then
+        # No step has had two values. Other scores, such as episodes' returns, may rightly have.
+        self.is_single = is_evaluation
         self.step, self.cell, self.value = -1, 0, 0.0
         self.steps = 0
 
 
 class Averaged(Taker):
-    def __init__(self, alert: Raise) -> None:
+    def __init__(self, alert: AlertGate) -> None:
         self._alert = alert
         self._results: list[Result] = []  # by series; None for one that has not been here
         self._unwatched: list[Column] = []  # of the last call that had no result

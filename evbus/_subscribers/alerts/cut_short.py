@@ -8,7 +8,7 @@ from typing import Final
 from evbus._bus.internal import CellEnded, Handlers, LoopStarted
 from evbus._core import text
 from evbus._core.events import Alert
-from evbus._subscribers.alerts.limit import Raise
+from evbus._subscribers.alerts.limit import AlertGate
 from evbus._subscribers.events import Ending
 from evbus._subscribers.position import PassProgress, Position
 
@@ -21,7 +21,7 @@ class CutShort:
     A pass that is as long as the one before it is whole, as a program may always stop there.
     """
 
-    def __init__(self, alert: Raise, position: Position) -> None:
+    def __init__(self, alert: AlertGate, position: Position) -> None:
         self._alert, self._position = alert, position
         # By split: its latest pass, and the batches of the one before.
         self._latest: dict[str, tuple[PassProgress, int | None]] = {}

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Final, Protocol
+from typing import Final
 
-from evbus._bus.internal import Emit, Handlers, Tick
+from evbus._bus.internal import Handlers, Tick
 from evbus._core import text
 from evbus._core.clock import Clock
 from evbus._core.events import Alert
@@ -23,15 +24,6 @@ _REFILL_S: Final = 300.0
 _GATHER_S: Final = 30.0  # before the count of what was held back is said
 
 
-class Raise(Protocol):
-    """Raises an alert, and says whether the limit let it through.
-
-    One about rows takes their time. The bus may get to them after a rollback, which hides by time.
-    """
-
-    def __call__(self, alert: Alert, *, is_repeat: bool = False) -> bool: ...
-
-
 @dataclass(slots=True)
 class _Held:
     count: int
@@ -39,59 +31,44 @@ class _Held:
     due: float
 
 
-class Limit:
-    """A token bucket per kind. Other kinds of alert always pass."""
+class AlertGate:
+    """Alerts are raised by calling it. Each of `KINDS` has a token bucket, and others always pass.
 
-    def __init__(self, clock: Clock) -> None:
-        self._clock = clock
+    An alert about rows should carry their time. The bus may get to those rows after a rollback,
+    which hides alerts by their time.
+    """
+
+    def __init__(self, say: Callable[[Alert], None], clock: Clock) -> None:
+        self._say, self._clock = say, clock
         self._buckets: dict[str, tuple[float, float]] = {}  # tokens, and when
         self._held: dict[str, _Held] = {}
         self._counted_at: dict[str, float] = {}
 
-    def admits(self, alert: Alert, *, is_repeat: bool = False) -> bool:
+    def handlers(self) -> Handlers:
+        return {Tick: lambda _: self.say_counts(), Ending: lambda _: self.say_counts(is_last=True)}
+
+    def __call__(self, alert: Alert, *, was_reported: bool = False) -> bool:
+        """Whether the alert was let through. `was_reported` says that its name has had one."""
         kind, now = str(alert.kind), self._clock()
-        if kind not in KINDS:
-            return True
         tokens, then = self._buckets.get(kind, (_BURST, now))
         tokens = min(tokens + (now - then) / _REFILL_S, _BURST)
-        has_room = tokens >= 1 + _RESERVE * is_repeat
-        self._buckets[kind] = tokens - has_room, now
-        if not has_room:
+        has_room = tokens >= 1 + _RESERVE * was_reported
+        if kind in KINDS:
+            self._buckets[kind] = tokens - has_room, now
+        if has_room:
+            self._say(alert)
+        else:
             due = max(now + _GATHER_S, self._counted_at.get(kind, -math.inf) + _REFILL_S)
             held = self._held.setdefault(kind, _Held(0, alert, due))
             held.count, held.latest = held.count + 1, alert
         return has_room
 
-    def counts(self, *, is_last: bool = False) -> list[Alert]:
+    def say_counts(self, *, is_last: bool = False) -> None:
         """An alert for each kind that has some held back, when that is due."""
-        said = []
         for kind, held in [*self._held.items()]:
             if is_last or self._clock() >= held.due:
                 del self._held[kind]
                 self._counted_at[kind] = self._clock()
-                more = text.counted(held.count, "more alert")
-                words = f"held back {more} of this kind; the latest: {held.latest.text}"
-                said.append(
-                    Alert(kind=kind, step=held.latest.step, text=words, time=held.latest.time)
-                )
-        return said
-
-
-class AlertGate:
-    """This process's checks raise their alerts through it."""
-
-    def __init__(self, emit: Emit, clock: Clock) -> None:
-        self._emit = emit
-        self._limit = Limit(clock)
-
-    def handlers(self) -> Handlers:
-        return {Tick: self._say_counts, Ending: self._say_counts}
-
-    def __call__(self, alert: Alert, *, is_repeat: bool = False) -> bool:
-        if is_admitted := self._limit.admits(alert, is_repeat=is_repeat):
-            self._emit(alert)
-        return is_admitted
-
-    def _say_counts(self, event: Tick | Ending) -> None:
-        for alert in self._limit.counts(is_last=isinstance(event, Ending)):
-            self._emit(alert)
+                more, latest = text.counted(held.count, "more alert"), held.latest
+                words = f"held back {more} of this kind; the latest: {latest.text}"
+                self._say(Alert(kind=kind, step=latest.step, text=words, time=latest.time))

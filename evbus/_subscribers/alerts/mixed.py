@@ -16,7 +16,7 @@ from evbus._bus.internal import Handlers, StepSet
 from evbus._core import text
 from evbus._core.events import Alert
 from evbus._subscribers import prominence
-from evbus._subscribers.alerts.limit import Raise
+from evbus._subscribers.alerts.limit import AlertGate
 from evbus._subscribers.position import Position
 from evbus._values.packed import unpack
 from evbus._values.points import Column, Series
@@ -29,7 +29,7 @@ _FIX: Final = "give any other figure, such as an epoch's, a name of its own"
 
 
 class Mixed(Taker):
-    def __init__(self, alert: Raise, position: Position) -> None:
+    def __init__(self, alert: AlertGate, position: Position) -> None:
         self._alert, self._position = alert, position
         self._calls: list[Logged] = []  # that a training loop has made for its latest step
         self._highest = array("q", [-1])  # step, by series

@@ -6,7 +6,7 @@ from typing import Final, NamedTuple
 
 from evbus._bus.internal import Handlers
 from evbus._core.events import Alert
-from evbus._subscribers.alerts.limit import Raise
+from evbus._subscribers.alerts.limit import AlertGate
 from evbus._subscribers.events import RankRows
 from evbus._subscribers.update_ratios import WEIGHT_NORM, WEIGHT_TOTAL
 from evbus._values.names import Names
@@ -24,7 +24,7 @@ class _Weights(NamedTuple):
 class ModelParts:
     """It compares each rank's first watched step with that of the first rank that it hears."""
 
-    def __init__(self, alert: Raise, names: Names) -> None:
+    def __init__(self, alert: AlertGate, names: Names) -> None:
         self._alert, self._names = alert, names
         self._first: dict[int, _Weights] = {}  # by rank
         self._is_over = False

@@ -18,7 +18,7 @@ from evbus._bus.internal import Handlers, StepSet
 from evbus._core import text
 from evbus._core.events import Alert
 from evbus._subscribers import prominence
-from evbus._subscribers.alerts.limit import Raise
+from evbus._subscribers.alerts.limit import AlertGate
 from evbus._values.names import MAX_NAMES
 from evbus._values.points import Series
 
@@ -29,7 +29,7 @@ _AROUND_TRAINING: Final = re.compile(r"eval.*|val|valid.*|test|checkpoint|ckpt|s
 
 
 class NoStep(Taker):
-    def __init__(self, alert: Raise) -> None:
+    def __init__(self, alert: AlertGate) -> None:
         self._alert = alert
         self._is_settled = False
         self._named: list[int] = []  # steps

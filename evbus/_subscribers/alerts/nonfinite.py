@@ -9,7 +9,7 @@ from typing import Final, NamedTuple
 from evbus._bus.internal import Handlers
 from evbus._core import text
 from evbus._core.events import Alert
-from evbus._subscribers.alerts.limit import Raise
+from evbus._subscribers.alerts.limit import AlertGate
 from evbus._subscribers.events import OwnRows
 from evbus._values.points import Point, Series, is_finite
 from evbus._values.rows import StepRow
@@ -29,7 +29,7 @@ class Origin(NamedTuple):
 class Nonfinite:
     """One alert for the names whose stretches begin at one step."""
 
-    def __init__(self, alert: Raise) -> None:
+    def __init__(self, alert: AlertGate) -> None:
         self._alert = alert
         self._bad: set[Series] = set()  # whose latest value is not finite
         self._reported: set[str] = set()
@@ -42,7 +42,7 @@ class Nonfinite:
         for step, values in sorted(self._newly_bad(event.rows).items()):
             words = text.one_line(_words(step, values) + self._origin_at(step))
             alert = Alert(kind="nonfinite", step=step, text=words, time=event.rows[-1].time)
-            self._alert(alert, is_repeat=self._reported.issuperset(values))
+            self._alert(alert, was_reported=self._reported.issuperset(values))
             self._reported.update(values)
 
     def _origin_at(self, step: int) -> str:

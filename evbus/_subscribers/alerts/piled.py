@@ -15,7 +15,7 @@ from evbus._bus.internal import Handlers
 from evbus._core import text
 from evbus._core.events import Alert
 from evbus._subscribers import prominence
-from evbus._subscribers.alerts.limit import Raise
+from evbus._subscribers.alerts.limit import AlertGate
 from evbus._subscribers.events import Ending
 from evbus._values.points import Column
 
@@ -24,7 +24,7 @@ _HELD_OUT: Final = frozenset({"dev", "holdout", "heldout"})
 
 
 class Piled(Taker):
-    def __init__(self, alert: Raise) -> None:
+    def __init__(self, alert: AlertGate) -> None:
         self._alert = alert
         self._step = -1
         self._is_settled = False

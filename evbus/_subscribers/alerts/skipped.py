@@ -6,7 +6,7 @@ from typing import Final
 
 from evbus._bus.internal import Handlers, LoopStarted, StepSet
 from evbus._core.events import Alert
-from evbus._subscribers.alerts.limit import Raise
+from evbus._subscribers.alerts.limit import AlertGate
 from evbus._subscribers.events import OwnRows
 from evbus._subscribers.prominence import is_scheduled
 from evbus._values.rows import StepRow
@@ -19,7 +19,7 @@ _LEAST_STEPS: Final = 2
 class Skipped:
     """Such steps log counters at most, take no time, and are as many as were done before."""
 
-    def __init__(self, alert: Raise) -> None:
+    def __init__(self, alert: AlertGate) -> None:
         self._alert = alert
         self._is_set = False  # the step, since the last training loop began
         self._began = self._steps = 0

@@ -12,7 +12,7 @@ from typing import Final
 from evbus._bus.internal import Handlers
 from evbus._core import text
 from evbus._core.events import Alert
-from evbus._subscribers.alerts.limit import Raise
+from evbus._subscribers.alerts.limit import AlertGate
 from evbus._subscribers.events import OwnRows
 from evbus._values import rules
 from evbus._values.rows import StepRow
@@ -48,7 +48,7 @@ class _Stretch:
 
 
 class Slowdown:
-    def __init__(self, alert: Raise) -> None:
+    def __init__(self, alert: AlertGate) -> None:
         self._alert = alert
         # The block under way: its steps and seconds, and the first of them that was slow.
         self._steps = 0

@@ -13,7 +13,7 @@ cdef class Curve:
 
 @cython.final
 cdef class Spike:
-    cdef object _alert
+    cdef object _alert, _position
     cdef list[Curve] _curves
     @cython.locals(curves=list[Curve])
     cdef _take_rows(self, list[StepRow] rows)

@@ -12,11 +12,12 @@ import math
 import re
 from typing import Final
 
-from evbus._bus.internal import Handlers
+from evbus._bus.internal import Handlers, StepSet
 from evbus._core import text
 from evbus._core.events import Alert
-from evbus._subscribers.alerts.limit import Raise
-from evbus._subscribers.events import OwnRows, Rewound
+from evbus._subscribers.alerts.limit import AlertGate
+from evbus._subscribers.events import OwnRows
+from evbus._subscribers.position import Position
 from evbus._values.points import Point, is_finite
 from evbus._values.rows import StepRow
 
@@ -65,16 +66,16 @@ class Curve:
 
 
 class Spike:
-    def __init__(self, alert: Raise) -> None:
-        self._alert = alert
+    def __init__(self, alert: AlertGate, position: Position) -> None:
+        self._alert, self._position = alert, position
         self._curves: list[Curve] = []  # by series; None for one that has had no value
 
     def handlers(self) -> Handlers:
-        return {OwnRows: self._take, Rewound: self._restart}
+        return {OwnRows: self._take, StepSet: self._set_step}
 
-    def _restart(self, _: Rewound) -> None:
-        """The step was set back, so the next values do not follow from the last."""
-        for curve in self._curves:
+    def _set_step(self, _: StepSet) -> None:
+        """If the step was set back, the next values do not follow from the last."""
+        for curve in self._curves if self._position.was_set_back else []:
             if curve is not None:
                 curve.last = curve.before_last = math.nan
 
@@ -129,7 +130,7 @@ class Spike:
             words = f"{text.one_line(point.series.name)} jumped from {text.number(curve.base)} "
             words += f"to {text.number(point.value)} at step {point.step}"
             alert = Alert(kind="spike", step=point.step, text=words, time=time)
-            self._alert(alert, is_repeat=curve.was_reported)
+            self._alert(alert, was_reported=curve.was_reported)
             curve.was_reported = True
             curve.usual = math.inf  # the rest of this climb is the same spike
         return curve.usual == math.inf

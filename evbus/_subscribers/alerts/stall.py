@@ -12,7 +12,7 @@ from evbus._bus.internal import Emit, Flush, Handlers, Tick
 from evbus._core import text
 from evbus._core.clock import Clock
 from evbus._core.events import Alert
-from evbus._subscribers.alerts.limit import Raise
+from evbus._subscribers.alerts.limit import AlertGate
 from evbus._subscribers.events import Ending, Traceback
 
 STACK: Final = "Stack of the training thread"
@@ -34,7 +34,7 @@ class Stall:
     def __init__(
         self,
         emit: Emit,
-        alert: Raise,
+        alert: AlertGate,
         clock: Clock,
         after_s: float,
         find: Callable[[], Whereabouts | None],

@@ -4,7 +4,6 @@ from evbus._values.rows cimport StepRow
 
 @cython.final
 cdef class Phase:
-    cdef readonly str name
     cdef readonly Py_ssize_t number
     cdef readonly bint on_device
 

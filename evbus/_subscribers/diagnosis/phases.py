@@ -24,8 +24,7 @@ def of_span(name: str) -> str:
 
 
 class Phase:
-    def __init__(self, name: str, number: int, on_device: bool) -> None:
-        self.name = name
+    def __init__(self, number: int, on_device: bool) -> None:
         self.number = number  # 0 for the whole step and 1 for data; -1 if it is no phase
         self.on_device = on_device
 
@@ -59,7 +58,7 @@ class Phases:
         if is_phase and name not in self.names and len(self.names) < _MAX_PHASES:
             self.names.append(name)
         is_phase = is_phase and name in self.names
-        return Phase(name, self.names.index(name) if is_phase else -1, source == "device")
+        return Phase(self.names.index(name) if is_phase else -1, source == "device")
 
 
 class Place:
@@ -108,7 +107,9 @@ class RankTimes:
         self.steps = -WARM_UP_STEPS
         self.last_step = -1
         self.first_wait_s = 0.0
-        self.waits_each_epoch = False  # the longest wait began a loop, and is like the first
+        # The longest wait was for an epoch's first batch, and about as long as the run's first. So
+        # the loader starts again at each epoch, and that wait is no hiccup.
+        self.waits_each_epoch = False
         self.tallies: list[Tally] = [Tally(), Tally()]  # by phase, with the model's in place of 0
 
     def typical(self, names: list[str]) -> dict[str, float]:

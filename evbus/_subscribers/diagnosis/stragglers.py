@@ -16,7 +16,7 @@ from evbus._bus.internal import Handlers, Tick
 from evbus._core import text
 from evbus._core.clock import Clock
 from evbus._core.events import Alert
-from evbus._subscribers.alerts.limit import Raise
+from evbus._subscribers.alerts.limit import AlertGate
 from evbus._subscribers.diagnosis.lineup import Block, Floats, LineUp
 from evbus._subscribers.diagnosis.phases import DATA, MODEL, STEP
 from evbus._subscribers.diagnosis.waits import Waits
@@ -69,7 +69,7 @@ class Lag(NamedTuple):
 class StragglerAlert:
     """Compares the ranks on the device's clock where there is one, and else on the host's."""
 
-    def __init__(self, alert: Raise, clock: Clock) -> None:
+    def __init__(self, alert: AlertGate, clock: Clock) -> None:
         self._alert, self._clock = alert, clock
         self._line_up = LineUp()
         self._by_clock = Stragglers(), Stragglers()

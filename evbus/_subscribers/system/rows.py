@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
 from evbus._bus.internal import Emit, Handlers, Tick
-from evbus._subscribers.events import Ending, Opened, Sampled, SinkRows
+from evbus._subscribers.events import Ending, Opened, SinkRows
 from evbus._subscribers.position import Position
 from evbus._subscribers.system.sampler import RULES, Sampler, across_ranks
 from evbus._values import rules
@@ -24,11 +24,19 @@ class SystemRows:
     """Samples are held until the step moves on: revising a point makes TensorBoard rewrite."""
 
     def __init__(
-        self, emit: Emit, sampler: Sampler, position: Position, would_stay: Callable[[], bool]
+        self,
+        emit: Emit,
+        sampler: Sampler,
+        position: Position,
+        would_stay: Callable[[], bool],
+        exchange: Callable[[Mapping[str, float]], Sequence[Mapping[str, float]]],
     ) -> None:
-        """`would_stay` is false while a resume may yet hide what is written."""
+        """`would_stay` is false while a resume may yet hide what is written.
+
+        `exchange` takes this process's sample, and on rank 0 gives the other ranks' newest.
+        """
         self._emit, self._sampler, self._position = emit, sampler, position
-        self._would_stay = would_stay
+        self._would_stay, self._exchange = would_stay, exchange
         self._series = functools.cache(Series)
         self._seen = sampler.latest
         self._held: dict[str, Point] = {}
@@ -49,8 +57,7 @@ class SystemRows:
         if (sample := self._sampler.latest) is self._seen:
             return
         self._seen, step = sample, self._position.step
-        self._emit(sampled := Sampled([sample]))
-        for name, value in across_ranks(sampled.samples).items():
+        for name, value in across_ranks([sample, *self._exchange(sample)]).items():
             point = new_point(self._series(name), rules.rule(*RULES[name]), value, 1.0, step)
             self._held[name] = merged(self._held[name], point) if name in self._held else point
         if self._is_open and self._held and step > self._step and self._would_stay():
