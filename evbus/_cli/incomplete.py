@@ -38,7 +38,7 @@ class Incomplete:
 
 def _stands_until(history: History, alert: Alert) -> float:
     """A later point is of a new pass. Other ranks may go on after the alert of a run's end."""
-    starts = (attempt.get("started", 0) for attempt in history._manifest["attempts"])
+    starts = (attempt.get("started", 0) for attempt in loading.all_attempts(history))
     has_gone_on = history.status in ("finished", "running")  # as a notebook does
     later = [start for start in starts if start > alert.time]
     return float(min(later, default=alert.time if has_gone_on else math.inf))

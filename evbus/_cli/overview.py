@@ -7,13 +7,22 @@ import math
 import re
 import statistics
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Any, Final
+from typing import Final
 
 import numpy as np
 
 from evbus._cli import families, loading, trouble
+from evbus._cli.attempts import (
+    Attempt,
+    Verdict,
+    diagnosis_of,
+    latest_step_s,
+    main_attempt,
+    since_restart,
+    step_s_of,
+)
 from evbus._cli.errors import CommandError
 from evbus._cli.incomplete import Incomplete
 from evbus._core import text
@@ -53,13 +62,13 @@ class Overview:
         # Names that the user has chosen are listed one by one.
         self.singles, self.families = (self.names, []) if patterns else apart(self.names)
         self.incomplete = Incomplete(history)
-        self.attempts = loading.attempts(history)
-        self.described = loading.described(self.attempts)
-        self.diagnosis = loading.diagnosis(self.described)
+        self.attempts = loading.shown_attempts(history)
+        self.main_attempt = main_attempt(self.attempts)
+        self.diagnosis = diagnosis_of(self.main_attempt)
         last = {name: point.value for name, point in self.last.items()}
         self.trouble = trouble.find(self.status, history.error, self.attempts, last, history.alerts)
         self.outcome = trouble.outcome(self.status, self.trouble)
-        self.wall_s: float = self.diagnosis["wall_s"] or sum(self.diagnosis["parts"].values())
+        self.wall_s = self.diagnosis.wall_s or sum(self.diagnosis.parts.values())
 
     def curve(self, name: str) -> tuple[Ints, Floats]:
         steps, _, values = loading.arrays(self.history, name)
@@ -90,7 +99,7 @@ class Overview:
         """The one that goes with `step_s`, and so of the same attempt."""
         ends = first_hidden(self.attempts)[1:]
         for attempt, end in [*zip(self.attempts, ends, strict=False)][::-1]:
-            step_s = loading.stored_step_s([attempt])
+            step_s = step_s_of(attempt)
             if step_s and name in self.history and STEP_TIME in self.history:
                 steps, _, amounts = amounts_of(self.history, name)
                 is_own = (attempt.get("replaces_from", 0) <= steps) & (steps < end)
@@ -102,39 +111,39 @@ class Overview:
     @cached_property
     def step_s(self) -> float | None:
         """The verdict's figure, so that the page gives one step time."""
-        stored = loading.stored_step_s(self.attempts)
+        stored = latest_step_s(self.attempts)
         return self.typical(STEP_TIME) if stored is None else stored
 
     @cached_property
-    def verdict(self) -> dict[str, Any]:
-        """The stored one. If that does not say what went wrong, as an old run's, this does."""
-        stored: dict[str, Any] = self.diagnosis["verdict"]
-        if self.trouble is None or self.trouble.kind not in _BROKEN or stored["kind"] in _BROKEN:
+    def verdict(self) -> Verdict:
+        """The stored verdict. If that misses a failure, as an old run's may, the failure leads."""
+        stored = self.diagnosis.verdict
+        if self.trouble is None or self.trouble.kind not in _BROKEN or stored.kind in _BROKEN:
             return stored
-        rest = "" if stored["kind"] == "unknown" else f"\n{stored['text']}"
-        return {**stored, "kind": self.trouble.kind, "text": self.trouble.text + rest}
+        rest = "" if stored.kind == "unknown" else f"\n{stored.text}"
+        return Verdict(self.trouble.kind, self.trouble.text + rest, stored.rank)
 
     @cached_property
     def elapsed_s(self) -> float | None:
         """Of the attempt that the diagnosis is of."""
-        return self._elapsed_s(self.described)
+        return self._elapsed_s(self.main_attempt)
 
     @cached_property
     def total_s(self) -> float | None:
         """Of the attempts that have led here, with any work that was lost, and no wait between."""
-        each = [self._elapsed_s(attempt) for attempt in loading.since_restart(self.attempts)]
+        each = [self._elapsed_s(attempt) for attempt in since_restart(self.attempts)]
         return sum(filter(None, each)) or None
 
-    def _elapsed_s(self, attempt: Mapping[str, Any]) -> float | None:
+    def _elapsed_s(self, attempt: Attempt) -> float | None:
         if "ended" not in attempt and self.attempts and attempt is not self.attempts[-1]:
             return self._until_killed_s(attempt)
         newest = max((p.time for p in self.last.values() if math.isfinite(p.time)), default=None)
         started, ended = attempt.get("started"), attempt.get("ended", newest)
         return float(ended - started) if started and ended and started <= ended else None
 
-    def _until_killed_s(self, attempt: Mapping[str, Any]) -> float:
+    def _until_killed_s(self, attempt: Attempt) -> float:
         """By its last diagnosis, which may be half a minute old, or by its last point."""
-        started, seconds = attempt.get("started", math.inf), loading.diagnosis(attempt)["wall_s"]
+        started, seconds = attempt.get("started", math.inf), diagnosis_of(attempt).wall_s
         starts = (each.get("started", 0) for each in self.attempts)
         end = min((start for start in starts if start > started), default=math.inf)
         for name in [STEP_TIME] if STEP_TIME in self.history else list(self.history)[:MOST_NAMES]:
@@ -153,7 +162,7 @@ class Overview:
                 {"kind": a.kind, "step": a.step, "text": a.text} for a in self.history.alerts
             ],
             # A program gets the kind that was stored.
-            "verdict": {**self.verdict, "kind": self.diagnosis["verdict"]["kind"]},
+            "verdict": self.verdict._replace(kind=self.diagnosis.verdict.kind)._asdict(),
         }
         return json.dumps(described, allow_nan=False)
 
@@ -258,7 +267,9 @@ def _stretches(history: History, steps: Ints, values: Floats) -> list[float]:
     steps, values = steps[is_finite], values[is_finite]
     if not len(values):
         return []
-    by_attempt = np.split(values, steps.searchsorted(first_hidden(loading.attempts(history))[1:]))
+    by_attempt = np.split(
+        values, steps.searchsorted(first_hidden(loading.shown_attempts(history))[1:])
+    )
     values = np.concatenate([_after_warm_up(each) for each in by_attempt])
     stretches = np.array_split(values, min(_STRETCHES, len(values)))
     return [float(stretch.mean()) for stretch in stretches]

@@ -5,9 +5,15 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Final, NamedTuple
+from typing import Final, NamedTuple
 
-from evbus._cli import loading
+from evbus._cli.attempts import (
+    Attempt,
+    Verdict,
+    has_trained,
+    main_attempt,
+    verdict_of,
+)
 from evbus._core import cause, text
 from evbus._core.events import Alert
 from evbus._subscribers.prominence import main_loss
@@ -28,12 +34,12 @@ class Trouble(NamedTuple):
 def find(
     status: str,
     error: cause.Cause | None,
-    attempts: Sequence[Mapping[str, Any]],
+    attempts: Sequence[Attempt],
     last: Mapping[str, float],
     alerts: Iterable[Alert] = (),
 ) -> Trouble | None:
     """`last` has each name's last value."""
-    diverged = _divergence(loading.verdict(loading.described(attempts)), last)
+    diverged = _divergence(verdict_of(main_attempt(attempts)), last)
     texts = (alert.text for alert in alerts if alert.kind == "nonfinite")
     origins = (re.search(r"(at step \d+, )?it began in .*", said) for said in texts)
     if diverged and (origin := next(filter(None, origins), None)):  # which `watch` has found
@@ -60,10 +66,10 @@ def _ending(status: str, error: cause.Cause | None) -> Trouble | None:
     return Trouble(kind, f"{kind.capitalize()} {where}: {cause.describe(error).rstrip()}", False)
 
 
-def _end_of_training(attempts: Sequence[Mapping[str, Any]]) -> Trouble | None:
+def _end_of_training(attempts: Sequence[Attempt]) -> Trouble | None:
     """An evaluation that has finished must not hide that the training before it did not."""
     for number, each in reversed([*enumerate(attempts, 1)]):
-        if loading.has_trained(each):
+        if has_trained(each):
             if ended := _ending(each.get("status", ""), cause.stored(each.get("error"))):
                 said = f"Attempt {number} was not resumed. {ended.text}"
                 return Trouble(ended.kind, said, False, is_earlier=True)
@@ -71,10 +77,10 @@ def _end_of_training(attempts: Sequence[Mapping[str, Any]]) -> Trouble | None:
     return None
 
 
-def _divergence(verdict: Mapping[str, Any], last: Mapping[str, float]) -> str:
+def _divergence(verdict: Verdict, last: Mapping[str, float]) -> str:
     """A verdict may be old, so the main loss counts too. Other losses may be NaN by design."""
-    if verdict["kind"] == "diverged":
-        return f"Diverged: {verdict['text'].partition('. ')[0].removesuffix('.')}."
+    if verdict.kind == "diverged":
+        return f"Diverged: {verdict.text.partition('. ')[0].removesuffix('.')}."
     loss = main_loss(last)
     if loss is None or math.isfinite(last[loss]):
         return ""

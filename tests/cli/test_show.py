@@ -21,6 +21,7 @@ from rich.cells import cell_len
 
 import evbus
 from evbus._cli import families, loading
+from evbus._cli.attempts import diagnosis_of
 from evbus._cli.report import thinning
 from evbus._cli.show import follow
 from evbus._core import scan
@@ -199,8 +200,9 @@ def test_any_text_and_any_number_stay_tidy(command, tmp_path, encoding, columns)
 @pytest.mark.parametrize("stored", [None, [], {"parts": [1], "ranks": [3], "verdict": {"kind": 1}}])
 def test_an_empty_run_with_a_damaged_diagnosis(command, tmp_path, stored):
     write(tmp_path, [], diagnosis=stored, config=stored, environment=stored)
-    found = loading.diagnosis(loading.load(tmp_path))
-    assert (found["parts"], found["ranks"], found["verdict"]["kind"]) == ({}, [], "unknown")
+    (attempt,) = loading.all_attempts(loading.load(tmp_path))
+    found = diagnosis_of(attempt)
+    assert (found.parts, found.ranks, found.verdict.kind) == ({}, [], "unknown")
     assert "Nothing has been logged" in command("show", tmp_path)[1]
     assert command("compare", tmp_path, tmp_path)[0] == 0
 

@@ -78,7 +78,7 @@ def _runs(a: Overview, b: Overview) -> list[_Row]:
             (f"{run.step:,}", PLAIN),
             _MISSING if run.elapsed_s is None else (duration(run.elapsed_s), PLAIN),
             (f"{len(run.history.alerts):,}", PLAIN),
-            (run.verdict["kind"], PLAIN),
+            (run.verdict.kind, PLAIN),
         ]
 
     titles = ("status", "last step", "elapsed", "alerts", "verdict")
@@ -86,11 +86,13 @@ def _runs(a: Overview, b: Overview) -> list[_Row]:
         [_BLANK, ("A", BOLD), ("B", BOLD), ("change", BOLD)],
         *([(t, PLAIN), x, y, _BLANK] for t, x, y in zip(titles, column(a), column(b), strict=True)),
     ]
-    ranks = [run.described.get("environment", {}).get("world_size") for run in (a, b)]
+    ranks = [run.main_attempt.get("environment", {}).get("world_size") for run in (a, b)]
     if all(ranks) and ranks[0] != ranks[1]:
         rows.append([("ranks", PLAIN), *((str(each), PLAIN) for each in ranks), _BLANK])
     if len(a.attempts) > 1 or len(b.attempts) > 1:
-        which = [(f"{r.described.get('attempt', 1)} of {len(r.attempts)}", PLAIN) for r in (a, b)]
+        which = [
+            (f"{r.main_attempt.get('attempt', 1)} of {len(r.attempts)}", PLAIN) for r in (a, b)
+        ]
         rows.append([("timed attempt", PLAIN), *which, _BLANK])
     return rows
 
@@ -146,8 +148,10 @@ def _times(a: Overview, b: Overview) -> list[_Row]:
         return f"{duration(seconds)} {seconds / run.wall_s:>6.1%}", PLAIN
 
     entries = []
-    for key, prefix, most in ("parts", "", None), ("spans", "span ", MOST_LISTED):
-        xs, ys = a.diagnosis[key], b.diagnosis[key]
+    for xs, ys, prefix, most in (
+        (a.diagnosis.parts, b.diagnosis.parts, "", None),
+        (a.diagnosis.spans, b.diagnosis.spans, "span ", MOST_LISTED),
+    ):
         names = longest_first({name: xs.get(name, 0) + ys.get(name, 0) for name in {**xs, **ys}})
         entries += [(prefix + name, xs.get(name), ys.get(name)) for name in names[:most]]
     return [

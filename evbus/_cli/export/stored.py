@@ -11,6 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evbus._cli import loading
+from evbus._cli.attempts import (
+    since_restart,
+)
 from evbus._cli.export.job import Job
 from evbus._cli.progress import ProgressLine
 from evbus._core import text
@@ -42,7 +45,7 @@ class Stored:
 
     def period(self) -> tuple[float | None, float | None]:
         """When it started and ended, by its attempts, or where those don't say, by its points."""
-        attempts = loading.since_restart(loading.attempts(self.history))
+        attempts = since_restart(loading.shown_attempts(self.history))
         noted = [each[key] for each in attempts for key in ("started", "ended") if key in each]
         times = np.append(self._time, noted)
         times = times[np.isfinite(times) & (times > 0)]

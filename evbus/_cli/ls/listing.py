@@ -13,6 +13,9 @@ from pathlib import Path
 from typing import Any, Final, NamedTuple
 
 from evbus._cli import configs, loading, overview, trouble
+from evbus._cli.attempts import (
+    latest_step_s,
+)
 from evbus._cli.errors import CommandError
 from evbus._core import text
 from evbus._rundir import many, reader
@@ -93,7 +96,7 @@ def _age_s(entry: many.Entry, now: float) -> float | None:
 
 
 def _step_s(entry: many.Entry) -> float | None:
-    stored = loading.stored_step_s(entry.attempts)
+    stored = latest_step_s(entry.attempts)
     if stored is None and STEP_TIME in entry.summaries:
         # The run is a few seconds old, or from a release that stored no pace.
         with suppress(OSError, ValueError, RuntimeError):

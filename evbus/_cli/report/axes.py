@@ -114,7 +114,7 @@ def _wall_time(history: History, names: list[str]) -> Curve:
     # A point that was logged late, for a past step, must not turn the clock back after it.
     steps, first = np.unique(steps[order], return_index=True)
     times = np.minimum.accumulate(times[order][::-1])[::-1][first]
-    started = (attempt.get("started", -np.inf) for attempt in history._manifest["attempts"])
+    started = (attempt.get("started", -np.inf) for attempt in loading.all_attempts(history))
     starts = np.sort([-np.inf, *started])
     since = np.maximum(
         starts[starts.searchsorted(times, "right") - 1], np.append(-np.inf, times)[:-1]

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from datetime import datetime, timezone
-from typing import Any, Final
+from typing import Final
 
 from evbus._cli import loading, overview, trouble
+from evbus._cli.attempts import (
+    Verdict,
+)
 from evbus._cli.report import axes, cards, charts, page, sections
 from evbus._cli.report.charts import METRICS, SPEED, SYSTEM, Chart
 from evbus._cli.report.markup import Html, join, tag
@@ -44,7 +47,7 @@ def build(history: History, name: str, say: Callable[[str], None]) -> page.Page:
         pills=page.pill(run.outcome),
         about=" · ".join(_facts(history)),
         figures=list(_figures(run, curves)),
-        lead=_lead(run.trouble, run.diagnosis["verdict"], history),
+        lead=_lead(run.trouble, run.diagnosis.verdict, history),
         before=findings,
         after=bodies,
         runs=[page.Drawn(name, axes.of_run(history))],
@@ -54,12 +57,12 @@ def build(history: History, name: str, say: Callable[[str], None]) -> page.Page:
     )
 
 
-def _lead(found: trouble.Trouble | None, verdict: Mapping[str, Any], history: History) -> Html:
+def _lead(found: trouble.Trouble | None, verdict: Verdict, history: History) -> Html:
     """What went wrong comes first, and no verdict after it is green."""
-    kind, said = verdict["kind"], verdict["text"]
+    kind, said = verdict.kind, verdict.text
     title, tone = _VERDICTS.get(kind, (kind.capitalize(), page.tone(kind)))
-    if verdict["rank"] is not None:
-        title += f": rank {verdict['rank']}"
+    if verdict.rank is not None:
+        title += f": rank {verdict.rank}"
     if found is None or found.kind == kind:
         # The verdict tells of it already, but has only the start of a long message.
         message = ((history.error and history.error["message"]) or "").strip()
@@ -78,7 +81,7 @@ def _card(label: str, title: str, tone: str, said: str, details: str = "") -> Ht
 
 def _facts(history: History) -> Iterator[str]:
     """Without the host and the command line, which hold paths: the page is made to be sent."""
-    attempts, shown = history._manifest["attempts"], history._shown
+    attempts, shown = loading.all_attempts(history), history._shown
     is_whole = "attempts" in shown
     known = shown.get("environment", {})
     if started := (attempts[0] if is_whole else shown).get("started"):
@@ -97,8 +100,8 @@ def _facts(history: History) -> Iterator[str]:
 def _figures(run: overview.Overview, curves: list[Chart]) -> Iterator[page.Figure]:
     if curves:
         yield page.Figure("last step", f"{run.step:,}")
-    if wall_s := run.diagnosis["wall_s"]:
-        which = f", attempt {run.described.get('attempt')}" if len(run.attempts) > 1 else ""
+    if wall_s := run.diagnosis.wall_s:
+        which = f", attempt {run.main_attempt.get('attempt')}" if len(run.attempts) > 1 else ""
         yield page.Figure(f"wall time{which}", text.duration(wall_s))
     if step_s := run.step_s:
         yield page.Figure("typical step", text.duration(step_s))

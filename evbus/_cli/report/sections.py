@@ -5,8 +5,12 @@ from __future__ import annotations
 import json
 import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Final
+from typing import Final
 
+from evbus._cli.attempts import (
+    Diagnosis,
+    RankTimes,
+)
 from evbus._cli.report.charts import COLORS
 from evbus._cli.report.markup import Html, table, tag
 from evbus._core import text
@@ -17,8 +21,8 @@ _GRAVE: Final = ("nonfinite", "stall", "rank_lost", "sink_failed")
 _ALERTS_LISTED: Final = 1000
 
 
-def time(diagnosis: Mapping[str, Any]) -> str:
-    wall_s, parts, spans = diagnosis["wall_s"], diagnosis["parts"], diagnosis["spans"]
+def time(diagnosis: Diagnosis) -> str:
+    wall_s, parts, spans = diagnosis.wall_s, diagnosis.parts, diagnosis.spans
     whole = max(wall_s, sum(parts.values()))
     cards = []
     if parts and whole:
@@ -26,7 +30,7 @@ def time(diagnosis: Mapping[str, Any]) -> str:
         pieces = [
             tag(f"i.c{c}", style=f"flex:{s / whole * 100:.2f}", title=n) for c, n, s in ordered
         ]
-        overhead_s = diagnosis["overhead_s"]
+        overhead_s = diagnosis.overhead_s
         own = f"evbus itself used {text.duration(overhead_s)} of CPU ({overhead_s / whole:.1%})."
         rows = (
             [tag("th", tag(f"span.dot.c{color}"), text.one_line(name)), *_share(seconds, whole)]
@@ -39,11 +43,11 @@ def time(diagnosis: Mapping[str, Any]) -> str:
             [tag("th", text.one_line(name)), _bar("td", s, whole, "c0"), *_share(s, whole)]
             for _, name, s in _colored(spans)
         )
-        why = "Each is its slowest rank's" if diagnosis["ranks"] else "Spans may nest"
+        why = "Each is its slowest rank's" if diagnosis.ranks else "Spans may nest"
         note = tag("p.note", f"Shares of wall time. {why}, so they need not add up.")
         cards.append(tag("div.card", tag("h3", "Spans"), table("times", rows), note))
-    if len(diagnosis["ranks"]) > 1:
-        cards.append(_ranks(diagnosis["ranks"], diagnosis["verdict"]["rank"]))
+    if len(diagnosis.ranks) > 1:
+        cards.append(_ranks(diagnosis.ranks, diagnosis.verdict.rank))
     return tag("div.row", *cards) if cards else ""
 
 
@@ -62,10 +66,10 @@ def _bar(element: str, value: float, whole: float, tone: str) -> Html:
     return tag(f"{element}.bar", tag(f"i.{tone}", style=f"width:{width:.1%}"))
 
 
-def _ranks(ranks: list[dict[str, Any]], blamed: int | None) -> Html:
+def _ranks(ranks: list[RankTimes], blamed: int | None) -> Html:
     columns: dict[str, list[float]] = {}
     for each in ranks:
-        for phase, seconds in each["phases"].items():
+        for phase, seconds in each.phases.items():
             columns.setdefault(phase, []).append(seconds)
     scales = {phase: (statistics.median(all_), max(all_)) for phase, all_ in columns.items()}
 
@@ -80,8 +84,8 @@ def _ranks(ranks: list[dict[str, Any]], blamed: int | None) -> Html:
                 yield tag("td", text.duration(seconds), _bar("div", seconds, longest, tone))
 
     # The straggler comes first, where it shows without scrolling through hundreds of ranks.
-    ordered = sorted(ranks, key=lambda each: (each["rank"] != blamed, each["rank"]))
-    rows = (list(cells(each["rank"], each["phases"])) for each in ordered)
+    ordered = sorted(ranks, key=lambda each: (each.rank != blamed, each.rank))
+    rows = (list(cells(each.rank, each.phases)) for each in ordered)
     return tag(
         "div.card",
         tag("h3", "Ranks side by side"),

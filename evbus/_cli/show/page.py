@@ -7,6 +7,9 @@ from collections import Counter
 from typing import Final, NamedTuple
 
 from evbus._cli import loading
+from evbus._cli.attempts import (
+    since_restart,
+)
 from evbus._cli.families import Family
 from evbus._cli.overview import MOST_NAMES, Overview, is_ours, key_results, styled
 from evbus._cli.screen import Screen
@@ -64,12 +67,12 @@ def facts(run: Overview) -> list[str]:
         found.append(f"{duration(run.step_s)} a step")
     if run.status == "running" and "time/eta" in run.last:
         found.append(f"ETA {duration(run.last['time/eta'].value)}")
-    world = run.described.get("environment", {}).get("world_size")
+    world = run.main_attempt.get("environment", {}).get("world_size")
     if type(world) is int and world > 1:
         found.append(f"{world:,} ranks")
-    if (attempts := len(run.history._manifest["attempts"])) > 1:
-        found.append(f"attempt {run.described.get('attempt')} of {attempts}")
-    if run.total_s and len(loading.since_restart(run.attempts)) > 1:
+    if (attempts := len(loading.all_attempts(run.history))) > 1:
+        found.append(f"attempt {run.main_attempt.get('attempt')} of {attempts}")
+    if run.total_s and len(since_restart(run.attempts)) > 1:
         found.append(f"{duration(run.total_s)} in all")
     return found
 
@@ -224,7 +227,7 @@ def more_names(count: int, screen: Screen) -> list[Line]:
 
 
 def _times(run: Overview, screen: Screen) -> list[Line]:
-    parts, spans, own_s = (run.diagnosis[key] for key in ("parts", "spans", "overhead_s"))
+    parts, spans, own_s = run.diagnosis.parts, run.diagnosis.spans, run.diagnosis.overhead_s
     if not (wall_s := run.wall_s) or not (parts or spans):
         return []
     entries = [(name, parts[name], CYAN) for name in longest_first(parts)]
@@ -249,20 +252,20 @@ def _times(run: Overview, screen: Screen) -> list[Line]:
 
 
 def _ranks(run: Overview, screen: Screen) -> list[Line]:
-    ranks, blamed = run.diagnosis["ranks"], run.verdict["rank"]
+    ranks, blamed = run.diagnosis.ranks, run.verdict.rank
     longest: dict[str, float] = {}
     for each in ranks:
-        for name, seconds in each["phases"].items():
+        for name, seconds in each.phases.items():
             longest[name] = max(seconds, longest.get(name, 0))
     phases = longest_first(longest)[: screen.width // _PHASE_WIDTH - 1]
     if len(ranks) < 2 or not phases:
         return []
-    shown = sorted(ranks, key=lambda each: each["rank"] != blamed)[:_MOST_RANKS]
+    shown = sorted(ranks, key=lambda each: each.rank != blamed)[:_MOST_RANKS]
     rows = [[(title, DIM) for title in ("", *phases)]]
-    for each in sorted(shown, key=lambda each: each["rank"]):
-        times = [duration(each["phases"][p]) if p in each["phases"] else "-" for p in phases]
-        style = YELLOW if each["rank"] == blamed else PLAIN
-        rows.append([(cell, style) for cell in (f"rank {each['rank']}", *times)])
+    for each in sorted(shown, key=lambda each: each.rank):
+        times = [duration(each.phases[p]) if p in each.phases else "-" for p in phases]
+        style = YELLOW if each.rank == blamed else PLAIN
+        rows.append([(cell, style) for cell in (f"rank {each.rank}", *times)])
     table = screen.table(rows, "<" + ">" * len(phases), range(1, len(phases) + 1))
     more = [[(f"  and {len(ranks) - len(shown):,} more", DIM)]] if len(ranks) > len(shown) else []
     return screen.heading("Ranks") + table + more
@@ -281,9 +284,9 @@ def _alerts(run: Overview, screen: Screen, most: int) -> list[Line]:
 
 
 def _verdict(run: Overview, screen: Screen) -> list[Line]:
-    kind = screen.fit(run.verdict["kind"], 16)
+    kind = screen.fit(run.verdict.kind, 16)
     lead = [("  ", PLAIN), (kind, f"{BOLD};{_VERDICT_COLORS.get(kind, YELLOW)}"), ("  ", PLAIN)]
-    lines = screen.paragraph(lead, run.verdict["text"])
+    lines = screen.paragraph(lead, run.verdict.text)
     return screen.heading("Verdict") + (_brief(lines, screen) if run.trouble else lines)
 
 
