@@ -37,13 +37,24 @@ def find(names: Iterable[str]) -> list[Family]:
         for folder, inside in folders.items()
         if len(inside) >= (_FEWEST_WATCHED if folder.startswith("layers/") else _FEWEST)
     ]
-    taken = {name for family in found for name in family.members}
+    taken = set(members(found))
     alike: dict[tuple[str, ...], dict[str, list[str]]] = defaultdict(dict)
     for name in names:
         if name not in taken:
             pieces = _NUMBER.split(name)
             alike[tuple(pieces[::2])][name] = pieces[1::2]
     return found + [_numbered(*each) for each in alike.items() if len(each[1]) >= _FEWEST]
+
+
+def split(names: list[str]) -> tuple[list[str], list[Family]]:
+    """The names that are in no family, and the families."""
+    found = find(names)
+    taken = set(members(found))
+    return [name for name in names if name not in taken], found
+
+
+def members(families: Iterable[Family]) -> list[str]:
+    return [name for family in families for name in family.members]
 
 
 def _folder(name: str) -> str | None:

@@ -41,6 +41,12 @@ def arrays(history: History, name: str) -> tuple[Ints, Floats, Floats]:
     return history._series.arrays(name)
 
 
+def curve(history: History, name: str) -> tuple[Ints, Floats]:
+    """A series' steps and values."""
+    steps, _, values = arrays(history, name)
+    return steps, values
+
+
 def last_points(history: History) -> dict[str, Point]:
     return {name: history._series.last(name) for name in history}
 

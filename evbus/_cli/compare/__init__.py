@@ -35,19 +35,19 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
 
 def _execute(arguments: argparse.Namespace) -> None:
     # These load NumPy, which `--help` must not wait for.
-    from evbus._cli import loading
+    from evbus._cli import choosing, loading, pace
     from evbus._cli.compare import page
-    from evbus._cli.overview import Overview, require_match
+    from evbus._cli.overview import Overview
     from evbus._cli.screen import Screen
     from evbus._values.names import STEP_TIME
 
     a, b = (Overview(d, loading.load(d), arguments.names) for d in (arguments.a, arguments.b))
-    require_match(arguments.names, [*a.history, *b.history])
+    choosing.require_match(arguments.names, [*a.history, *b.history])
     screen = Screen(sys.stdout)
     screen.print(page.page(a, b, screen))
     if (limit := arguments.fail_slower) is None:
         return
-    a_s, b_s = a.typical(STEP_TIME), b.typical(STEP_TIME)
+    a_s, b_s = pace.typical(a.history, STEP_TIME), pace.typical(b.history, STEP_TIME)
     if not a_s or not b_s:
         raise CommandError(
             f"{b.title if a_s else a.title} has no step times ({STEP_TIME}) for --fail-slower; "

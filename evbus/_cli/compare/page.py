@@ -7,10 +7,10 @@ from typing import Final
 
 import numpy as np
 
-from evbus._cli import configs, loading
+from evbus._cli import choosing, configs, families, loading, pace
 from evbus._cli.incomplete import MARK
 from evbus._cli.loading import COMMIT_LENGTH
-from evbus._cli.overview import MOST_NAMES, Overview, apart, is_ours, ordered, styled
+from evbus._cli.overview import Overview, styled
 from evbus._cli.screen import Screen
 from evbus._cli.show.page import more_names, trouble_lines
 from evbus._core.breakdown import MOST_LISTED, longest_first
@@ -33,14 +33,14 @@ _PACE: Final = {
 
 
 def page(a: Overview, b: Overview, screen: Screen) -> list[Line]:
-    names = ordered(dict.fromkeys([*a.names, *b.names]))
+    names = choosing.ordered(dict.fromkeys([*a.names, *b.names]))
     if not a.patterns:
-        singles, families = apart([name for name in names if not is_ours(name)])
-        names = [*singles, *(name for family in families for name in family.members)]
+        singles, found = families.split(choosing.logged(names))
+        names = singles + families.members(found)
     step = min(a.step, b.step)
     values = f"Values at step {step:,}"
     values += ", the last that both reached" if a.step != b.step and screen.width > 55 else ""
-    most = len(names) if a.patterns else MOST_NAMES
+    most = len(names) if a.patterns else choosing.MOST_NAMES
     sections = {
         "": _runs(a, b),
         "Pace of a typical step": _pace(a, b),
@@ -98,18 +98,22 @@ def _runs(a: Overview, b: Overview) -> list[_Row]:
 
 
 def _pace(a: Overview, b: Overview) -> list[_Row]:
-    rows = [_row(t, name, a.typical(name), b.typical(name), better=-1) for t, name in _PACE.items()]
+    rows = []
+    for title, name in _PACE.items():
+        x, y = (pace.typical(run.history, name) for run in (a, b))
+        rows.append(_row(title, name, x, y, better=-1))
     for name in dict.fromkeys([*a.history, *b.history]):
         if name.startswith("rate/train/"):
             counted = name.removeprefix("rate/train/")
             title = "MFU" if counted == "mfu" else f"{counted} a second"
-            rows.append(_row(title, name, a.typical_rate(name), b.typical_rate(name), better=1))
+            x, y = (pace.typical_rate(run.history, name) for run in (a, b))
+            rows.append(_row(title, name, x, y, better=1))
     return [row for row in rows if row[1:3] != [_MISSING, _MISSING]]
 
 
 def _value(name: str, a: Overview, b: Overview, step: int) -> _Row:
     """At the last step where both runs logged the name. The title says so if that is not `step`."""
-    curves = [run.curve(name) if name in run.history else None for run in (a, b)]
+    curves = [loading.curve(run.history, name) if name in run.history else None for run in (a, b)]
     logged = [curve[0] for curve in curves if curve]
     # Each run's last point by `step`, or else its first.
     at = [int(steps[max(int(steps.searchsorted(step, "right")) - 1, 0)]) for steps in logged]

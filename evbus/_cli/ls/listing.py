@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Final, NamedTuple
 
-from evbus._cli import configs, loading, overview, trouble
+from evbus._cli import choosing, configs, loading, pace, trouble
 from evbus._cli.attempts import (
     latest_step_s,
 )
@@ -45,11 +45,11 @@ def gather(directories: Sequence[str]) -> list[Listed]:
         entries = [many.entry(p) for p in (many.distinct(paths) if len(folders) > 1 else paths)]
         paces = [_step_s(entry) for entry in entries]
     now, runs = time.time(), []
-    for entry, pace, fields in zip(entries, paces, many.records(entries, _OWN_KEYS), strict=True):
+    for entry, step_s, fields in zip(entries, paces, many.records(entries, _OWN_KEYS), strict=True):
         is_inside = len(folders) == 1 and entry.path != folders[0]
         title = str(entry.path.relative_to(folders[0]) if is_inside else entry.path)
         fields |= {"path": title, "status": entry.status, "step": entry.step}
-        fields |= {"age": _age_s(entry, now), "pace": pace}
+        fields |= {"age": _age_s(entry, now), "pace": step_s}
         found = trouble.find(entry.status, entry.error, entry.attempts, entry.last)
         runs.append(Listed(title, entry, found, fields))
     return runs
@@ -85,9 +85,8 @@ def in_order(
 def names(runs: list[Listed], found: list[Listed], patterns: Sequence[str]) -> list[str]:
     """The names that `runs` have logged and `patterns` match, if there are any."""
     if found:
-        overview.require_match(patterns, list({n: 0 for r in found for n in r.entry.summaries}))
-    logged = {name: 0 for run in runs for name in run.entry.summaries}
-    return overview.ordered(n for n in logged if not patterns or text.matches(n, patterns))
+        choosing.require_match(patterns, choosing.names_of(run.entry for run in found))
+    return choosing.ordered(choosing.names_of(run.entry for run in runs), patterns)
 
 
 def _age_s(entry: many.Entry, now: float) -> float | None:
@@ -100,7 +99,7 @@ def _step_s(entry: many.Entry) -> float | None:
     if stored is None and STEP_TIME in entry.summaries:
         # The run is a few seconds old, or from a release that stored no pace.
         with suppress(OSError, ValueError, RuntimeError):
-            return overview.typical(reader.load(entry.path, None), STEP_TIME)
+            return pace.typical(reader.load(entry.path, None), STEP_TIME)
     return stored
 
 

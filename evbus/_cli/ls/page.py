@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, Final, NamedTuple
 
-from evbus._cli import configs, loading, overview, trouble
+from evbus._cli import choosing, configs, loading, overview, trouble
 from evbus._cli.incomplete import Incomplete
 from evbus._cli.ls.listing import Listed
 from evbus._cli.screen import GAP, Screen
@@ -62,7 +62,7 @@ def page(
     runs: list[Listed], names: list[str], screen: Screen, are_chosen: bool, sort: str | None
 ) -> list[Line]:
     entries = [run.entry for run in runs]
-    results = names if are_chosen else overview.results_to_compare(names, entries, _MOST_RESULTS)
+    results = names if are_chosen else choosing.results_to_compare(names, entries, _MOST_RESULTS)
     if sort is not None and any(sort in run.entry.summaries for run in runs):
         results = list(dict.fromkeys([sort, *results]))
     ranks = [_ASKED_FOR] * len(results) if are_chosen else [_FIRST_RESULT]

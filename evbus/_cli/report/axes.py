@@ -8,7 +8,7 @@ from typing import Any, Final
 
 import numpy as np
 
-from evbus._cli import loading, overview
+from evbus._cli import choosing, loading, pace
 from evbus._cli.report.thinning import Curve
 from evbus._core.text import one_line, words
 from evbus._rundir.history import History
@@ -50,13 +50,13 @@ def _totals(history: History) -> Iterator[tuple[str, Curve]]:
     if names:
         yield "time", _wall_time(history, names)
     if _SAMPLE_RATE in history and STEP_TIME in history:
-        steps, _, samples = overview.amounts_of(history, _SAMPLE_RATE)
+        steps, _, samples = pace.amounts_of(history, _SAMPLE_RATE)
         yield "samples", _summed(steps, np.round(samples))
     logged = 0
     for name in names:
-        if overview.is_ours(name):
+        if choosing.is_measured(name):
             continue
-        steps, _, values = loading.arrays(history, name)
+        steps, values = loading.curve(history, name)
         if _is_counted(history, name):
             yield f"/{one_line(name)}", _summed(steps, values)
         elif logged < _MOST_LOGGED and _is_total(name, (steps, values)):

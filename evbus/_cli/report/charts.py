@@ -9,7 +9,7 @@ from typing import Any, Final, NamedTuple
 
 import numpy as np
 
-from evbus._cli import families, loading, overview
+from evbus._cli import families, loading, pace
 from evbus._cli.incomplete import Incomplete
 from evbus._cli.report import thinning
 from evbus._core.events import Alert
@@ -97,7 +97,7 @@ class _Place(NamedTuple):
 
 
 def of_run(history: History, incomplete: Incomplete, say: Callable[[str], None]) -> list[Chart]:
-    singles, found = overview.apart(list(history))
+    singles, found = families.split(list(history))
     groups, splits = _grouped(singles, history)
     buckets, charts, done = _buckets(len(history)), [], 0
     for place, members in groups:
@@ -105,9 +105,9 @@ def of_run(history: History, incomplete: Incomplete, say: Callable[[str], None])
             charts.append(chart := Chart(*place))
             for color, (label, name) in enumerate(members[start : start + COLORS]):
                 say(f"Thinning series {(done := done + 1):,} of {len(history):,}")
-                line = Line.of(name, label, curve := _curve(history, name))
-                weights = overview.weights_of(history, name)
-                line.color, line.points = color, thinning.line(*curve, weights, buckets)
+                steps, values, weights = pace.weighted_curve(history, name)
+                line = Line.of(name, label, (steps, values))
+                line.color, line.points = color, thinning.line(steps, values, weights, buckets)
                 if found_best := line.summary.best(name):
                     line.best_mark = incomplete.mark(name, found_best[1])
                 chart.names.append(name)
@@ -115,7 +115,7 @@ def of_run(history: History, incomplete: Incomplete, say: Callable[[str], None])
     for family in found:
         say(f"Thinning {len(family.members):,} series into a heat map")
         charts.append(chart := _for_family(family, splits))
-        curves = [_curve(history, name) for name in family.members]
+        curves = [loading.curve(history, name) for name in family.members]
         chart.lines = list(map(Line.of, family.members, family.members.values(), curves))
         # A score's highest value is merely its luckiest batch.
         chart.heat = thinning.cells(curves, min(buckets, _MOST_COLUMNS), are_means=_is_score(chart))
@@ -128,7 +128,7 @@ class Overlay:
 
     def __init__(self, names_by_run: list[Collection[str]]) -> None:
         names = dict.fromkeys(name for each in names_by_run for name in each)
-        singles, found = overview.apart(list(names))
+        singles, found = families.split(list(names))
         groups, splits = _grouped(singles, names)
         self._charts = [
             Chart(section, name if section == METRICS else _titled(title, label), unit, [name])
@@ -143,16 +143,19 @@ class Overlay:
 
     def add(self, run: int, history: History) -> None:
         for chart in self._charts:
-            if curves := [_curve(history, name) for name in chart.names if name in history]:
-                is_family = len(chart.names) > 1
-                curve = thinning.envelope(curves, _worst(chart)) if is_family else curves[0]
-                line = Line.of(chart.title if is_family else chart.names[0], "", curve)
-                weights = (
-                    np.ones(line.count) if is_family else overview.weights_of(history, line.name)
-                )
-                line.run, line.color = run, run
-                line.points = thinning.line(*curve, weights, self._buckets)
-                chart.lines.append(line)
+            if not (names := [name for name in chart.names if name in history]):
+                continue
+            if len(chart.names) == 1:
+                title = names[0]
+                steps, values, weights = pace.weighted_curve(history, title)
+            else:  # a family is drawn as its worst member at each step
+                worst = np.minimum if _is_score(chart) else np.maximum
+                steps, values = thinning.envelope([loading.curve(history, n) for n in names], worst)
+                title, weights = chart.title, np.ones(len(steps))
+            line = Line.of(title, "", (steps, values))
+            line.run = line.color = run
+            line.points = thinning.line(steps, values, weights, self._buckets)
+            chart.lines.append(line)
 
     def charts(self) -> list[Chart]:
         return [chart for chart in self._charts if chart.lines]
@@ -164,14 +167,6 @@ def _titled(title: str, label: str) -> str:
 
 def _is_score(chart: Chart) -> bool:
     return best.direction(chart.names[0]) == "max"
-
-
-def _worst(chart: Chart) -> np.ufunc:
-    return np.minimum if _is_score(chart) else np.maximum
-
-
-def _curve(history: History, name: str) -> thinning.Curve:
-    return loading.arrays(history, name)[::2]
 
 
 def _buckets(lines: int) -> int:

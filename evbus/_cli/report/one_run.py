@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from datetime import datetime, timezone
 from typing import Final
 
-from evbus._cli import loading, overview, trouble
+from evbus._cli import loading, overview, pace, trouble
 from evbus._cli.attempts import (
     Verdict,
 )
@@ -105,7 +105,7 @@ def _figures(run: overview.Overview, curves: list[Chart]) -> Iterator[page.Figur
         yield page.Figure(f"wall time{which}", text.duration(wall_s))
     if step_s := run.step_s:
         yield page.Figure("typical step", text.duration(step_s))
-    if rate := run.latest_rate("rate/train/samples"):
+    if rate := pace.latest_rate(run.history, "rate/train/samples"):
         yield page.Figure("samples/s", text.number(rate))
     lines = [line for c in curves if c.section == METRICS and not c.heat for line in c.lines]
     for line in lines[:_RESULTS]:

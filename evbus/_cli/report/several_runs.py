@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Final, NamedTuple
 
-from evbus._cli import configs, loading, overview
+from evbus._cli import choosing, configs, loading, overview
 from evbus._cli.errors import CommandError
 from evbus._cli.report import axes, cards, charts, page, sections
 from evbus._cli.report.charts import METRICS, SPEED, SYSTEM
@@ -57,8 +57,8 @@ def build(paths: list[tuple[str, Path]], name: str, say: Callable[[str], None]) 
         say(f"Reading run {index + 1:,} of {len(entries):,}")
         runs.append(_read(index, title, entry, overlay))
     curves = overlay.charts()
-    names = overview.ordered({name: 0 for run in runs for name in run.entry.summaries})
-    results = overview.results_to_compare(names, [run.entry for run in runs], _RESULTS)
+    names = choosing.ordered(choosing.names_of(run.entry for run in runs))
+    results = choosing.results_to_compare(names, [run.entry for run in runs], _RESULTS)
     sound = [run for run in runs if run.kind != "damaged"]  # the others would make every key differ
     differences = configs.differences(run.entry.config for run in sound)
     raised = [(run.label(), alert) for run in runs for alert in run.alerts]

@@ -51,8 +51,8 @@ def add_names(parser: argparse.ArgumentParser) -> None:
 
 def _execute(arguments: argparse.Namespace) -> None:
     # These load NumPy, which `--help` must not wait for.
-    from evbus._cli import loading
-    from evbus._cli.overview import Overview, require_match
+    from evbus._cli import choosing, loading
+    from evbus._cli.overview import Overview
     from evbus._cli.screen import Screen
     from evbus._cli.show import follow, page
 
@@ -65,7 +65,7 @@ def _execute(arguments: argparse.Namespace) -> None:
         follow.follow(runs, screen, as_json=arguments.json)
         return
     run = next(runs)
-    require_match(run.patterns, list(run.history))
+    choosing.require_match(run.patterns, list(run.history))
     if arguments.json:
         print(run.json)
     else:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from typing import Final, NamedTuple
 
-from evbus._cli import loading
+from evbus._cli import choosing, loading, pace
 from evbus._cli.attempts import (
     since_restart,
 )
 from evbus._cli.families import Family
-from evbus._cli.overview import MOST_NAMES, Overview, is_ours, key_results, styled
+from evbus._cli.overview import Overview, styled
 from evbus._cli.screen import Screen
 from evbus._cli.show import curves
 from evbus._core.breakdown import MOST_LISTED, longest_first
@@ -19,6 +20,7 @@ from evbus._core.events import Alert
 from evbus._core.styles import BOLD, CYAN, DIM, GREEN, MAGENTA, PLAIN, RED, YELLOW, Line
 from evbus._core.text import counted, duration, value_of
 from evbus._rundir import summary
+from evbus._values import best
 from evbus._values.names import STEP_TIME
 
 _CHART_WIDTH: Final = 38
@@ -41,7 +43,7 @@ class _Room(NamedTuple):
 
 
 def page(run: Overview, screen: Screen) -> list[Line]:
-    names = len(run.names) if run.patterns else MOST_NAMES
+    names = len(run.names) if run.patterns else choosing.MOST_NAMES
     return _page(run, screen, _Room(6 if run.patterns else 4, 6, names, 10, has_times=True))
 
 
@@ -122,23 +124,20 @@ def _commit(run: Overview, screen: Screen) -> list[Line]:
 
 def _charts(run: Overview, screen: Screen, room: _Room) -> list[Line]:
     def with_curves(names: list[str], most: int) -> list[str]:
-        found: list[str] = []
-        for name in names:
-            if len(found) < most and name in run.history and len(run.curve(name)[0]) > 1:
-                found.append(name)
-        return found
+        return list(itertools.islice((name for name in names if _has_curve(run, name)), most))
 
     if run.patterns:
         names = with_curves(run.names, room.charts)
     else:
-        pace = with_curves([STEP_TIME], room.charts)
-        own = [name for name in run.singles if not is_ours(name)]
-        own = own or [name for name in run.names if not is_ours(name)]  # all are in families
-        names = with_curves(own, room.charts - len(pace)) + pace
+        step_time = with_curves([STEP_TIME], room.charts)
+        # Members of families are drawn only if the program has logged nothing else.
+        logged = choosing.logged(run.singles) or choosing.logged(run.names)
+        names = with_curves(logged, room.charts - len(step_time)) + step_time
     across = 2 if len(names) > 1 and screen.width >= 2 * _CHART_WIDTH else 1
     size = (screen.width // across, room.chart_rows)
     charts = [
-        curves.chart(screen, name, run.weighed_curve(name), size, _color(name)) for name in names
+        curves.chart(screen, name, pace.weighted_curve(run.history, name), size, _color(name))
+        for name in names
     ]
     lines: list[Line] = []
     for start in range(0, len(charts), across):
@@ -152,6 +151,10 @@ def _charts(run: Overview, screen: Screen, room: _Room) -> list[Line]:
     return lines
 
 
+def _has_curve(run: Overview, name: str) -> bool:
+    return name in run.history and len(loading.curve(run.history, name)[0]) > 1
+
+
 def _values(run: Overview, screen: Screen, most: int) -> list[Line]:
     lines = screen.heading("Values")
     if not run.names:
@@ -161,7 +164,7 @@ def _values(run: Overview, screen: Screen, most: int) -> list[Line]:
     is_wide = screen.width >= 2 * _CHART_WIDTH
     rows = [[(title, DIM) for title in ("", "last", "min", "max", "")]]
     for name in run.singles[:most]:
-        steps, values, _ = curve = run.weighed_curve(name)
+        steps, values, _ = curve = pace.weighted_curve(run.history, name)
         last, step, low, _, high, _ = summary.of_series(steps, values)
         ends = ["" if end is None else value_of(name, end) for end in (low, high)]
         rows.append(
@@ -204,7 +207,7 @@ def _family(run: Overview, family: Family) -> Line:
 
 
 def _bests(run: Overview, screen: Screen) -> list[Line]:
-    names = run.names if run.patterns else key_results(run.singles)
+    names = run.names if run.patterns else choosing.key_results(run.singles)
     rows = [
         [
             (name, PLAIN),
@@ -212,13 +215,19 @@ def _bests(run: Overview, screen: Screen) -> list[Line]:
             (f"at step {point[1]:,}{run.incomplete.mark(name, point[1])}", PLAIN),
         ]
         for name in names
-        if (point := run.best(name))
+        if (point := _best(run, name))
     ]
     if not rows:
         return []
     shown = rows if run.patterns else rows[:_MOST_BESTS]
     table = screen.table(shown, "<><", shrink=[0])
     return screen.heading("Best") + table + more_names(len(rows) - len(shown), screen)
+
+
+def _best(run: Overview, name: str) -> tuple[float, int] | None:
+    if not best.direction(name):  # which spares a pass over the curve
+        return None
+    return summary.of_series(*loading.curve(run.history, name)).best(name)
 
 
 def more_names(count: int, screen: Screen) -> list[Line]:
@@ -291,4 +300,6 @@ def _verdict(run: Overview, screen: Screen) -> list[Line]:
 
 
 def _color(name: str) -> str:
-    return GREEN if is_ours(name) else MAGENTA if name.startswith(("val/", "test/")) else CYAN
+    if choosing.is_measured(name):
+        return GREEN
+    return MAGENTA if name.startswith(("val/", "test/")) else CYAN
