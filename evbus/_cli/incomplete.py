@@ -1,9 +1,13 @@
-"""Results of passes that were cut short, or that lack a rank. They look like any other value."""
+"""Which values come from a pass that was cut short, or that lacks a rank.
+
+In `metrics.jsonl` the value of a cut pass looks like any other. Only a `cut_short` alert tells of
+it, and names the pass in its text. This is the one place that reads those words.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections import defaultdict
 from typing import Final
 
 from evbus._cli import loading
@@ -16,45 +20,50 @@ MARK: Final = "cut short"
 
 
 class Incomplete:
-    """It keeps no history, as a page of many runs has one of these for each."""
+    """A value is looked into only when it is asked about, as a page shows few of them."""
 
     def __init__(self, history: History) -> None:
-        alerts = [alert for alert in history.alerts if alert.kind == "cut_short"]
-        cuts = [(alert, _stands_until(history, alert)) for alert in alerts]
-        self._cut = {(name, step) for name in history for step in _steps(history, name, cuts)}
-        self._lacking = {
-            name: history._series.partial(name)
-            for name in history
-            if name.startswith(EVALUATION_PREFIXES)
-        }
+        self._history = history
+        self._alerts: dict[int, list[Alert]] = defaultdict(list)  # by step
+        for alert in history.alerts:
+            if alert.kind == "cut_short":
+                self._alerts[alert.step].append(alert)
 
     def has(self, name: str, step: int) -> bool:
-        return (name, step) in self._cut or step in self._lacking.get(name, ())
+        history = self._history
+        if name not in history:
+            return False
+        if name.startswith(EVALUATION_PREFIXES) and step in history._series.partial(name):
+            return True
+        return any(_is_about(alert, history, name) for alert in self._alerts.get(step, ()))
 
     def mark(self, name: str, step: int) -> str:
-        """To put after a value or its name."""
+        """The words to put after a value or its name. They are empty for a complete value."""
         return f" ({MARK})" if self.has(name, step) else ""
 
 
-def _stands_until(history: History, alert: Alert) -> float:
-    """A later point is of a new pass. Other ranks may go on after the alert of a run's end."""
-    starts = (attempt.get("started", 0) for attempt in loading.all_attempts(history))
-    has_gone_on = history.status in ("finished", "running")  # as a notebook does
-    later = [start for start in starts if start > alert.time]
-    return float(min(later, default=alert.time if has_gone_on else math.inf))
+def _is_about(alert: Alert, history: History, name: str) -> bool:
+    """Whether the name's point at the alert's step comes from the pass that the alert names."""
+    if f"{text.pass_at(_split_of(history, name), alert.step)} " not in alert.text:
+        return False
+    steps, times, _ = loading.arrays(history, name)
+    return bool((times[steps == alert.step] <= _end_of_pass(history, alert)).any())
 
 
 def _split_of(history: History, name: str) -> str:
-    """The longest that it begins with, as `val/coco` may stand beside `val`."""
-    starts = [name[:end] for end, character in enumerate(name) if character == "/"]
-    return next(
-        (each for each in starts[::-1] if f"time/{each}/step" in history), name.partition("/")[0]
-    )
+    """The longest timed split that the name begins with, as `val/coco` may stand beside `val`."""
+    prefixes = [name[:end] for end, character in enumerate(name) if character == "/"]
+    timed = [prefix for prefix in prefixes if f"time/{prefix}/step" in history]
+    return timed[-1] if timed else name.partition("/")[0]
 
 
-def _steps(history: History, name: str, cuts: list[tuple[Alert, float]]) -> Iterator[int]:
-    for alert, until in cuts:
-        if f"{text.pass_at(_split_of(history, name), alert.step)} " in alert.text:
-            steps, times, _ = loading.arrays(history, name)
-            if (times[steps == alert.step] <= until).any():
-                yield alert.step
+def _end_of_pass(history: History, alert: Alert) -> float:
+    """The time after which a point at the alert's step comes from a new pass.
+
+    When a run ends, other ranks may still add points after the alert, so the cut pass lasts until
+    the next attempt starts. But a run that went on, as in a notebook, may have made the pass again.
+    """
+    starts = (attempt.get("started", 0) for attempt in loading.all_attempts(history))
+    has_gone_on = history.status in ("finished", "running")
+    later = [start for start in starts if start > alert.time]
+    return float(min(later, default=alert.time if has_gone_on else math.inf))

@@ -93,6 +93,10 @@ class Entry(NamedTuple):
     def last(self) -> dict[str, float]:
         return {name: each.last for name, each in self.summaries.items()}
 
+    def best(self, name: str) -> tuple[float, int] | None:
+        """The best value and its step, if the run has the name and it tells which way is better."""
+        return self.summaries[name].best(name) if name in self.summaries else None
+
     @property
     def reason(self) -> str | None:
         """Why it ended early or cannot be read."""

@@ -27,19 +27,25 @@ _KEYS_IN_TABLE: Final = 12  # the section Config has all
 
 @dataclass
 class _Run:
+    """What the page keeps of a run. It keeps no history, as hundreds may not fit in memory."""
+
     index: int  # which is also its colour
     name: str
     entry: many.Entry
     drawn: page.Drawn
-    kind: str  # its status, or `diverged`
+    outcome: str  # its status, `diverged` or `damaged`
     problem: str = ""
     step_s: float | None = None
     wall_s: float | None = None
     alerts: list[Alert] = field(default_factory=list)
-    mark: Callable[[str, int], str] = lambda name, step: ""
+    # By name and step, the `cut short` marks of its results' last and best values.
+    marks: dict[tuple[str, int], str] = field(default_factory=dict)
 
     def label(self) -> Html:
         return join([tag(f"span.dot.c{self.index}"), text.one_line(self.name)])
+
+    def mark(self, name: str, step: int) -> str:
+        return self.marks.get((name, step), "")
 
 
 class _Column(NamedTuple):
@@ -50,20 +56,21 @@ class _Column(NamedTuple):
 def build(paths: list[tuple[str, Path]], name: str, say: Callable[[str], None]) -> page.Page:
     say(f"Listing {len(paths):,} runs")
     with loading.explained(name):
-        entries = [(title, many.entry(path)) for title, path in paths]
-    overlay = charts.Overlay([entry.summaries for _, entry in entries])
+        entries = [many.entry(path) for _, path in paths]
+    names = choosing.ordered(choosing.names_of(entries))
+    results = choosing.results_to_compare(names, entries, _RESULTS)
+    overlay = charts.Overlay([entry.summaries for entry in entries])
     runs = []
-    for index, (title, entry) in enumerate(entries):
+    for index, ((title, _), entry) in enumerate(zip(paths, entries, strict=True)):
         say(f"Reading run {index + 1:,} of {len(entries):,}")
-        runs.append(_read(index, title, entry, overlay))
+        runs.append(_read(index, title, entry, results, overlay))
     curves = overlay.charts()
-    names = choosing.ordered(choosing.names_of(run.entry for run in runs))
-    results = choosing.results_to_compare(names, [run.entry for run in runs], _RESULTS)
-    sound = [run for run in runs if run.kind != "damaged"]  # the others would make every key differ
+    # A damaged run has no config, and would make every key differ.
+    sound = [run for run in runs if run.outcome != "damaged"]
     differences = configs.differences(run.entry.config for run in sound)
     raised = [(run.label(), alert) for run in runs for alert in run.alerts]
     grids = {each: cards.grid(curves, each, has_legends=False) for each in (METRICS, SPEED, SYSTEM)}
-    kinds = Counter(run.kind for run in runs).most_common()
+    kinds = Counter(run.outcome for run in runs).most_common()
     return page.Page(
         name=name,
         pills=join(page.pill(kind, f"{count:,} {kind}") for kind, count in kinds),
@@ -85,7 +92,10 @@ def build(paths: list[tuple[str, Path]], name: str, say: Callable[[str], None]) 
     )
 
 
-def _read(index: int, name: str, entry: many.Entry, overlay: charts.Overlay) -> _Run:
+def _read(
+    index: int, name: str, entry: many.Entry, results: list[str], overlay: charts.Overlay
+) -> _Run:
+    """Read one run whole, and add its curves to `overlay`."""
     try:
         if entry.damage:
             raise CommandError(entry.damage)
@@ -94,23 +104,29 @@ def _read(index: int, name: str, entry: many.Entry, overlay: charts.Overlay) -> 
         said = str(error).replace(str(entry.path), name)  # the page names no path
         return _Run(index, name, entry, page.Drawn(name, {}), "damaged", said)
     overlay.add(index, history)
-    whole = overview.Overview(name, history, [])
-    found = whole.trouble
-    sound_until = _lowest_loss_at(entry) if found and found.has_diverged else None
-    drawn = page.Drawn(name, axes.of_run(history), sound_until)
-    kind, problem = whole.outcome, found.text if found else ""
+    run = overview.Overview(name, history, [])
+    sound_until = _lowest_loss_at(entry) if run.trouble and run.trouble.has_diverged else None
     return _Run(
         index,
         name,
         entry,
-        drawn,
-        kind,
-        problem,
-        whole.step_s,
-        whole.total_s,
-        history.alerts,
-        whole.incomplete.mark,
+        drawn=page.Drawn(name, axes.of_run(history), sound_until),
+        outcome=run.outcome,
+        problem=run.trouble.text if run.trouble else "",
+        step_s=run.step_s,
+        wall_s=run.total_s,
+        alerts=history.alerts,
+        marks={point: run.incomplete.mark(*point) for point in _shown_points(entry, results)},
     )
+
+
+def _shown_points(entry: many.Entry, results: list[str]) -> Iterator[tuple[str, int]]:
+    """The name and step of each result's last and best value."""
+    for name in results:
+        if name in entry.summaries:
+            yield name, entry.summaries[name].last_step
+        if point := entry.best(name):
+            yield name, point[1]
 
 
 def _lowest_loss_at(entry: many.Entry) -> int:
@@ -157,7 +173,7 @@ def _table(
 
     columns = [
         _Column(head("th", "run", before=box("Show all", id="every")), list(map(named, runs))),
-        _Column(head("th", "status"), [tag("td", page.pill(run.kind)) for run in runs]),
+        _Column(head("th", "status"), [tag("td", page.pill(run.outcome)) for run in runs]),
         *(column for name in results for column in _results(runs, name)),
         *(_setting(runs, sound, difference) for difference in differences),
         _numbers("step", [run.entry.step for run in runs], "{:,}".format),
