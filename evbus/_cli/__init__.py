@@ -10,12 +10,14 @@ from collections.abc import Sequence
 
 from evbus._cli import compare, demo, export, ls, report, show
 from evbus._cli.errors import CommandError
+from evbus._cli.output import discard_stdout
 from evbus._compiled import IS_COMPILED
 from evbus._core.text import one_line
 from evbus._core.version import VERSION
 
 _INTERRUPTED = 130  # what a shell reports for Ctrl-C
 _PIPE_CLOSED = 141  # and for SIGPIPE
+_CLOSED_PIPE_ERRNO = errno.EINVAL if os.name == "nt" else errno.EPIPE
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,12 +29,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     try:
         arguments.execute(arguments)
-        print(end="", flush=True)
+        print(end="", flush=True)  # so that a closed pipe is found here, and not at exit
     except OSError as error:
-        if error.errno != (errno.EINVAL if os.name == "nt" else errno.EPIPE) or error.filename:
+        if error.errno != _CLOSED_PIPE_ERRNO or error.filename:
             raise
-        # Python flushes stdout once more as it exits, and would complain of the pipe there.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_stdout()
         return _PIPE_CLOSED
     except CommandError as error:
         print(f"evbus {arguments.command}: {one_line(str(error))}", file=sys.stderr)

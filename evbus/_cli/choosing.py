@@ -2,25 +2,17 @@
 
 from __future__ import annotations
 
-import re
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Final
 
-from evbus._cli import families
 from evbus._cli.errors import CommandError
 from evbus._core import text
 from evbus._rundir.many import Entry
-from evbus._values import best
 
 MOST_NAMES: Final = 30  # that a page lists, unless the user has chosen some
 
 # The first parts of the names that evbus measures itself, in the order that they are listed.
 _MEASURED: Final = ("rate", "time", "span", "device", "system", "layers")
-_EVALUATED: Final = ("val", "eval", "test")
-_AMOUNT: Final = re.compile(
-    r"(run)?time|(second|step|epoch|episode|token|sample)s?|n|num|size|len(gth)?|lr"
-)
 
 
 def require_match(patterns: Sequence[str], known: list[str]) -> None:
@@ -60,30 +52,3 @@ def ordered(names: Iterable[str], patterns: Sequence[str] = ()) -> list[str]:
         return 0, name.rpartition("/")[2].lower() != "loss", group == "train"
 
     return sorted((n for n in names if not patterns or text.matches(n, patterns)), key=place)
-
-
-def key_results(names: list[str]) -> list[str]:
-    """The losses and scores, with those of evaluation first. Without any, all logged names."""
-    singles, found = families.split(logged(names))
-    results = [name for name in singles if best.direction(name)]
-    if not results:
-        return singles + families.members(found)
-    results.sort(key=lambda name: not name.startswith(_EVALUATED))
-    if not results[0].startswith(_EVALUATED):
-        # The real result may be an evaluation's value whose name is no known loss or score.
-        others = [*(next(iter(family.members)) for family in found), *singles]
-        if candidate := next(filter(_may_be_result, others), None):
-            results.insert(1, candidate)
-    return results
-
-
-def _may_be_result(name: str) -> bool:
-    return name.startswith(_EVALUATED) and not any(map(_AMOUNT.fullmatch, text.words(name)))
-
-
-def results_to_compare(names: list[str], runs: list[Entry], most: int) -> list[str]:
-    """The first few key results. One run with names of its own must not take every place."""
-    run_counts = Counter(name for run in runs for name in run.summaries)
-    results = key_results(sorted(names, key=run_counts.__getitem__, reverse=True))
-    commonest = max(results, key=run_counts.__getitem__, default="")
-    return [*results[: most - 1], commonest] if commonest in results[most:] else results[:most]

@@ -1,4 +1,4 @@
-"""Writing to the path after `-o`."""
+"""Where a command writes: the path after `-o`, and stdout."""
 
 from __future__ import annotations
 
@@ -6,11 +6,13 @@ import contextlib
 import os
 import re
 import shutil
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, Final
 
 from evbus._cli.errors import CommandError
+from evbus._core.text import one_line
 
 _OWN_FILE: Final = re.compile(
     r"(run|summary|comet|mlflow|wandb|trace-\d+)\.json"
@@ -20,7 +22,10 @@ _OWN_FILE: Final = re.compile(
 
 @contextlib.contextmanager
 def output_file(path: Path, example: str) -> Iterator[BinaryIO]:
-    """A command that fails or is interrupted leaves an earlier file as it was."""
+    """Open `path` so that a command that fails or is interrupted leaves an earlier file as it was.
+
+    `example` is the file name to suggest if `path` is a folder.
+    """
     with writing(path):
         if path.is_dir():
             raise CommandError(f"{path} is a folder; pass a file, such as {path / example}")
@@ -45,8 +50,18 @@ def output_file(path: Path, example: str) -> Iterator[BinaryIO]:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turn an error in writing into a `CommandError`."""
     try:
         yield
     except OSError as error:
         reason = error.strerror or error
         raise CommandError(f"cannot write {path} ({reason}); pass another path to -o") from None
+
+
+def say(line: str) -> None:
+    print(one_line(line))
+
+
+def discard_stdout() -> None:
+    """After its pipe was closed, as by `| head`. Python flushes it at exit, and would complain."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -18,6 +18,7 @@ from evbus._core.styles import BOLD, DIM, PLAIN, Line, Piece, painted
 from evbus._core.text import one_line
 
 GAP: Final = 2  # before each column of a table
+NO_VALUE: Final[Piece] = ("-", DIM)  # a cell of a table
 _WIDTHS: Final = (40, 120)
 _BOUNDLESS: Final = 1_000_000
 _NARROWEST: Final = 8

@@ -11,7 +11,7 @@ from evbus._cli import choosing, configs, families, loading, pace
 from evbus._cli.incomplete import MARK
 from evbus._cli.loading import COMMIT_LENGTH
 from evbus._cli.overview import Overview, styled
-from evbus._cli.screen import Screen
+from evbus._cli.screen import NO_VALUE, Screen
 from evbus._cli.show.page import more_names, trouble_lines
 from evbus._core.breakdown import MOST_LISTED, longest_first
 from evbus._core.styles import BOLD, DIM, GREEN, PLAIN, RED, Line, Piece
@@ -20,7 +20,6 @@ from evbus._values.names import STEP_TIME
 
 _Row = list[Piece]
 
-_MISSING: Final = ("-", DIM)
 _BLANK: Final = ("", PLAIN)
 _UNSEEN: Final = 0.0005
 _NOTABLE: Final = 0.02  # a smaller change of pace gets no color
@@ -64,7 +63,7 @@ def page(a: Overview, b: Overview, screen: Screen) -> list[Line]:
     config = [
         [
             (key, PLAIN),
-            *(_MISSING if v is configs.MISSING else (configs.spelled(v), PLAIN) for v in pair),
+            *(NO_VALUE if v is configs.MISSING else (configs.spelled(v), PLAIN) for v in pair),
         ]
         for key, pair in configs.differences([a.history.config, b.history.config])
     ]
@@ -76,7 +75,7 @@ def _runs(a: Overview, b: Overview) -> list[_Row]:
         return [
             styled(run.outcome),
             (f"{run.step:,}", PLAIN),
-            _MISSING if run.elapsed_s is None else (duration(run.elapsed_s), PLAIN),
+            NO_VALUE if run.elapsed_s is None else (duration(run.elapsed_s), PLAIN),
             (f"{len(run.history.alerts):,}", PLAIN),
             (run.verdict.kind, PLAIN),
         ]
@@ -108,7 +107,7 @@ def _pace(a: Overview, b: Overview) -> list[_Row]:
             title = "MFU" if counted == "mfu" else f"{counted} a second"
             x, y = (pace.typical_rate(run.history, name) for run in (a, b))
             rows.append(_row(title, name, x, y, better=1))
-    return [row for row in rows if row[1:3] != [_MISSING, _MISSING]]
+    return [row for row in rows if row[1:3] != [NO_VALUE, NO_VALUE]]
 
 
 def _value(name: str, a: Overview, b: Overview, step: int) -> _Row:
@@ -136,7 +135,7 @@ def _value(name: str, a: Overview, b: Overview, step: int) -> _Row:
 
 def _row(title: str, name: str, x: float | None, y: float | None, *, better: int) -> _Row:
     """`better` is the sign of a change for the better, or 0 where only the user knows."""
-    cells = [_MISSING if value is None else (value_of(name, value), PLAIN) for value in (x, y)]
+    cells = [NO_VALUE if value is None else (value_of(name, value), PLAIN) for value in (x, y)]
     if not x or y is None or not _UNSEEN <= abs(change := (y - x) / abs(x)) < math.inf:
         return [(title, PLAIN), *cells, _BLANK]
     gain = change * better
@@ -148,7 +147,7 @@ def _row(title: str, name: str, x: float | None, y: float | None, *, better: int
 def _times(a: Overview, b: Overview) -> list[_Row]:
     def cell(run: Overview, seconds: float | None) -> Piece:
         if seconds is None or not run.wall_s:
-            return _MISSING
+            return NO_VALUE
         return f"{duration(seconds)} {seconds / run.wall_s:>6.1%}", PLAIN
 
     entries = []
@@ -181,7 +180,7 @@ def _code(a: Overview, b: Overview) -> list[_Row]:
     if packages_a and packages_b:
         pairs = ((n, packages_a.get(n), packages_b.get(n)) for n in sorted(packages_a | packages_b))
         found += [(name, x, y) for name, x, y in pairs if x != y]
-    return [[_MISSING if each is None else (str(each), PLAIN) for each in row] for row in found]
+    return [[NO_VALUE if each is None else (str(each), PLAIN) for each in row] for row in found]
 
 
 def _differences(rows: list[_Row], screen: Screen) -> list[Line]:

@@ -49,7 +49,8 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     )
     group = parser.add_argument_group("for trackers", "The API key comes from their own settings.")
     for option, about in _TRACKER_OPTIONS.items():
-        group.add_argument(f"--{option}", metavar="KEY" if "key" in about else "NAME", help=about)
+        metavar = "KEY" if option == "experiment" else "NAME"
+        group.add_argument(f"--{option}", metavar=metavar, help=about)
     parser.set_defaults(execute=_execute)
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Final
 
 from evbus._cli.errors import CommandError
-from evbus._cli.export.job import Job, say
+from evbus._cli.export.job import Job
 from evbus._cli.export.stored import Stored
-from evbus._cli.output import writing
+from evbus._cli.output import say, writing
 from evbus.sinks._rows import Rows
 from evbus.sinks._tensorboard.writer import Writer
 

@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import BinaryIO, Final
 
 from evbus._cli.errors import CommandError
-from evbus._cli.output import output_file, writing
-from evbus._core.text import one_line
+from evbus._cli.output import discard_stdout, output_file, say, writing
 
-_STDOUT: Final = Path("-")
+STDOUT: Final = Path("-")
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,14 +29,15 @@ class Job:
     @property
     def folder(self) -> Path | None:
         """`output`, for a target that writes several files."""
-        if self.output == _STDOUT or (self.output and os.path.isfile(self.output)):
+        if self.output == STDOUT or (self.output and os.path.isfile(self.output)):
             raise CommandError(f"{self.output} is not a folder; pass one to -o")
         return self.output
 
     @contextlib.contextmanager
     def file(self, default: str, what: str) -> Iterator[BinaryIO]:
+        """Open `output`, or else `default` in the run's directory. Then say `what` was written."""
         path = self.output or self.directory / default
-        if path == _STDOUT:
+        if path == STDOUT:
             with _stdout() as file:
                 yield file
             return
@@ -46,15 +46,11 @@ class Job:
         say(f"Wrote {what} to {path}")
 
 
-def say(line: str) -> None:
-    print(one_line(line))
-
-
 @contextlib.contextmanager
 def _stdout() -> Iterator[BinaryIO]:
-    with writing(_STDOUT):
+    with writing(STDOUT):
         try:
             yield sys.stdout.buffer
             sys.stdout.buffer.flush()
-        except BrokenPipeError:  # as with `| head`; the flush at exit would complain again
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except BrokenPipeError:
+            discard_stdout()

@@ -10,7 +10,8 @@ from typing import Any, Final
 import orjson
 
 from evbus._cli.errors import CommandError
-from evbus._cli.export.job import Job, say
+from evbus._cli.export.job import STDOUT, Job
+from evbus._cli.output import say
 from evbus._core import text
 from evbus._rundir import manifest, trace
 
@@ -40,7 +41,7 @@ def export(job: Job) -> None:
     what = f"{text.counted(len(slices), 'slice')} from {path.name}"
     with job.file("perfetto.json", what) as file:
         file.write(orjson.dumps({"traceEvents": events, "otherData": {"unix_time": origin}}))
-    if job.output != Path("-"):
+    if job.output != STDOUT:
         say("Open it at https://ui.perfetto.dev or chrome://tracing")
 
 

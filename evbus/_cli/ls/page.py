@@ -8,16 +8,16 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, Final, NamedTuple
 
-from evbus._cli import choosing, configs, loading, overview, trouble
+from evbus._cli import configs, loading, overview, trouble
 from evbus._cli.incomplete import Incomplete
 from evbus._cli.ls.listing import Listed
-from evbus._cli.screen import GAP, Screen
+from evbus._cli.results import best_run, best_value, results_to_compare
+from evbus._cli.screen import GAP, NO_VALUE, Screen
 from evbus._core import text
 from evbus._core.styles import BOLD, DIM, GREEN, PLAIN, RED, YELLOW, Line, Piece
 from evbus._rundir.many import Entry
 from evbus._values import best
 
-_MISSING: Final = ("-", DIM)
 _MOST_RESULTS: Final = 3  # unless the user has chosen some
 _CONFIG_CELLS: Final = 32
 _STATUS_CELLS: Final = 24
@@ -48,7 +48,7 @@ def as_json(runs: list[Listed], names: list[str]) -> str:
             "best": {
                 name: {"value": point[0], "step": point[1]}
                 for name in judged
-                if name in entry.summaries and (point := entry.summaries[name].best(name))
+                if (point := entry.best(name))
             },
             **({"damage": entry.damage} if entry.damage else {}),
         }
@@ -62,7 +62,7 @@ def page(
     runs: list[Listed], names: list[str], screen: Screen, are_chosen: bool, sort: str | None
 ) -> list[Line]:
     entries = [run.entry for run in runs]
-    results = names if are_chosen else choosing.results_to_compare(names, entries, _MOST_RESULTS)
+    results = names if are_chosen else results_to_compare(names, entries, _MOST_RESULTS)
     if sort is not None and any(sort in run.entry.summaries for run in runs):
         results = list(dict.fromkeys([sort, *results]))
     ranks = [_ASKED_FOR] * len(results) if are_chosen else [_FIRST_RESULT]
@@ -102,20 +102,19 @@ def _status(run: Listed, screen: Screen) -> Piece:
 
 def _field(key: str, runs: list[Listed], worded: Callable[[Any], str], rank: int) -> _Column:
     values = [run.fields[key] for run in runs]
-    return _Column(key, [_MISSING if v is None else (worded(v), PLAIN) for v in values], ">", rank)
+    return _Column(key, [NO_VALUE if v is None else (worded(v), PLAIN) for v in values], ">", rank)
 
 
 def _result(name: str, runs: list[Listed], rank: int) -> _Column:
     values = [s.last if (s := run.entry.summaries.get(name)) else None for run in runs]
     finite = [value for value in values if value is not None and math.isfinite(value)]
-    way = best.direction(name)
-    top = (min if way == "min" else max)(finite) if way and len(finite) > 1 else None
+    top = best_value(name, finite) if len(finite) > 1 else None
 
     def cell(value: float) -> Piece:
         style = f"{BOLD};{GREEN}" if value == top else PLAIN if math.isfinite(value) else RED
         return text.value_of(name, value), style
 
-    return _Column(name, [_MISSING if v is None else cell(v) for v in values], ">", rank)
+    return _Column(name, [NO_VALUE if v is None else cell(v) for v in values], ">", rank)
 
 
 def _config(runs: list[Listed], taken: set[str], screen: Screen) -> list[_Column]:
@@ -125,10 +124,10 @@ def _config(runs: list[Listed], taken: set[str], screen: Screen) -> list[_Column
     for difference in configs.differences(run.entry.config for run in sound):
         key = difference.key
         cells = (
-            _MISSING if word is None else (screen.fit(word, _CONFIG_CELLS), PLAIN)
+            NO_VALUE if word is None else (screen.fit(word, _CONFIG_CELLS), PLAIN)
             for word in difference.worded()
         )
-        column = [_MISSING if run.entry.damage else next(cells) for run in runs]
+        column = [NO_VALUE if run.entry.damage else next(cells) for run in runs]
         columns.append(_Column(f"config.{key}" if key in taken else key, column, "<", _CONFIG))
     return columns
 
@@ -172,15 +171,10 @@ def _footer(
 
 
 def _best(runs: list[Listed], name: str, screen: Screen) -> list[Line]:
-    reached = [
-        (*point, run)
-        for run in runs
-        if name in run.entry.summaries and (point := run.entry.summaries[name].best(name))
-    ]
-    if not reached:
+    if not (found := best_run(name, [run.entry for run in runs])):
         return []
-    pick = min if best.direction(name) == "min" else max
-    value, step, run = pick(reached, key=lambda each: each[0])
+    index, value, step = found
+    run = runs[index]
     said = f"Best {name}: {text.value_of(name, value)}, at step {step:,} of {run.title}"
     if _is_cut_short(run.entry, name, step):
         said += ", where the pass was cut short and covers only some batches"

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from evbus._cli.errors import CommandError
-from evbus._cli.output import output_file
+from evbus._cli.output import output_file, say
 from evbus._cli.progress import ProgressLine
 from evbus._core.text import listed, one_line
 
@@ -64,7 +64,7 @@ def _execute(arguments: argparse.Namespace) -> None:
             built = several_runs.build(runs, root.name or "runs", line.show)
         line.show("Writing the page")
         size = file.write(page.render(built).encode())
-    print(f"Wrote {one_line(str(output))} ({size / 1e6:.1f} MB)")
+    say(f"Wrote {output} ({size / 1e6:.1f} MB)")
 
 
 def _find(given: Sequence[Path]) -> list[Path]:

@@ -14,6 +14,7 @@ from evbus._cli.errors import CommandError
 from evbus._cli.report import axes, cards, charts, page, sections
 from evbus._cli.report.charts import METRICS, SPEED, SYSTEM
 from evbus._cli.report.markup import Html, cell, head, join, sortable, table, tag
+from evbus._cli.results import best_run, best_value, results_to_compare
 from evbus._core import text
 from evbus._core.events import Alert
 from evbus._rundir import many
@@ -58,7 +59,7 @@ def build(paths: list[tuple[str, Path]], name: str, say: Callable[[str], None]) 
     with loading.explained(name):
         entries = [many.entry(path) for _, path in paths]
     names = choosing.ordered(choosing.names_of(entries))
-    results = choosing.results_to_compare(names, entries, _RESULTS)
+    results = results_to_compare(names, entries, _RESULTS)
     overlay = charts.Overlay([entry.summaries for entry in entries])
     runs = []
     for index, ((title, _), entry) in enumerate(zip(paths, entries, strict=True)):
@@ -135,19 +136,16 @@ def _lowest_loss_at(entry: many.Entry) -> int:
 
 
 def _bests(runs: list[_Run], results: list[str]) -> Iterator[page.Figure]:
-    for name in results:
-        reached = [(*point, run) for run in runs if (point := _best(run, name))]
-        if reached:
-            pick = min if best.direction(name) == "min" else max
-            value, step, run = pick(reached, key=lambda each: each[0])
-            whose = join([run.label(), f", at step {step:,}{run.mark(name, step)}"])
+    for name in filter(_has_best, results):
+        if found := best_run(name, [run.entry for run in runs]):
+            index, value, step = found
+            whose = join([runs[index].label(), f", at step {step:,}{runs[index].mark(name, step)}"])
             yield page.Figure(f"best {name}", text.value_of(name, value), whose)
 
 
-def _best(run: _Run, name: str) -> tuple[float, int] | None:
-    """Not of training, whose best point is merely its luckiest batch."""
-    found = None if name.startswith("train/") else run.entry.summaries.get(name)
-    return found.best(name) if found else None
+def _has_best(name: str) -> bool:
+    """The best point of a training curve is merely its luckiest batch, so it is not shown."""
+    return not name.startswith("train/")
 
 
 def _problems(runs: list[_Run]) -> str:
@@ -190,17 +188,16 @@ def _numbers(title: str, values: list[float | None], worded: Callable[[float], s
 
 
 def _results(runs: list[_Run], name: str) -> Iterator[_Column]:
-    way = best.direction(name)
     lasts = [(s.last, None) if (s := run.entry.summaries.get(name)) else None for run in runs]
-    for which, points in ("last", lasts), ("best", [_best(run, name) for run in runs]):
+    bests = [run.entry.best(name) if _has_best(name) else None for run in runs]
+    for which, points in ("last", lasts), ("best", bests):
         if not any(points):
             continue
-        finite = [point[0] for point in points if point and math.isfinite(point[0])]
-        top = (min if way == "min" else max)(finite, default=None) if way else None
+        top = best_value(name, (point[0] for point in points if point))
         title = tag("span.which", f"{which} "), text.one_line(name)
         pairs = zip(runs, points, strict=True)
         cells = [_result(run, name, point, top) if point else tag("td") for run, point in pairs]
-        yield _Column(head("th.number", *title, first=way), cells)
+        yield _Column(head("th.number", *title, first=best.direction(name)), cells)
 
 
 def _result(run: _Run, name: str, point: tuple[float, int | None], top: float | None) -> Html:

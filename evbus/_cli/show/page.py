@@ -13,6 +13,7 @@ from evbus._cli.attempts import (
 )
 from evbus._cli.families import Family
 from evbus._cli.overview import Overview, styled
+from evbus._cli.results import key_results
 from evbus._cli.screen import Screen
 from evbus._cli.show import curves
 from evbus._core.breakdown import MOST_LISTED, longest_first
@@ -207,7 +208,7 @@ def _family(run: Overview, family: Family) -> Line:
 
 
 def _bests(run: Overview, screen: Screen) -> list[Line]:
-    names = run.names if run.patterns else choosing.key_results(run.singles)
+    names = run.names if run.patterns else key_results(run.singles)
     rows = [
         [
             (name, PLAIN),
