@@ -16,7 +16,10 @@ class Difference(NamedTuple):
     values: list[Any]  # one for each config, and MISSING where it lacks the key
 
     def worded(self) -> list[str | None]:
-        """None for MISSING. Strings go without their quotes, unless that hides the difference."""
+        """Each value as text, or None for MISSING.
+
+        Strings go without their quotes, unless that would hide the difference, as of 1 and "1".
+        """
         is_text = all(isinstance(v, str) and v for v in self.values if v is not MISSING)
         return [None if v is MISSING else v if is_text else spelled(v) for v in self.values]
 
@@ -34,5 +37,5 @@ def differences(configs: Iterable[dict[str, Any]]) -> list[Difference]:
 
 
 def spelled(value: object) -> str:
-    """As JSON, which tells 1 from "1" and from true. It is the user's text, not yet escaped."""
+    """The value as JSON, which tells 1 from "1" and from true. It is not yet escaped."""
     return "-" if value is MISSING else json.dumps(value, ensure_ascii=False, sort_keys=True)

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Final, NamedTuple
 
 _FEWEST: Final = 6  # fewer names, such as `top1` and `top5`, are read one by one
-_FEWEST_WATCHED: Final = 2
+_FEWEST_WATCHED: Final = 2  # in a folder under `layers/`
 _WATCHED: Final = re.compile(r"layers/[^/]+/(?=.)", re.DOTALL)
 _PARAMETER: Final = re.compile(r"[^/]+\.[^/\d][^/]*\Z")  # `head.weight`, and not `iou_0.5`
 _NUMBER: Final = re.compile(r"([0-9]+)")
@@ -58,6 +58,7 @@ def members(families: Iterable[Family]) -> list[str]:
 
 
 def _folder(name: str) -> str | None:
+    """The folder whose family the name may belong to, with its last slash."""
     if watched := _WATCHED.match(name):
         return watched[0]
     folder = name[: name.rfind("/") + 1]
@@ -65,10 +66,14 @@ def _folder(name: str) -> str | None:
 
 
 def _numbered(words: tuple[str, ...], numbers: dict[str, list[str]]) -> Family:
-    """`words` are what stands before, between and after each name's `numbers`."""
+    """The family of names that differ only in their numbers.
+
+    `numbers` has each name's numbers, and `words` the text before, between and after them.
+    """
     places = [set(place) for place in zip(*numbers.values(), strict=True)]
     marks = ["*" if len(place) > 1 else min(place) for place in places]
     pattern = "".join(word + mark for word, mark in zip(words, [*marks, ""], strict=True))
     before, after = pattern.index("*"), len(pattern) - pattern.rindex("*") - 1
+    # Comparing lengths, then digits, puts numbers of any size in order.
     in_order = sorted(numbers, key=lambda name: [(len(n.lstrip("0")), n) for n in numbers[name]])
     return Family(pattern, {name: name[before : len(name) - after] for name in in_order})

@@ -1,4 +1,7 @@
-"""A run, as the subcommands read it. It loads NumPy, so import it once a subcommand runs."""
+"""Reading a run for the subcommands, and the parts of a `History` that are not public.
+
+This module loads NumPy, so import it only once a subcommand runs.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,7 @@ def load(directory: str | os.PathLike[str], attempt: int | None = None) -> Histo
 
 
 def readings(directory: str | os.PathLike[str], attempt: int | None = None) -> Iterator[History]:
-    """The run as it is at each `next`, which reads only what is new."""
+    """Yield the run as it is now, again and again. Only the new lines are read each time."""
     with explained(directory):
         reader = Reader(directory, attempt)
     while True:
@@ -69,7 +72,7 @@ def code(history: History) -> tuple[dict[str, Any], dict[str, str]]:
     )
 
 
-def commit(history: History) -> str:
+def commit_words(history: History) -> str:
     """Such as `commit 0123456789 on main`. It is empty if the run stored none."""
     if not (git := code(history)[0]):
         return ""

@@ -1,4 +1,4 @@
-"""What `show`, `compare` and `ls` say about a run, before any layout."""
+"""What `show`, `compare` and `report` say about a run, before any layout."""
 
 from __future__ import annotations
 
@@ -19,15 +19,15 @@ from evbus._cli.attempts import (
 )
 from evbus._cli.incomplete import Incomplete
 from evbus._core import text
-from evbus._core.styles import BOLD, CYAN, GREEN, RED, YELLOW, Piece
 from evbus._rundir.history import History
 from evbus._values.names import STEP_TIME
 
-_STATUS_COLORS: Final = {"running": CYAN, "finished": GREEN, "interrupted": YELLOW}
 _BROKEN: Final = ("failed", "diverged")
 
 
 class Overview:
+    """`patterns` are those of `--names`. Without any, `names` has all of the run's names."""
+
     def __init__(self, title: str, history: History, patterns: Sequence[str]) -> None:
         self.title = title
         self.history = history
@@ -49,7 +49,7 @@ class Overview:
 
     @cached_property
     def step_s(self) -> float | None:
-        """The verdict's figure, so that the page gives one step time."""
+        """The step time that the verdict quotes, if any, so that a page does not give two."""
         stored = latest_step_s(self.attempts)
         return pace.typical(self.history, STEP_TIME) if stored is None else stored
 
@@ -64,12 +64,12 @@ class Overview:
 
     @cached_property
     def elapsed_s(self) -> float | None:
-        """Of the attempt that the diagnosis is of."""
+        """How long the main attempt ran."""
         return self._elapsed_s(self.main_attempt)
 
     @cached_property
     def total_s(self) -> float | None:
-        """Of the attempts that have led here, with any work that was lost, and no wait between."""
+        """How long all attempts since the last restart ran. Lost work counts, and waits do not."""
         each = [self._elapsed_s(attempt) for attempt in since_restart(self.attempts)]
         return sum(filter(None, each)) or None
 
@@ -81,7 +81,10 @@ class Overview:
         return float(ended - started) if started and ended and started <= ended else None
 
     def _until_killed_s(self, attempt: Attempt) -> float:
-        """By its last diagnosis, which may be half a minute old, or by its last point."""
+        """How long a killed attempt ran, which stored no end.
+
+        Its last diagnosis may be half a minute older than the kill, so its last point counts too.
+        """
         started, seconds = attempt.get("started", math.inf), diagnosis_of(attempt).wall_s
         starts = (each.get("started", 0) for each in self.attempts)
         end = min((start for start in starts if start > started), default=math.inf)
@@ -105,7 +108,3 @@ class Overview:
             "verdict": self.verdict._replace(kind=self.diagnosis.verdict.kind)._asdict(),
         }
         return json.dumps(described, allow_nan=False)
-
-
-def styled(status: str) -> Piece:
-    return status, f"{BOLD};{_STATUS_COLORS.get(status, RED)}"

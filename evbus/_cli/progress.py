@@ -8,14 +8,15 @@ from typing import Final
 from evbus._core.clock import Deadline
 
 _QUIET_S = 0.5  # shorter work shows no progress
-_TERMINAL_S: Final = 0.1
+_TERMINAL_S: Final = 0.1  # between two lines
 _PIPE_S: Final = 10.0
 
 
 class ProgressLine:
-    """On a terminal it is redrawn, and erased at the end. A pipe gets it only if `is_logged`.
+    """On a terminal, the line is redrawn, and erased at the end.
 
-    The cursor waits at its start, so that a warning takes its place.
+    A pipe gets it only if `is_logged`. The cursor waits at the start of the line, so that a warning
+    is written over it.
     """
 
     def __init__(self, *, is_logged: bool = False) -> None:

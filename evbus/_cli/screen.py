@@ -14,14 +14,16 @@ from typing import Final, NamedTuple, TextIO
 
 from rich.cells import cell_len
 
-from evbus._core.styles import BOLD, DIM, PLAIN, Line, Piece, painted
+from evbus._core.styles import BOLD, CYAN, DIM, GREEN, PLAIN, RED, YELLOW, Line, Piece, painted
 from evbus._core.text import one_line
 
 GAP: Final = 2  # before each column of a table
 NO_VALUE: Final[Piece] = ("-", DIM)  # a cell of a table
-_WIDTHS: Final = (40, 120)
+_LEAST_WIDTH: Final = 40
+_MOST_WIDTH: Final = 120
 _BOUNDLESS: Final = 1_000_000
-_NARROWEST: Final = 8
+_NARROWEST_COLUMN: Final = 8
+_STATUS_COLORS: Final = {"running": CYAN, "finished": GREEN, "interrupted": YELLOW}
 
 
 class Glyphs(NamedTuple):
@@ -41,19 +43,19 @@ _ASCII: Final = Glyphs("-", "=", "-", "|", "+", ", ", "~", "_.-~^")
 
 class Screen:
     def __init__(self, stream: TextIO, *, is_wide: bool = False) -> None:
-        """One that `is_wide` uses the whole of a terminal, and sets a pipe no limit."""
+        """With `is_wide`, lines may be as wide as the terminal, and of any width in a pipe."""
         self._stream, self._is_wide = stream, is_wide
         self._encoding = stream.encoding or "utf-8"
         self.is_terminal = stream.isatty() and os.environ.get("TERM") != "dumb"
         self._has_color = self.is_terminal and not os.environ.get("NO_COLOR")
         self.is_unicode = self._encoding.lower().startswith("utf")
         self.glyphs = _UNICODE if self.is_unicode else _ASCII
-        self._drawn = 0
+        self._drawn = 0  # lines that `draw` wrote, which the next output replaces
         self.measure()
 
     def measure(self) -> None:
         self._columns, self.height = shutil.get_terminal_size()
-        self.width = min(max(self._columns, _WIDTHS[0]), _WIDTHS[1])
+        self.width = min(max(self._columns, _LEAST_WIDTH), _MOST_WIDTH)
         if self._is_wide:
             self.width = max(self._columns, self.width) if self.is_terminal else _BOUNDLESS
 
@@ -65,7 +67,7 @@ class Screen:
         return line.encode(self._encoding, "backslashreplace").decode(self._encoding)
 
     def fit(self, text: str, width: int) -> str:
-        """At most `width` cells. The middle goes, as names differ at both ends."""
+        """Shorten to `width` cells by leaving out the middle, as names differ at both ends."""
         text = self.text(text)
         if cell_len(text) <= width:
             return text
@@ -73,7 +75,7 @@ class Screen:
         return _first_cells(text, width - 1 - cell_len(end)) + self.glyphs.ellipsis + end
 
     def crop(self, text: str, width: int) -> str:
-        """At most `width` cells. The end goes, as a sentence says most at its start."""
+        """Shorten to `width` cells by leaving out the end, as a sentence says most at its start."""
         text = self.text(text)
         if cell_len(text) <= width:
             return text
@@ -93,11 +95,13 @@ class Screen:
     def table(
         self, rows: Sequence[Sequence[Piece]], align: str, shrink: Sequence[int]
     ) -> list[Line]:
-        """`align` has < or > for each column. Those in `shrink` give way to the screen's width."""
+        """`align` has < or > for each column. The columns in `shrink` are narrowed to fit."""
         widths = [min(self.widest(r[n][0] for r in rows), self.width) for n in range(len(align))]
         for _ in range(sum(widths) + GAP * len(widths) - self.width):
             widest = max(shrink, key=widths.__getitem__)
-            widths[widest] -= widths[widest] > _NARROWEST
+            if widths[widest] <= _NARROWEST_COLUMN:
+                break
+            widths[widest] -= 1
         lines = []
         for row in rows:
             line: Line = []
@@ -111,7 +115,7 @@ class Screen:
     def paragraph(self, lead: Line, text: str, style: str = PLAIN) -> list[Line]:
         """`text` wrapped in the room to the right of `lead`."""
         indent = length(lead)
-        room, rows = max(self.width - indent, _NARROWEST), []
+        room, rows = max(self.width - indent, _NARROWEST_COLUMN), []
         for written in text.split("\n"):
             row = ""
             for word in re.findall(" *[^ ]+", self.text(written)):
@@ -128,14 +132,18 @@ class Screen:
 
     def print(self, lines: Iterable[Line]) -> None:
         """Write in place of what `draw` has drawn."""
-        # From the second column, as tmux saves a screen that is erased from its first cell.
+        # Erase from the second column. tmux copies a screen to its scrollback when it is erased
+        # from its first cell.
         erase = f"\r\x1b[{self._drawn}A \x1b[J\r" if self._drawn else ""
         self._drawn = 0
         self._stream.write(erase + "".join(self._render(line) + "\n" for line in lines))
         self._stream.flush()
 
     def draw(self, lines: Sequence[Line]) -> None:
-        """Print lines that the next call replaces. One that wrapped or scrolled away would stay."""
+        """Print lines that the next call replaces.
+
+        They are cut to the terminal's size, as a line that wrapped or scrolled away would stay.
+        """
         lines = lines[: self.height - 1]
         self.print(_cropped(line, self._columns) for line in lines)
         self._drawn = len(lines)
@@ -143,6 +151,10 @@ class Screen:
     def _render(self, line: Line) -> str:
         pieces = [painted(self.text(text), style, self._has_color) for text, style in line]
         return "".join(pieces).rstrip(" ")
+
+
+def status_style(status: str) -> str:
+    return f"{BOLD};{_STATUS_COLORS.get(status, RED)}"
 
 
 def length(line: Line) -> int:

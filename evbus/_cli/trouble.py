@@ -18,6 +18,7 @@ from evbus._core import cause, text
 from evbus._core.events import Alert
 from evbus._subscribers.prominence import main_loss
 
+_ORIGIN: Final = re.compile(r"(at step \d+, )?it began in .*")
 _UNEXPLAINED: Final = {
     "failed": "Failed, and no cause was recorded.",
     "killed": "Killed: its process vanished without closing the run, as after SIGKILL.",
@@ -27,7 +28,7 @@ _UNEXPLAINED: Final = {
 class Trouble(NamedTuple):
     kind: str  # `failed`, `interrupted`, `killed` or `diverged`
     text: str  # with the user's own text in it, not yet escaped
-    has_diverged: bool  # which may also have come before a failure
+    has_diverged: bool = False  # a run that failed may have diverged first
     is_earlier: bool = False  # it ended the training, and an evaluation has finished since
 
 
@@ -38,17 +39,15 @@ def find(
     last: Mapping[str, float],
     alerts: Iterable[Alert] = (),
 ) -> Trouble | None:
-    """`last` has each name's last value."""
+    """What went wrong, or None if nothing did. `last` has each name's last value."""
     diverged = _divergence(verdict_of(main_attempt(attempts)), last)
-    texts = (alert.text for alert in alerts if alert.kind == "nonfinite")
-    origins = (re.search(r"(at step \d+, )?it began in .*", said) for said in texts)
-    if diverged and (origin := next(filter(None, origins), None)):  # which `watch` has found
-        diverged += f" {origin[0][0].upper()}{origin[0][1:]}."
+    if diverged:
+        diverged += _origin_of_nan(alerts)
     if ended := _ending(status, error):
         said = f"{ended.text}\n{diverged}" if diverged else ended.text
-        return Trouble(ended.kind, said, bool(diverged))
+        return Trouble(ended.kind, said, has_diverged=bool(diverged))
     if diverged:
-        return Trouble("diverged", diverged, True)
+        return Trouble("diverged", diverged, has_diverged=True)
     return _end_of_training(attempts) if status == "finished" else None
 
 
@@ -58,12 +57,13 @@ def outcome(status: str, found: Trouble | None) -> str:
 
 
 def _ending(status: str, error: cause.Cause | None) -> Trouble | None:
+    """How an attempt ended, if it ended early."""
     if not error:
-        return Trouble(status, _UNEXPLAINED[status], False) if status in _UNEXPLAINED else None
+        return Trouble(status, _UNEXPLAINED[status]) if status in _UNEXPLAINED else None
     kind = "interrupted" if status == "interrupted" else "failed"
     where = f"at step {error['step']:,}" if error["step"] else "before its first step"
     where += f" on rank {error['rank']}" if error["rank"] else ""
-    return Trouble(kind, f"{kind.capitalize()} {where}: {cause.describe(error).rstrip()}", False)
+    return Trouble(kind, f"{kind.capitalize()} {where}: {cause.describe(error).rstrip()}")
 
 
 def _end_of_training(attempts: Sequence[Attempt]) -> Trouble | None:
@@ -72,16 +72,28 @@ def _end_of_training(attempts: Sequence[Attempt]) -> Trouble | None:
         if has_trained(each):
             if ended := _ending(each.get("status", ""), cause.stored(each.get("error"))):
                 said = f"Attempt {number} was not resumed. {ended.text}"
-                return Trouble(ended.kind, said, False, is_earlier=True)
+                return Trouble(ended.kind, said, is_earlier=True)
             break
     return None
 
 
 def _divergence(verdict: Verdict, last: Mapping[str, float]) -> str:
-    """A verdict may be old, so the main loss counts too. Other losses may be NaN by design."""
+    """A sentence that says that the run diverged, or nothing.
+
+    The verdict may be older than the last points, so the main loss is checked too. Other losses are
+    not, as they may be NaN by design.
+    """
     if verdict.kind == "diverged":
         return f"Diverged: {verdict.text.partition('. ')[0].removesuffix('.')}."
     loss = main_loss(last)
     if loss is None or math.isfinite(last[loss]):
         return ""
     return f"Diverged: {loss} is {text.number(last[loss])}."
+
+
+def _origin_of_nan(alerts: Iterable[Alert]) -> str:
+    """Where `watch` saw the NaN begin, as a sentence to add to another, or nothing."""
+    for alert in alerts:
+        if alert.kind == "nonfinite" and (found := _ORIGIN.search(alert.text)):
+            return f" {found[0][0].upper()}{found[0][1:]}."
+    return ""

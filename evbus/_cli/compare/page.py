@@ -10,18 +10,19 @@ import numpy as np
 from evbus._cli import choosing, configs, families, loading, pace
 from evbus._cli.incomplete import MARK
 from evbus._cli.loading import COMMIT_LENGTH
-from evbus._cli.overview import Overview, styled
-from evbus._cli.screen import NO_VALUE, Screen
+from evbus._cli.overview import Overview
+from evbus._cli.screen import NO_VALUE, Screen, status_style
 from evbus._cli.show.page import more_names, trouble_lines
 from evbus._core.breakdown import MOST_LISTED, longest_first
 from evbus._core.styles import BOLD, DIM, GREEN, PLAIN, RED, Line, Piece
 from evbus._core.text import duration, value_of
+from evbus._rundir.arrays import Ints
 from evbus._values.names import STEP_TIME
 
 _Row = list[Piece]
 
 _BLANK: Final = ("", PLAIN)
-_UNSEEN: Final = 0.0005
+_LEAST_SHOWN: Final = 0.0005  # a smaller change would read as 0.0%
 _NOTABLE: Final = 0.02  # a smaller change of pace gets no color
 _PACE: Final = {
     "step": STEP_TIME,
@@ -73,7 +74,7 @@ def page(a: Overview, b: Overview, screen: Screen) -> list[Line]:
 def _runs(a: Overview, b: Overview) -> list[_Row]:
     def column(run: Overview) -> list[Piece]:
         return [
-            styled(run.outcome),
+            (run.outcome, status_style(run.outcome)),
             (f"{run.step:,}", PLAIN),
             NO_VALUE if run.elapsed_s is None else (duration(run.elapsed_s), PLAIN),
             (f"{len(run.history.alerts):,}", PLAIN),
@@ -111,37 +112,52 @@ def _pace(a: Overview, b: Overview) -> list[_Row]:
 
 
 def _value(name: str, a: Overview, b: Overview, step: int) -> _Row:
-    """At the last step where both runs logged the name. The title says so if that is not `step`."""
-    curves = [loading.curve(run.history, name) if name in run.history else None for run in (a, b)]
-    logged = [curve[0] for curve in curves if curve]
-    # Each run's last point by `step`, or else its first.
-    at = [int(steps[max(int(steps.searchsorted(step, "right")) - 1, 0)]) for steps in logged]
-    if at[0] != at[-1]:
-        shared = np.intersect1d(logged[0], logged[1], assume_unique=True)
-        # Two schedules may meet only near the start, which says nothing of how the runs ended.
-        if len(shared) and 2 * shared[-1] >= min(at):
-            at = [int(shared[-1])]
-    x, y = (
-        curve[1].item(curve[0].searchsorted(each)) if curve else None
-        for curve, each in zip(curves, (at[0], at[-1]), strict=True)
+    """A name's row. Its title names the steps that are compared, unless both are `step`."""
+    logged = [loading.curve(run.history, name)[0] for run in (a, b) if name in run.history]
+    step_a, step_b = _steps_to_compare(logged[0], logged[-1], step)
+    title = name if step_a == step_b == step else f"{name} at {step_a:,}"
+    title += f" and {step_b:,}" if step_a != step_b else ""
+    sides = ("A", a, step_a), ("B", b, step_b)
+    cut = " and ".join(letter for letter, run, at in sides if run.incomplete.has(name, at))
+    title += f" ({cut} {MARK})" if cut else ""
+    row = _row(title, name, _value_at(a, name, step_a), _value_at(b, name, step_b))
+    return row if step_a == step_b and not cut else [*row[:-1], _BLANK]
+
+
+def _steps_to_compare(steps_a: Ints, steps_b: Ints, step: int) -> tuple[int, int]:
+    """The last step that both runs have, or else each run's last up to `step`, or its first."""
+    step_a, step_b = (
+        int(steps[max(int(steps.searchsorted(step, "right")) - 1, 0)])
+        for steps in (steps_a, steps_b)
     )
-    title = name if at[0] == at[-1] == step else f"{name} at {at[0]:,}"
-    title += f" and {at[-1]:,}" if at[0] != at[-1] else ""
-    points = zip("AB", (a, b), (at[0], at[-1]), strict=True)
-    cut = " and ".join(letter for letter, run, each in points if run.incomplete.has(name, each))
-    row = _row(f"{title} ({cut} {MARK})" if cut else title, name, x, y, better=0)
-    return row if at[0] == at[-1] and not cut else [*row[:-1], _BLANK]
+    if step_a != step_b:
+        shared = np.intersect1d(steps_a, steps_b, assume_unique=True)
+        # Two schedules may meet only near the start, which says nothing of how the runs ended.
+        if len(shared) and 2 * shared[-1] >= min(step_a, step_b):
+            return int(shared[-1]), int(shared[-1])
+    return step_a, step_b
 
 
-def _row(title: str, name: str, x: float | None, y: float | None, *, better: int) -> _Row:
-    """`better` is the sign of a change for the better, or 0 where only the user knows."""
+def _value_at(run: Overview, name: str, step: int) -> float | None:
+    if name not in run.history:
+        return None
+    steps, values = loading.curve(run.history, name)
+    return values.item(steps.searchsorted(step))
+
+
+def _row(title: str, name: str, x: float | None, y: float | None, *, better: int = 0) -> _Row:
     cells = [NO_VALUE if value is None else (value_of(name, value), PLAIN) for value in (x, y)]
-    if not x or y is None or not _UNSEEN <= abs(change := (y - x) / abs(x)) < math.inf:
-        return [(title, PLAIN), *cells, _BLANK]
+    return [(title, PLAIN), *cells, _change(x, y, better=better)]
+
+
+def _change(x: float | None, y: float | None, *, better: int = 0) -> Piece:
+    """`better` is the sign of a change for the better, or 0 where only the user knows."""
+    if not x or y is None or not _LEAST_SHOWN <= abs(change := (y - x) / abs(x)) < math.inf:
+        return _BLANK
     gain = change * better
     style = GREEN if gain > _NOTABLE else RED if gain < -_NOTABLE else PLAIN
     shown = f"{change:+.1%}" if abs(change) < 10 else f"{y / x:.3g}x"
-    return [(title, PLAIN), *cells, (shown, style)]
+    return shown, style
 
 
 def _times(a: Overview, b: Overview) -> list[_Row]:
@@ -157,14 +173,11 @@ def _times(a: Overview, b: Overview) -> list[_Row]:
     ):
         names = longest_first({name: xs.get(name, 0) + ys.get(name, 0) for name in {**xs, **ys}})
         entries += [(prefix + name, xs.get(name), ys.get(name)) for name in names[:most]]
-    return [
-        [(title, PLAIN), cell(a, x), cell(b, y), _row(title, "", x, y, better=0)[-1]]
-        for title, x, y in entries
-    ]
+    return [[(title, PLAIN), cell(a, x), cell(b, y), _change(x, y)] for title, x, y in entries]
 
 
 def _code(a: Overview, b: Overview) -> list[_Row]:
-    """What only one of the runs has recorded is not known to differ."""
+    """The differences in git state and packages, where both runs have recorded them."""
     (git_a, packages_a), (git_b, packages_b) = (loading.code(run.history) for run in (a, b))
     found: list[tuple[str, object, object]] = []
     if git_a and git_b:

@@ -32,6 +32,10 @@ class Listed(NamedTuple):
     trouble: trouble.Trouble | None
     fields: dict[str, Any]  # what `--sort` and `--where` can name
 
+    @property
+    def outcome(self) -> str:
+        return trouble.outcome(self.entry.status, self.trouble)
+
 
 def gather(directories: Sequence[str]) -> list[Listed]:
     folders = [Path(os.path.expanduser(each)) for each in directories]
@@ -61,7 +65,7 @@ def chosen(runs: list[Listed], conditions: Sequence[tuple[str, str]]) -> list[Li
     for key, value in conditions:
         # Where `lr` is both logged and configured, a condition means the config's.
         is_shadowed = any(f"config.{key}" in run.fields for run in runs) and key not in _OWN_KEYS
-        key = _known("--where", f"config.{key}" if is_shadowed else key, runs)
+        key = _field_for("--where", f"config.{key}" if is_shadowed else key, runs)
         wanted.setdefault(key, []).append(value)
     return [
         run
@@ -76,14 +80,14 @@ def in_order(
     """Runs that lack the key, or have a NaN there, come last either way."""
     if key is None:
         return runs[::-1] if reverse else runs
-    key = _known("--sort", key, found)
-    ranks = [(_rank(run.fields.get(key)), run) for run in runs]
-    ranked = sorted((each for each in ranks if each[0]), key=lambda each: each[0], reverse=reverse)
-    return [run for _, run in ranked] + [run for rank, run in ranks if not rank]
+    key = _field_for("--sort", key, found)
+    keyed = [(_sort_key(run.fields.get(key)), run) for run in runs]
+    ordered = sorted((each for each in keyed if each[0]), key=lambda each: each[0], reverse=reverse)
+    return [run for _, run in ordered] + [run for sort_key, run in keyed if not sort_key]
 
 
 def names(runs: list[Listed], found: list[Listed], patterns: Sequence[str]) -> list[str]:
-    """The names that `runs` have logged and `patterns` match, if there are any."""
+    """The names of `runs` that `patterns` match. Each pattern must match in some run `found`."""
     if found:
         choosing.require_match(patterns, choosing.names_of(run.entry for run in found))
     return choosing.ordered(choosing.names_of(run.entry for run in runs), patterns)
@@ -103,11 +107,12 @@ def _step_s(entry: many.Entry) -> float | None:
     return stored
 
 
-def _known(option: str, key: str, runs: list[Listed]) -> str:
+def _field_for(option: str, key: str, runs: list[Listed]) -> str:
+    """The field that the user means by `key`, or an error with a hint."""
     for each in key, key.removeprefix("config."):
         if not runs or any(each in run.fields for run in runs):
             return each
-    known = list({each: 0 for run in runs for each in run.fields})
+    known = list(dict.fromkeys(each for run in runs for each in run.fields))
     close = [each for each in known if each.endswith(f".{key}")]
     hint = f"; did you mean {close[0]!r}?" if close else text.suggest(key, known)
     hint = hint if hint.endswith("?") else "; --json lists the names and the config keys"
@@ -115,11 +120,14 @@ def _known(option: str, key: str, runs: list[Listed]) -> str:
 
 
 def _has(run: Listed, key: str, wanted: str) -> bool:
-    """`1e-3` matches 0.001, `True` matches true, and a string needs no quotes."""
+    """Whether the run meets one condition of `--where`.
+
+    `1e-3` matches 0.001, `True` matches true, and a string needs no quotes.
+    """
     if key == "status" and run.trouble:  # as the table shows it, or by its kind
         error = run.entry.error
         shown = [run.trouble.kind, *([error["type"], error["signal"]] if error else [])]
-        return wanted in (*shown, trouble.outcome(run.entry.status, run.trouble))
+        return wanted in (*shown, run.outcome)
     if key not in run.fields:
         return False
     value = run.fields[key]
@@ -135,8 +143,8 @@ def _has(run: Listed, key: str, wanted: str) -> bool:
     return False
 
 
-def _rank(value: object) -> tuple[Any, ...]:
-    """Numbers come before text. It is empty for what has no place in an order."""
+def _sort_key(value: object) -> tuple[Any, ...]:
+    """Numbers come before text. The key is empty for None and NaN, which have no place."""
     if isinstance(value, int | float):
         return () if value != value else (0, value)
     if value is None:

@@ -8,11 +8,11 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, Final, NamedTuple
 
-from evbus._cli import configs, loading, overview, trouble
+from evbus._cli import configs, loading
 from evbus._cli.incomplete import Incomplete
 from evbus._cli.ls.listing import Listed
 from evbus._cli.results import best_run, best_value, results_to_compare
-from evbus._cli.screen import GAP, NO_VALUE, Screen
+from evbus._cli.screen import GAP, NO_VALUE, Screen, status_style
 from evbus._core import text
 from evbus._core.styles import BOLD, DIM, GREEN, PLAIN, RED, YELLOW, Line, Piece
 from evbus._rundir.many import Entry
@@ -24,7 +24,7 @@ _STATUS_CELLS: Final = 24
 _NOTE_CELLS: Final = 300
 _MOST_NAMED: Final = 8  # of the columns that don't fit
 
-# A narrow terminal keeps the columns that come first here.
+# The priorities of columns. A narrow terminal keeps those that come first here.
 _ALWAYS, _ASKED_FOR, _FIRST_RESULT, _STEP, _CONFIG, _RESULT, _CLOCK = range(7)
 
 
@@ -32,7 +32,7 @@ class _Column(NamedTuple):
     title: str
     cells: list[Piece]
     align: str
-    rank: int
+    priority: int
 
 
 def as_json(runs: list[Listed], names: list[str]) -> str:
@@ -65,7 +65,7 @@ def page(
     results = names if are_chosen else results_to_compare(names, entries, _MOST_RESULTS)
     if sort is not None and any(sort in run.entry.summaries for run in runs):
         results = list(dict.fromkeys([sort, *results]))
-    ranks = [_ASKED_FOR] * len(results) if are_chosen else [_FIRST_RESULT]
+    first, later = (_ASKED_FOR, _ASKED_FOR) if are_chosen else (_FIRST_RESULT, _RESULT)
     columns = [
         _Column(
             "run", [(screen.fit(r.title, screen.width // 2), BOLD) for r in runs], "<", _ALWAYS
@@ -74,14 +74,12 @@ def page(
         _field("step", runs, "{:,}".format, _STEP),
         _field("age", runs, lambda seconds: text.duration(round(seconds)), _CLOCK),
         _field("pace", runs, text.duration, _CLOCK),
-        *(
-            _result(name, runs, ranks[n] if n < len(ranks) else _RESULT)
-            for n, name in enumerate(results)
-        ),
+        *(_result(name, runs, later if n else first) for n, name in enumerate(results)),
     ]
     columns += _config(runs, {column.title for column in columns}, screen)
     columns = [
-        c._replace(rank=_ALWAYS) if sort in (c.title, f"config.{c.title}") else c for c in columns
+        c._replace(priority=_ALWAYS) if sort in (c.title, f"config.{c.title}") else c
+        for c in columns
     ]
     shown, left_out = _fitting(columns, screen)
     rows = [[(c.title, DIM) for c in shown], *zip(*(c.cells for c in shown), strict=True)]
@@ -94,18 +92,19 @@ def page(
 
 def _status(run: Listed, screen: Screen) -> Piece:
     """The cause takes the place of `failed`."""
-    said, style = overview.styled(trouble.outcome(run.entry.status, run.trouble))
-    if error := run.entry.error:
-        said = error["type"] or error["signal"] or said
-    return screen.fit(said, _STATUS_CELLS), style
+    error = run.entry.error
+    cause = error and (error["type"] or error["signal"])
+    return screen.fit(cause or run.outcome, _STATUS_CELLS), status_style(run.outcome)
 
 
-def _field(key: str, runs: list[Listed], worded: Callable[[Any], str], rank: int) -> _Column:
+def _field(key: str, runs: list[Listed], worded: Callable[[Any], str], priority: int) -> _Column:
     values = [run.fields[key] for run in runs]
-    return _Column(key, [NO_VALUE if v is None else (worded(v), PLAIN) for v in values], ">", rank)
+    return _Column(
+        key, [NO_VALUE if v is None else (worded(v), PLAIN) for v in values], ">", priority
+    )
 
 
-def _result(name: str, runs: list[Listed], rank: int) -> _Column:
+def _result(name: str, runs: list[Listed], priority: int) -> _Column:
     values = [s.last if (s := run.entry.summaries.get(name)) else None for run in runs]
     finite = [value for value in values if value is not None and math.isfinite(value)]
     top = best_value(name, finite) if len(finite) > 1 else None
@@ -114,14 +113,14 @@ def _result(name: str, runs: list[Listed], rank: int) -> _Column:
         style = f"{BOLD};{GREEN}" if value == top else PLAIN if math.isfinite(value) else RED
         return text.value_of(name, value), style
 
-    return _Column(name, [NO_VALUE if v is None else cell(v) for v in values], ">", rank)
+    return _Column(name, [NO_VALUE if v is None else cell(v) for v in values], ">", priority)
 
 
 def _config(runs: list[Listed], taken: set[str], screen: Screen) -> list[_Column]:
-    """A damaged run has no config, and must not make every key differ."""
-    sound = [run for run in runs if not run.entry.damage]
+    """A column for each key that differs. A damaged run has no config, so it does not count."""
+    readable = [run for run in runs if not run.entry.damage]
     columns = []
-    for difference in configs.differences(run.entry.config for run in sound):
+    for difference in configs.differences(run.entry.config for run in readable):
         key = difference.key
         cells = (
             NO_VALUE if word is None else (screen.fit(word, _CONFIG_CELLS), PLAIN)
@@ -135,9 +134,9 @@ def _config(runs: list[Listed], taken: set[str], screen: Screen) -> list[_Column
 def _fitting(columns: list[_Column], screen: Screen) -> tuple[list[_Column], list[str]]:
     """The columns that there is room for, and the titles of the others."""
     room, kept = screen.width, set()
-    for place, column in sorted(enumerate(columns), key=lambda each: each[1].rank):
+    for place, column in sorted(enumerate(columns), key=lambda each: each[1].priority):
         width = GAP + screen.widest([column.title, *(said for said, _ in column.cells)])
-        if width <= room or column.rank == _ALWAYS:
+        if width <= room or column.priority == _ALWAYS:
             room -= width
             kept.add(place)
     return (
@@ -159,7 +158,7 @@ def _with_note(line: Line, run: Listed, screen: Screen) -> list[Line]:
 def _footer(
     runs: list[Listed], results: list[str], left_out: list[str], screen: Screen
 ) -> list[Line]:
-    kinds = Counter(trouble.outcome(run.entry.status, run.trouble) for run in runs)
+    kinds = Counter(run.outcome for run in runs)
     counts = ", ".join(f"{count:,} {kind}" for kind, count in kinds.most_common())
     lines = screen.paragraph([], f"{text.counted(len(runs), 'run')}: {counts}.")
     if len(runs) > 1 and (name := next(filter(best.direction, results), None)):
@@ -182,7 +181,7 @@ def _best(runs: list[Listed], name: str, screen: Screen) -> list[Line]:
 
 
 def _is_cut_short(entry: Entry, name: str, step: int) -> bool:
-    """The run is read whole, so only if it has ended early at that very step."""
+    """This reads the run whole, so it looks only if the run ended early at that very step."""
     if entry.status in ("finished", "running") or step != entry.step:
         return False
     return Incomplete(loading.load(entry.path)).has(name, step)

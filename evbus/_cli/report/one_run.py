@@ -91,7 +91,7 @@ def _facts(history: History) -> Iterator[str]:
         yield f"{which}{len(attempts)} attempts"
     if known.get("world_size", 1) != 1:
         yield f"{known['world_size']} ranks"
-    if commit := loading.commit(history):
+    if commit := loading.commit_words(history):
         yield commit
     versions = {"torch": "PyTorch", "python": "Python"}
     yield from (f"{name} {known[key]}" for key, name in versions.items() if known.get(key))

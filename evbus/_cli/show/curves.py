@@ -15,8 +15,8 @@ _BRAILLE: Final = 0x2800
 _BRAILLE_BITS: Final = np.array([[1, 8], [2, 16], [4, 32], [64, 128]])
 _ASCII_CELLS: Final = " '.|"  # by the two dots of a cell: none, upper, lower, both
 _LABEL_WIDTH: Final = 9
-_CROWDED: Final = 4  # points to a column
-_SPIKE: Final = 1.5  # times a column's usual range
+_CROWDED: Final = 4  # a column with more points than this shows their mean
+_SPIKE: Final = 1.5  # a point this many usual ranges from its column's mean is drawn all the same
 _ROUNDING: Final = 1e-9
 _LARGEST: Final = 1e300  # beyond it, differences and sums overflow
 
@@ -83,26 +83,30 @@ def sparkline(screen: Screen, curve: _Curve, width: int) -> str:
 
 
 def _columns(steps: Ints, values: Floats, weights: Floats, count: int) -> _Columns:
-    """Columns with no point lie on the line between their neighbours, unless one is broken."""
+    """Divide the curve into `count` columns of equally many steps.
+
+    A column with no point lies on the line between its neighbours. It stays empty if a neighbour
+    has no finite point.
+    """
     edges = np.linspace(0, steps[-1] - steps[0], 2 * count - 1)[1:-1:2]
     starts = np.append(0, steps.searchsorted(steps[0] + np.floor(edges).astype(np.int64), "right"))
     sizes = np.diff(starts, append=len(steps))
     filled = sizes.nonzero()[0]
     starts, is_finite = starts[filled], np.isfinite(values)
-    sound = np.add.reduceat(is_finite, starts, dtype=np.int64)
+    finite_counts = np.add.reduceat(is_finite, starts, dtype=np.int64)
     values = np.where(is_finite, values.clip(-_LARGEST, _LARGEST), np.nan)
     totals = np.add.reduceat(np.where(is_finite, values * weights, 0), starts)
     divisors = np.add.reduceat(is_finite * weights, starts)
-    mean = np.interp(np.arange(count), filled, totals / np.where(sound, divisors, np.nan))
+    mean = np.interp(np.arange(count), filled, totals / np.where(finite_counts, divisors, np.nan))
     columns = _Columns(mean.copy(), mean, mean.copy(), np.zeros(count, bool))
     columns.low[filled] = np.fmin.reduceat(values, starts)
     columns.high[filled] = np.fmax.reduceat(values, starts)
-    columns.is_broken[filled] = sound < sizes[filled]
+    columns.is_broken[filled] = finite_counts < sizes[filled]
     return columns
 
 
 def _without_noise(columns: _Columns) -> _Columns:
-    """Every column's full range would paint noise as a solid block."""
+    """Keep only the means and the spikes. Full ranges would paint noise as a solid block."""
     low, mean, high, is_broken = columns
     reach = _SPIKE * np.sort(np.nan_to_num(high - low))[len(mean) // 2]
     low, high = np.where(mean - low > reach, low, mean), np.where(high - mean > reach, high, mean)
@@ -124,6 +128,6 @@ def _dots(columns: _Columns, low: float, high: float, height: int) -> Mask:
 
 
 def _scaled(values: Floats, low: float, high: float, levels: int) -> Ints:
-    """From 0 to `levels` - 1, and -1 for NaN."""
+    """Each value's level from 0 to `levels` - 1, or -1 for NaN. A flat curve is near the middle."""
     share = (values - low) / (high - low) if _moves(low, high) else values * 0 + 0.4
     return np.where(np.isnan(share), -1, np.rint(share * (levels - 1))).astype(np.int64)

@@ -27,7 +27,8 @@ def follow(runs: Iterator[Overview], screen: Screen, *, as_json: bool) -> None:
             if is_new:
                 print(run.json, flush=True)
         elif not is_live:
-            screen.print([[]] * (before is not None and not screen.is_terminal))
+            if before is not None and not screen.is_terminal:
+                screen.print([[]])  # a blank line after the news
             screen.print(page.page(run, screen))
         elif screen.is_terminal:
             screen.draw(page.frame(run, screen))
@@ -40,6 +41,7 @@ def follow(runs: Iterator[Overview], screen: Screen, *, as_json: bool) -> None:
 
 
 def _print_news(run: Overview, before: Overview | None, screen: Screen) -> None:
+    # Alerts that differ only in their time are equal, so the time is compared too.
     known = {(a, a.time) for a in before.history.alerts} if before else set()
     new = [a for a in run.history.alerts if (a, a.time) not in known]
     screen.print(page.alert_lines(new, screen))

@@ -12,9 +12,9 @@ from evbus._cli.attempts import (
     since_restart,
 )
 from evbus._cli.families import Family
-from evbus._cli.overview import Overview, styled
+from evbus._cli.overview import Overview
 from evbus._cli.results import key_results
-from evbus._cli.screen import Screen
+from evbus._cli.screen import Screen, status_style
 from evbus._cli.show import curves
 from evbus._core.breakdown import MOST_LISTED, longest_first
 from evbus._core.events import Alert
@@ -22,7 +22,7 @@ from evbus._core.styles import BOLD, CYAN, DIM, GREEN, MAGENTA, PLAIN, RED, YELL
 from evbus._core.text import counted, duration, value_of
 from evbus._rundir import summary
 from evbus._values import best
-from evbus._values.names import STEP_TIME
+from evbus._values.names import ETA, STEP_TIME
 
 _CHART_WIDTH: Final = 38
 _SPARK_WIDTH: Final = 16
@@ -36,11 +36,13 @@ _VERDICT_COLORS: Final = {"compute_bound": GREEN, "unknown": DIM, "failed": RED,
 
 
 class _Room(NamedTuple):
+    """How much of each section a page has room for."""
+
     charts: int
     chart_rows: int
     names: int
     alerts: int
-    has_times: bool
+    has_times: bool  # and the best values, and the ranks
 
 
 def page(run: Overview, screen: Screen) -> list[Line]:
@@ -62,14 +64,14 @@ def frame(run: Overview, screen: Screen) -> list[Line]:
     return lines
 
 
-def facts(run: Overview) -> list[str]:
+def _facts(run: Overview) -> list[str]:
     found = [f"step {run.step:,}"]
     if run.elapsed_s is not None:
         found.append(f"{duration(run.elapsed_s)} elapsed")
     if run.step_s is not None:
         found.append(f"{duration(run.step_s)} a step")
-    if run.status == "running" and "time/eta" in run.last:
-        found.append(f"ETA {duration(run.last['time/eta'].value)}")
+    if run.status == "running" and ETA in run.last:
+        found.append(f"ETA {duration(run.last[ETA].value)}")
     world = run.main_attempt.get("environment", {}).get("world_size")
     if type(world) is int and world > 1:
         found.append(f"{world:,} ranks")
@@ -93,11 +95,11 @@ def alert_lines(alerts: list[Alert], screen: Screen) -> list[Line]:
 def trouble_lines(run: Overview, screen: Screen, lead: Line) -> list[Line]:
     if run.trouble is None:
         return []
-    return _brief(screen.paragraph(lead, run.trouble.text, styled(run.trouble.kind)[1]), screen)
+    return _brief(screen.paragraph(lead, run.trouble.text, status_style(run.trouble.kind)), screen)
 
 
 def _brief(lines: list[Line], screen: Screen) -> list[Line]:
-    """An exception's message can run to pages. Its start and its end say most."""
+    """Keep the first and last lines, as an exception's message can run to pages."""
     if len(lines) <= _TROUBLE_LINES:
         return lines
     gap = f"{screen.glyphs.ellipsis} --json has all of it"
@@ -105,12 +107,11 @@ def _brief(lines: list[Line], screen: Screen) -> list[Line]:
 
 
 def _page(run: Overview, screen: Screen, room: _Room) -> list[Line]:
-    status, style = styled(run.outcome)
-    status = screen.fit(status, 16)
+    status, style = screen.fit(run.outcome, 16), status_style(run.outcome)
     title = screen.fit(run.title, screen.width - len(status) - 2)
     lines: list[Line] = [[(title, BOLD), ("  ", PLAIN), (status, style)]]
     lines += trouble_lines(run, screen, [])
-    lines += screen.paragraph([], screen.glyphs.dot.join(facts(run))) + _commit(run, screen)
+    lines += screen.paragraph([], screen.glyphs.dot.join(_facts(run))) + _commit(run, screen)
     lines += _charts(run, screen, room) + _values(run, screen, room.names)
     lines += _families(run, screen, min(room.names // 2, _MOST_FAMILIES))
     if room.has_times:
@@ -119,7 +120,7 @@ def _page(run: Overview, screen: Screen, room: _Room) -> list[Line]:
 
 
 def _commit(run: Overview, screen: Screen) -> list[Line]:
-    said = loading.commit(run.history)
+    said = loading.commit_words(run.history)
     return [[(screen.fit(said, screen.width), DIM)]] if said else []
 
 
@@ -134,7 +135,7 @@ def _charts(run: Overview, screen: Screen, room: _Room) -> list[Line]:
         # Members of families are drawn only if the program has logged nothing else.
         logged = choosing.logged(run.singles) or choosing.logged(run.names)
         names = with_curves(logged, room.charts - len(step_time)) + step_time
-    across = 2 if len(names) > 1 and screen.width >= 2 * _CHART_WIDTH else 1
+    across = 2 if len(names) > 1 and _is_wide(screen) else 1
     size = (screen.width // across, room.chart_rows)
     charts = [
         curves.chart(screen, name, pace.weighted_curve(run.history, name), size, _color(name))
@@ -142,14 +143,15 @@ def _charts(run: Overview, screen: Screen, room: _Room) -> list[Line]:
     ]
     lines: list[Line] = []
     for start in range(0, len(charts), across):
-        beside = charts[start : start + across]
-        for chart in beside:  # one with a row for NaN is taller
-            chart[1:1] = [[(" " * size[0], PLAIN)]] * (max(map(len, beside)) - len(chart))
-        lines += [
-            [],
-            *([piece for part in row for piece in part] for row in zip(*beside, strict=True)),
-        ]
+        lines += [[], *_side_by_side(charts[start : start + across], size[0])]
     return lines
+
+
+def _side_by_side(charts: list[list[Line]], width: int) -> list[Line]:
+    """A chart with a row for NaNs is taller, so the other gets a blank row under its title."""
+    height, blank = max(map(len, charts)), [(" " * width, PLAIN)]
+    padded = [[chart[0], *[blank] * (height - len(chart)), *chart[1:]] for chart in charts]
+    return [[piece for part in row for piece in part] for row in zip(*padded, strict=True)]
 
 
 def _has_curve(run: Overview, name: str) -> bool:
@@ -162,7 +164,6 @@ def _values(run: Overview, screen: Screen, most: int) -> list[Line]:
         return [*lines, [("  None match." if run.last else "  Nothing has been logged.", DIM)]]
     if not run.singles:
         return []
-    is_wide = screen.width >= 2 * _CHART_WIDTH
     rows = [[(title, DIM) for title in ("", "last", "min", "max", "")]]
     for name in run.singles[:most]:
         steps, values, _ = curve = pace.weighted_curve(run.history, name)
@@ -176,7 +177,7 @@ def _values(run: Overview, screen: Screen, most: int) -> list[Line]:
                 (curves.sparkline(screen, curve, _SPARK_WIDTH), _color(name)),
             ]
         )
-    align = "<>>><" if is_wide else "<>"
+    align = "<>>><" if _is_wide(screen) else "<>"
     lines += screen.table([row[: len(align)] for row in rows], align, shrink=[0])
     return lines + more_names(len(run.singles) - most, screen)
 
@@ -186,14 +187,14 @@ def _families(run: Overview, screen: Screen, most: int) -> list[Line]:
         return []
     rows = [[(title, DIM) for title in ("", "names", "lowest", "highest", "")]]
     rows += [_family(run, family) for family in run.families[:most]]
-    align = "<>>><" if screen.width >= 2 * _CHART_WIDTH else "<>>>"
-    table = screen.table([row[: len(align)] for row in rows], align, [0, 4][: len(align) - 3])
+    align, shrink = ("<>>><", [0, 4]) if _is_wide(screen) else ("<>>>", [0])
+    table = screen.table([row[: len(align)] for row in rows], align, shrink)
     more = sum(len(family.members) for family in run.families[most:])
     return screen.heading("Families, by their last values") + table + more_names(more, screen)
 
 
 def _family(run: Overview, family: Family) -> Line:
-    """The last cell names the highest member, or says which are not finite."""
+    """A family's row. Its last cell names the highest member, or says which are not finite."""
     last = {name: run.last[name].value for name in family.members}
     finite = {name: value for name, value in last.items() if math.isfinite(value)}
     top = max(finite, key=finite.__getitem__, default="")
@@ -298,6 +299,11 @@ def _verdict(run: Overview, screen: Screen) -> list[Line]:
     lead = [("  ", PLAIN), (kind, f"{BOLD};{_VERDICT_COLORS.get(kind, YELLOW)}"), ("  ", PLAIN)]
     lines = screen.paragraph(lead, run.verdict.text)
     return screen.heading("Verdict") + (_brief(lines, screen) if run.trouble else lines)
+
+
+def _is_wide(screen: Screen) -> bool:
+    """Whether two charts fit side by side. Tables then show all of their columns too."""
+    return screen.width >= 2 * _CHART_WIDTH
 
 
 def _color(name: str) -> str:
