@@ -96,7 +96,7 @@ def _create(directory: Path | None) -> Path:
 
 
 def _command_line(*arguments: str) -> str:
-    """A line to paste. It names this very Python, whose environment may not be activated."""
+    """A line to paste. It gives this Python's path, as its environment may not be activated."""
     words = [_shortest(Path(sys.executable)), *arguments]
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 

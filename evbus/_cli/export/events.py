@@ -19,7 +19,7 @@ _POINTS: Final = 100_000  # at a time
 
 
 def export(job: Job) -> None:
-    """Never beside other event files: TensorBoard would take the new ones for a restart."""
+    """The folder must have no event files, as TensorBoard would take new ones for a restart."""
     run = Stored(job)
     folder = job.folder or _free_folder(job.directory)
     with writing(folder):

@@ -67,38 +67,48 @@ class _Loop:
     def __init__(self, split: str, is_pass: bool, slices: list[_Slice]) -> None:
         self._split, self._is_pass, self._slices = split, is_pass, slices
         self._pass: _Slice | None = None
-        self.step: _Slice | None = None
-        self.is_open = False  # the step has started, and none of its batches has ended
-        self.data_spans_us = 0  # in this batch: they count as data, and have slices of their own
-        self._ended: int | None = None  # the batch before
-        self.spans: list[_Slice] = []  # since then
+        self._step: _Slice | None = None
+        self._is_open = False  # the step has started, and none of its batches has ended
+        self._batch_ended: int | None = None  # when the last batch did
+        self._spans: list[_Slice] = []  # since then
+        # The time in this batch's spans named `data`. The recorded wait for data includes it, but
+        # those spans have slices of their own.
+        self._data_spans_us = 0
+
+    def add_span(self, span: _Slice) -> None:
+        self._spans.append(span)
+        if span.name == "data" and self._step and span.start >= self._step.start:
+            self._data_spans_us += span.end - span.start
 
     def start(self, step: int, now: int) -> None:
         name = f"{self._split} {'batch' if self._is_pass else 'step'}"
-        self.step, self.is_open = self._add("step", name, step, now, now), True
-        self.data_spans_us = 0
+        self._step, self._is_open = self._add("step", name, step, now, now), True
+        self._data_spans_us = 0
 
     def end_batch(self, step: int, now: int, data_us: int) -> None:
-        wait_us, before = max(data_us - self.data_spans_us, 0), self._ended
+        wait_us, before = max(data_us - self._data_spans_us, 0), self._batch_ended
         start = now
-        if self.step and self.is_open:
-            end = self.step.start
+        if self._step and self._is_open:
+            end = self._step.start
             start = end - wait_us if before is None else max(end - wait_us, min(before, end))
             self._add_wait(step, start, end)
-        elif self.step and before is not None:  # a further batch of the step
+        elif self._step and before is not None:  # a further batch of the step
             # If `is_boundary` fetched it early, its work began at once.
-            begun = [each.start for each in self.spans if each.end > before + wait_us >= each.start]
+            begun = [
+                each.start for each in self._spans if each.end > before + wait_us >= each.start
+            ]
             self._add_wait(step, before, min(before + wait_us, now, *begun))
-        if self.step:
-            self.step.end = now
+        if self._step:
+            self._step.end = now
         if self._is_pass:
             self._pass = self._pass or self._add("pass", f"{self._split} pass", step, start, now)
             self._pass.end = now
-        self.is_open, self._ended, self.data_spans_us, self.spans = False, now, 0, []
+        self._is_open, self._batch_ended, self._data_spans_us, self._spans = False, now, 0, []
 
     def cut_off(self, now: int) -> None:
-        if self.step and self.is_open:
-            self.step.name, self.step.end = f"{self.step.name} (unfinished)", now
+        """End a step that was still open when the trace was saved."""
+        if self._step and self._is_open:
+            self._step.name, self._step.end = f"{self._step.name} (unfinished)", now
             if self._pass:
                 self._pass.end = now
 
@@ -120,11 +130,11 @@ def _slices(stored: Mapping[str, Any]) -> list[_Slice]:
         if kind == trace.SPAN:
             slices.append(_Slice("span", name, step, start, now))
             if loop := loops.get(pass_id):
-                loop.spans.append(slices[-1])
-            if name == "data" and loop and loop.step and start >= loop.step.start:
-                loop.data_spans_us += now - start
+                loop.add_span(slices[-1])
             continue
-        loop = loops.get(pass_id) or loops.setdefault(pass_id, _Loop(name, pass_id > 0, slices))
+        if pass_id not in loops:
+            loops[pass_id] = _Loop(name, pass_id > 0, slices)
+        loop = loops[pass_id]
         if kind == trace.STEP_START:
             loop.start(step, now)
         elif kind == trace.BATCH_END:
@@ -160,7 +170,10 @@ def _events(slices: list[_Slice], title: str) -> Iterator[dict[str, Any]]:
 
 
 def _place(each: _Slice, ends: list[int]) -> bool:
-    """Viewers need a track's slices to nest. Another thread's may not, so those go elsewhere."""
+    """Put the slice on the track whose open slices have these `ends`, and say whether it fits.
+
+    Viewers need a track's slices to nest, and a span of another thread may not.
+    """
     while ends and ends[-1] <= each.start:
         ends.pop()
     if ends and each.end > ends[-1] + _ROUNDING_US:

@@ -15,10 +15,11 @@ from evbus.sinks._rows import Rows
 from evbus.sinks._trackers.base import Tracker
 from evbus.sinks._trackers.client import TrackerError
 
-_POINTS: Final = 2_000  # at a time: a rate limit takes seconds over these
+_POINTS: Final = 2_000  # at a time; under a rate limit, this many already take seconds
 
 
 def replay(job: Job, make: Callable[[], Tracker], place: str) -> None:
+    """Send the run to the sink that `make` gives. `place` names it in the closing line."""
     run = Stored(job)
     if folder := job.folder:
         with writing(folder):

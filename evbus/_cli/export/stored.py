@@ -23,10 +23,13 @@ from evbus._values.rows import StepRow, row_of
 
 
 class Stored:
+    """All points of a run in four flat arrays: their steps, times, values and names' indexes."""
+
     def __init__(self, job: Job) -> None:
         self.history = loading.load(job.directory, job.attempt)
         self.names = [Series(text.encodable(name), at) for at, name in enumerate(self.history)]
         series: list[tuple[NDArray[Any], ...]]
+        # Begin with no points, as `concatenate` needs an array even if the run has no series.
         series = [(np.empty(0, np.int64), np.empty(0), np.empty(0), np.empty(0, np.int32))]
         for at, name in enumerate(self.history):
             steps, times, values = loading.arrays(self.history, name)
@@ -35,6 +38,8 @@ class Stored:
         self._step, self._time, self._value, self._name = map(
             np.concatenate, zip(*series, strict=True)
         )
+        # Only the steps are sorted here. The other arrays are read through `_order`, a batch at
+        # a time.
         self._order = np.argsort(self._step, kind="stable")
         self._step = self._step[self._order]
         self.size = len(self._step)

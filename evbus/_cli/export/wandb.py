@@ -18,7 +18,7 @@ def export(job: Job) -> None:
                 "With no network, pass -o FOLDER for an offline run"
             )
         place = memory.place_of(job.directory / "wandb.json", job.experiment)
-        entity, project = place or (None, None)  # an id is one only within its project
+        entity, project = place or (None, None)  # an id is unique only within its project
         return WandB(
             job.project or project,
             entity=job.workspace or entity,

@@ -48,18 +48,18 @@ def _execute(arguments: argparse.Namespace) -> None:
 
     given = [Path(os.path.expanduser(each)) for each in arguments.directory]
     paths = _find(given)
-    whole = [Path(os.path.abspath(path)) for path in paths]
-    root = Path(os.path.abspath(given[0]) if len(given) == 1 else os.path.commonpath(whole))
+    absolute = [Path(os.path.abspath(path)) for path in paths]
+    root = Path(os.path.abspath(given[0]) if len(given) == 1 else os.path.commonpath(absolute))
     output = Path(os.path.expanduser(arguments.output or f"{root.name or 'runs'}.html"))
-    _check(output, whole)
+    _refuse_own_file(output, absolute)
     if len(paths) > 1 and arguments.attempt is not None:
         raise CommandError(f"--attempt is for one run, and {len(paths):,} were found; give one")
     history = loading.load(paths[0], arguments.attempt) if len(paths) == 1 else None
     with output_file(output, "report.html") as file, ProgressLine() as line:
         if history is not None:
-            built = one_run.build(history, whole[0].name, line.show)
+            built = one_run.build(history, absolute[0].name, line.show)
         else:
-            names = (root.name if p == root else p.relative_to(root).as_posix() for p in whole)
+            names = (root.name if p == root else p.relative_to(root).as_posix() for p in absolute)
             runs = list(zip(names, paths, strict=True))
             built = several_runs.build(runs, root.name or "runs", line.show)
         line.show("Writing the page")
@@ -68,6 +68,7 @@ def _execute(arguments: argparse.Namespace) -> None:
 
 
 def _find(given: Sequence[Path]) -> list[Path]:
+    """The runs to report. If there is none, the first path, whose reading will say why."""
     from evbus._cli import loading
     from evbus._rundir import many
 
@@ -81,13 +82,14 @@ def _find(given: Sequence[Path]) -> list[Path]:
                 print(one_line(said), file=sys.stderr)
             found = [each]
         paths += found
-        if not os.path.exists(each):  # but `runs/*` may well match a file, or a folder of logs
+        # A missing path is an error. One that holds no run is not, as `runs/*` may match logs too.
+        if not os.path.exists(each):
             loading.load(each)  # which says what is wrong
     return many.distinct(paths) or [given[0]]
 
 
-def _check(output: Path, directories: Iterable[Path]) -> None:
-    """Whatever else a reported run holds, such as a checkpoint, is not replaced either."""
+def _refuse_own_file(output: Path, directories: Iterable[Path]) -> None:
+    """Replace no file in a reported run, such as a checkpoint, unless it is an earlier report."""
     real = Path(os.path.realpath(output))
     is_inside = any(real.is_relative_to(os.path.realpath(each)) for each in directories)
     if is_inside and os.path.isfile(output) and output.suffix.lower() not in (".html", ".htm"):

@@ -78,7 +78,7 @@ def _legend(line: Line) -> Html:
 
 
 def best_of(line: Line) -> str:
-    """Not of training, whose best point is merely its luckiest batch."""
+    """The line's best value in words. Training has none, as that is merely its luckiest batch."""
     if line.label == "train" or not (found := line.summary.best(line.name)):
         return ""
     return f"best {text.value_of(line.name, found[0])} at step {found[1]:,}{line.best_mark}"

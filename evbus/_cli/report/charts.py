@@ -17,7 +17,7 @@ from evbus._core.text import one_line
 from evbus._rundir import many, summary
 from evbus._rundir.history import History
 from evbus._values import best
-from evbus._values.names import timed_split
+from evbus._values.names import ETA, timed_split
 
 METRICS: Final = "Metrics"
 SPEED: Final = "Speed"
@@ -50,8 +50,7 @@ class Line:
     def of(cls, name: str, label: str, curve: thinning.Curve) -> Line:
         steps, values = curve
         nonfinite = int(np.count_nonzero(~np.isfinite(values)))
-        ends = summary.of_series(steps, values), int(steps[0])
-        return cls(name, label, *ends, len(steps), nonfinite)
+        return cls(name, label, summary.of_series(*curve), int(steps[0]), len(steps), nonfinite)
 
 
 @dataclass
@@ -98,13 +97,14 @@ class _Place(NamedTuple):
 
 def of_run(history: History, incomplete: Incomplete, say: Callable[[str], None]) -> list[Chart]:
     singles, found = families.split(list(history))
-    groups, splits = _grouped(singles, history)
+    splits = _splits(history)
     buckets, charts, done = _buckets(len(history)), [], 0
-    for place, members in groups:
+    for place, members in _grouped(singles, splits):
         for start in range(0, len(members), COLORS):
             charts.append(chart := Chart(*place))
             for color, (label, name) in enumerate(members[start : start + COLORS]):
-                say(f"Thinning series {(done := done + 1):,} of {len(history):,}")
+                done += 1
+                say(f"Thinning series {done:,} of {len(history):,}")
                 steps, values, weights = pace.weighted_curve(history, name)
                 line = Line.of(name, label, (steps, values))
                 line.color, line.points = color, thinning.line(steps, values, weights, buckets)
@@ -117,9 +117,9 @@ def of_run(history: History, incomplete: Incomplete, say: Callable[[str], None])
         charts.append(chart := _for_family(family, splits))
         curves = [loading.curve(history, name) for name in family.members]
         chart.lines = list(map(Line.of, family.members, family.members.values(), curves))
-        # A score's highest value is merely its luckiest batch.
+        # Scores are averaged, as a score's highest value is merely its luckiest batch.
         chart.heat = thinning.cells(curves, min(buckets, _MOST_COLUMNS), are_means=_is_score(chart))
-    _mark(charts, history.alerts)
+    _place_alerts(charts, history.alerts)
     return charts
 
 
@@ -129,14 +129,14 @@ class Overlay:
     def __init__(self, names_by_run: list[Collection[str]]) -> None:
         names = dict.fromkeys(name for each in names_by_run for name in each)
         singles, found = families.split(list(names))
-        groups, splits = _grouped(singles, names)
+        splits = _splits(names)
         self._charts = [
             Chart(section, name if section == METRICS else _titled(title, label), unit, [name])
-            for (section, title, unit), members in groups
+            for (section, title, unit), members in _grouped(singles, splits)
             for label, name in members
         ]
-        self._charts += [_for_family(family, splits) for family in found]
-        for chart in self._charts[len(self._charts) - len(found) :]:
+        for family in found:
+            self._charts.append(chart := _for_family(family, splits))
             which = "lowest" if _is_score(chart) else "highest"
             chart.remark = f"the {which} of {len(chart.names):,} names at each step"
         self._buckets = _buckets(len(self._charts) * len(names_by_run))
@@ -170,6 +170,7 @@ def _is_score(chart: Chart) -> bool:
 
 
 def _buckets(lines: int) -> int:
+    """How many buckets each line is thinned to, on a page with this many lines."""
     fewest, most = _BUCKETS_PER_LINE
     return min(max(_BUCKETS_PER_PAGE // max(lines, 1), fewest), most)
 
@@ -179,11 +180,13 @@ def _for_family(family: families.Family, splits: list[str]) -> Chart:
     return Chart(section, family.pattern, unit, list(family.members))
 
 
-def _grouped(
-    names: list[str], known: Iterable[str]
-) -> tuple[list[tuple[_Place, list[tuple[str, str]]]], list[str]]:
-    """Each chart's place with its labels and names, and the splits among all `known` names."""
-    splits = list(dict.fromkeys([*_SPLITS, *filter(None, map(timed_split, known))]))
+def _splits(names: Iterable[str]) -> list[str]:
+    """The usual splits, and any other that has a step time among `names`."""
+    return list(dict.fromkeys([*_SPLITS, *filter(None, map(timed_split, names))]))
+
+
+def _grouped(names: list[str], splits: list[str]) -> list[tuple[_Place, list[tuple[str, str]]]]:
+    """Each chart's place, with the label and the name of each of its lines, in the page's order."""
     first = {label: place for place, label in enumerate(["", *splits, "step", "model", "data"])}
     groups: dict[_Place, list[tuple[str, str]]] = defaultdict(list)
     for name in sorted(names, key=many.text_order):
@@ -200,14 +203,14 @@ def _grouped(
         is_step_time = title.endswith("step time")
         return section, [not title.startswith("train"), title == "time left", not is_step_time]
 
-    return sorted(groups.items(), key=order), splits
+    return sorted(groups.items(), key=order)
 
 
 def _place(name: str, splits: list[str]) -> tuple[_Place, str]:
     """A name's chart, and its label within it."""
     head, _, rest = name.partition("/")
     split, _, leaf = rest.partition("/")
-    if name == "time/eta":
+    if name == ETA:
         return _Place(SPEED, "time left", "s"), ""
     if head == "system" and rest:
         unit = "B" if rest.endswith("_bytes") else "s" if rest.endswith("_s") else ""
@@ -223,7 +226,7 @@ def _place(name: str, splits: list[str]) -> tuple[_Place, str]:
     return _Place(METRICS, name, ""), ""
 
 
-def _mark(charts: list[Chart], alerts: list[Alert]) -> None:
+def _place_alerts(charts: list[Chart], alerts: list[Alert]) -> None:
     """An alert about a value goes on that value's chart, and any other alert on all of them."""
     for index, alert in enumerate(alerts):
         marked = charts
@@ -232,10 +235,10 @@ def _mark(charts: list[Chart], alerts: list[Alert]) -> None:
         for chart in marked:
             chart.alerts.append(index)
     for chart in charts:
-        chart.alerts = thinning.some(chart.alerts)
+        chart.alerts = thinning.few_marks(chart.alerts)
 
 
 def _named(charts: list[Chart], text: str) -> list[Chart]:
-    """The chart of the first name in `text`, and the longest: `loss` is also in `loss_aux`."""
+    """The chart of the first name in `text`. The longest wins, as `loss` is also in `loss_aux`."""
     found = [(text.find(n), -len(n), c) for c in charts for n in c.names if n in text]
     return [min(found, key=lambda each: each[:2])[2]] if found else []

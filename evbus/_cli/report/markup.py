@@ -34,7 +34,7 @@ def table(kind: str, rows: Iterable[Sequence[Html]], heads: Sequence[str] = ()) 
 
 
 def sortable(kind: str, heads: Iterable[Html], rows: Iterable[Html]) -> Html:
-    """Of `head`s, and `tr` elements."""
+    """A table that the reader can sort. `heads` come from `head`, and `rows` are `tr` elements."""
     parts = tag("thead", tag("tr", *heads)), tag("tbody", *rows)
     return tag("div.scroll", tag(f"table.sortable.{kind}", *parts), tabindex="0")
 

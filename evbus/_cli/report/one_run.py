@@ -24,7 +24,7 @@ _VERDICTS: Final = {
     "compute_bound": ("Compute-bound", "good"),
 }
 _RESULTS: Final = 4
-_CHARTS_BEFORE_FINDINGS: Final = 9  # more would bury them
+_CHARTS_BEFORE_FINDINGS: Final = 9  # with more charts of metrics, Time and Alerts come first
 
 
 def build(history: History, name: str, say: Callable[[str], None]) -> page.Page:
@@ -64,7 +64,7 @@ def _lead(found: trouble.Trouble | None, verdict: Verdict, history: History) -> 
     if verdict.rank is not None:
         title += f": rank {verdict.rank}"
     if found is None or found.kind == kind:
-        # The verdict tells of it already, but has only the start of a long message.
+        # The verdict already tells of any trouble, but it has only the start of a long message.
         message = ((history.error and history.error["message"]) or "").strip()
         return _card("Verdict", title, tone, said, "" if message in said else message)
     cause = _card("Outcome", found.kind.capitalize(), page.tone(found.kind), found.text)
@@ -80,7 +80,7 @@ def _card(label: str, title: str, tone: str, said: str, details: str = "") -> Ht
 
 
 def _facts(history: History) -> Iterator[str]:
-    """Without the host and the command line, which hold paths: the page is made to be sent."""
+    """The page is made to be sent to others, so the host and the command line are left out."""
     attempts, shown = loading.all_attempts(history), history._shown
     is_whole = "attempts" in shown
     known = shown.get("environment", {})

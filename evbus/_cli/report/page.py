@@ -41,7 +41,8 @@ class Drawn(NamedTuple):
 
     name: str
     axes: dict[str, dict[str, Any]]
-    sound_until: int | None = None  # if it diverged, the step of its lowest loss
+    # If it diverged, the step of its lowest loss. What follows may leave the chart.
+    sound_until: int | None = None
 
 
 @dataclass
@@ -134,7 +135,7 @@ def _data(page: Page, offered: Mapping[str, object]) -> str:
 
 
 def _policy(*scripts: str) -> str:
-    """The browser itself then refuses every request, and every script but these."""
+    """A content security policy, by which the browser refuses all requests and other scripts."""
     digests = (base64.b64encode(hashlib.sha256(s.encode()).digest()).decode() for s in scripts)
     allowed = " ".join(f"'sha256-{digest}'" for digest in digests)
     return f"default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src {allowed}"

@@ -67,8 +67,8 @@ def build(paths: list[tuple[str, Path]], name: str, say: Callable[[str], None]) 
         runs.append(_read(index, title, entry, results, overlay))
     curves = overlay.charts()
     # A damaged run has no config, and would make every key differ.
-    sound = [run for run in runs if run.outcome != "damaged"]
-    differences = configs.differences(run.entry.config for run in sound)
+    readable = [run for run in runs if run.outcome != "damaged"]
+    differences = configs.differences(run.entry.config for run in readable)
     raised = [(run.label(), alert) for run in runs for alert in run.alerts]
     grids = {each: cards.grid(curves, each, has_legends=False) for each in (METRICS, SPEED, SYSTEM)}
     kinds = Counter(run.outcome for run in runs).most_common()
@@ -78,10 +78,10 @@ def build(paths: list[tuple[str, Path]], name: str, say: Callable[[str], None]) 
         about=text.counted(len(runs), "run"),
         figures=list(_bests(runs, results)),
         lead=_problems(runs),
-        before={"Runs": _table(runs, results, sound, differences[:_KEYS_IN_TABLE])},
+        before={"Runs": _table(runs, results, readable, differences[:_KEYS_IN_TABLE])},
         after={
             METRICS: grids[METRICS] or tag("p.card.note", "The runs have logged no values."),
-            "Config": _config(sound, differences),
+            "Config": _config(readable, differences),
             "Alerts": sections.alerts(raised),
             SPEED: grids[SPEED],
             SYSTEM: grids[SYSTEM],
@@ -160,7 +160,10 @@ def _problems(runs: list[_Run]) -> str:
 
 
 def _table(
-    runs: list[_Run], results: list[str], sound: list[_Run], differences: list[configs.Difference]
+    runs: list[_Run],
+    results: list[str],
+    readable: list[_Run],
+    differences: list[configs.Difference],
 ) -> Html:
     def box(label: str, **attributes: str) -> Html:
         return tag("input", type="checkbox", checked="", aria_label=label, **attributes)
@@ -173,7 +176,7 @@ def _table(
         _Column(head("th", "run", before=box("Show all", id="every")), list(map(named, runs))),
         _Column(head("th", "status"), [tag("td", page.pill(run.outcome)) for run in runs]),
         *(column for name in results for column in _results(runs, name)),
-        *(_setting(runs, sound, difference) for difference in differences),
+        *(_setting(runs, readable, difference) for difference in differences),
         _numbers("step", [run.entry.step for run in runs], "{:,}".format),
         _numbers("wall time", [run.wall_s for run in runs], text.duration),
         _numbers("typical step", [run.step_s for run in runs], text.duration),
@@ -210,10 +213,10 @@ def _result(run: _Run, name: str, point: tuple[float, int | None], top: float | 
     )
 
 
-def _setting(runs: list[_Run], sound: list[_Run], difference: configs.Difference) -> _Column:
+def _setting(runs: list[_Run], readable: list[_Run], difference: configs.Difference) -> _Column:
     words = _worded(difference)
     cells = [tag("td")] * len(runs)
-    for run, value, word in zip(sound, difference.values, words, strict=True):
+    for run, value, word in zip(readable, difference.values, words, strict=True):
         shown = tag("div", word, title=word)
         if type(value) in (int, float) and abs(value) < 1e308:
             cells[run.index] = cell("td.setting", value, shown)

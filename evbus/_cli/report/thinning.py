@@ -12,7 +12,8 @@ from evbus._rundir.arrays import Floats, Ints
 
 Curve = tuple[Ints, Floats]
 
-_MEANS: Final = (20, 80)
+_FEWEST_MEANS: Final = 20  # a curve that is too short for this many is not smoothed
+_MOST_MEANS: Final = 80
 _POINTS_PER_MEAN: Final = 4  # at least
 _MARKS_PER_CHART: Final = 60
 _T = TypeVar("_T")
@@ -24,10 +25,10 @@ def line(steps: Ints, values: Floats, weights: Floats, buckets: int) -> dict[str
     bad = np.flatnonzero(~np.isfinite(y))
     points = {
         "x": np.ascontiguousarray(x),
-        "y": brief(y),
-        "nonfinite": [(int(x[i]), text.number(y[i])) for i in some(bad.tolist())],
+        "y": _compact(y),
+        "nonfinite": [(int(x[i]), text.number(y[i])) for i in few_marks(bad.tolist())],
     }
-    if len(values) >= _POINTS_PER_MEAN * _MEANS[0] and _is_noisy(y):
+    if len(values) >= _POINTS_PER_MEAN * _FEWEST_MEANS and _is_noisy(y):
         points["mean"] = _means(steps, values, weights)
     return points
 
@@ -55,7 +56,7 @@ def downsample(steps: Ints, values: Floats, buckets: int) -> tuple[Ints, Floats]
 
 def cells(curves: Sequence[Curve], columns: int, *, are_means: bool) -> dict[str, Any]:
     """A row for each curve. A cell has its stretch's mean, or else its value furthest from 0."""
-    steps = all_steps(curves)
+    steps = _all_steps(curves)
     starts, ends = _stretches(len(steps), min(columns, len(steps)))
     rows, nonfinite = [], []
     for own_steps, values in curves:
@@ -67,15 +68,15 @@ def cells(curves: Sequence[Curve], columns: int, *, are_means: bool) -> dict[str
         else:
             low, high = np.minimum.reduceat(finite, first), np.maximum.reduceat(finite, first)
             row[filled] = np.where(-low > high, low, high)
-        rows.append(brief(row))
+        rows.append(_compact(row))
         nonfinite.append(np.unique(column[~is_finite]))
     stretches = {"first": steps[starts], "last": steps[ends], "are_means": are_means}
     return {**stretches, "cells": rows, "nonfinite": nonfinite}
 
 
 def envelope(curves: Sequence[Curve], pick: np.ufunc) -> Curve:
-    """At each step, what `pick` leaves of the curves' values there."""
-    steps = all_steps(curves)
+    """One curve with the lowest or highest value at each step, for `np.minimum` or `np.maximum`."""
+    steps = _all_steps(curves)
     picked = np.empty(len(steps))
     places = [steps.searchsorted(own_steps) for own_steps, _ in curves]
     for place, (_, values) in zip(places, curves, strict=True):
@@ -85,20 +86,20 @@ def envelope(curves: Sequence[Curve], pick: np.ufunc) -> Curve:
     return steps, picked
 
 
-def all_steps(curves: Sequence[Curve]) -> Ints:
+def _all_steps(curves: Sequence[Curve]) -> Ints:
     """Names that were logged together share one array of steps, which is looked at once."""
     return np.unique(np.concatenate(list({id(steps): steps for steps, _ in curves}.values())))
 
 
-def brief(values: Floats) -> Any:
-    """As float32 where they fit, which is half as long in JSON. The non-finite ones are null."""
+def _compact(values: Floats) -> Any:
+    """As float32 if they all fit, which is half as long in JSON. Non-finite ones become null."""
     sizes = np.abs(values[np.isfinite(values) & (values != 0)])
     fit = not len(sizes) or (sizes.min() > 1e-37 and sizes.max() < 1e38)
     return np.ascontiguousarray(values, np.float32 if fit else np.float64)
 
 
-def some(marks: list[_T]) -> list[_T]:
-    """No more than a chart has room for, with the first and the last."""
+def few_marks(marks: list[_T]) -> list[_T]:
+    """As many marks as a chart has room for, evenly spread, with the first and the last."""
     if len(marks) <= _MARKS_PER_CHART:
         return marks
     return [marks[round(i)] for i in np.linspace(0, len(marks) - 1, _MARKS_PER_CHART).tolist()]
@@ -113,13 +114,13 @@ def _is_noisy(values: Floats) -> bool:
 
 
 def _means(steps: Ints, values: Floats, weights: Floats) -> dict[str, Any]:
-    """Taken over every point, since those that thinning keeps are the extremes."""
-    starts, ends = _stretches(len(values), min(len(values) // _POINTS_PER_MEAN, _MEANS[1]))
+    """The mean of each stretch. It is over all points, as thinning keeps only the extremes."""
+    starts, ends = _stretches(len(values), min(len(values) // _POINTS_PER_MEAN, _MOST_MEANS))
     is_finite = np.isfinite(values)
     with np.errstate(all="ignore"):
         sums = np.add.reduceat(np.where(is_finite, values * weights, 0), starts)
         means = sums / np.add.reduceat(is_finite * weights, starts)
-    return {"first": steps[starts], "last": steps[ends], "y": brief(means)}
+    return {"first": steps[starts], "last": steps[ends], "y": _compact(means)}
 
 
 def _stretches(length: int, count: int) -> tuple[Ints, Ints]:
