@@ -1,4 +1,9 @@
-"""The recorded points as plain doubles, and each name's series among them."""
+"""The points of `metrics.jsonl` as plain doubles, and each name's series among them.
+
+Lines with the same keys go into the same table, so that reading costs one array call for a line.
+`Tables` holds all that was read. `Columns` leaves out what is hidden, and gathers a name's points
+from its tables only when they are asked for.
+"""
 
 from __future__ import annotations
 
@@ -42,7 +47,7 @@ class Tables:
                 continue
             try:
                 new[tuple(entry)].fromlist([number + shift, *entry.values()])
-            except (TypeError, OverflowError):
+            except (TypeError, OverflowError):  # a value is no float, such as "NaN"
                 known = dict(_numbers(entry))
                 new[tuple(known)].fromlist([number + shift, *known.values()])
         for keys, block in new.items():
@@ -50,7 +55,7 @@ class Tables:
                 self._append(keys, np.frombuffer(block).reshape(-1, len(keys) + 1))
 
     def _append(self, keys: _Keys, table: Floats) -> None:
-        """Tables of like size are joined, so following a run for days leaves only a few."""
+        """Tables of similar size are joined, so following a run for days leaves only a few."""
         tables = self._tables[keys]
         while tables and len(tables[-1]) <= 2 * len(table):
             table = np.concatenate([tables.pop(), table])
@@ -76,7 +81,7 @@ class Point(NamedTuple):
     value: float
 
 
-class _Shown:
+class _ShownRows:
     """The rows of one table that are not hidden."""
 
     def __init__(self, keys: _Keys, table: Floats, view: View) -> None:
@@ -94,21 +99,25 @@ class _Shown:
 
     @cached_property
     def last_row(self) -> int:
+        """The row with the highest step. Of several, it is the one that was written last."""
         rows = (self.step == self.step.max()).nonzero()[0]
         return int(rows[self.line[rows].argmax()])
 
 
 class _Axis:
-    """The steps and times of the names that are in the same tables."""
+    """The steps and times that all names in the same tables share.
 
-    def __init__(self, parts: tuple[_Shown, ...]) -> None:
+    `order` picks rows from the joined tables, so that there is one to a step, in step order.
+    """
+
+    def __init__(self, parts: tuple[_ShownRows, ...]) -> None:
         step = np.concatenate([part.step for part in parts])
         self.order: Ints | slice = slice(None)
         if not _rises(step):
             order = step.argsort(kind="stable")
             if not _rises(step[order]):
                 order = np.lexsort((np.concatenate([part.line for part in parts]), step))
-                order = order[np.append(np.diff(step[order]) != 0, True)]  # a later line replaces
+                order = order[np.append(np.diff(step[order]) != 0, True)]  # each step's last line
             self.order = order
         self.steps: Ints = step[self.order].astype(np.int64)
         self.times: Floats = np.concatenate([part.time for part in parts])[self.order]
@@ -129,13 +138,15 @@ def _rises(steps: Floats) -> bool:
 
 
 class Columns(Mapping[str, Series]):
-    """Builds a name's lists when they are first asked for."""
+    """Each name's series. Its lists are built when they are first asked for."""
 
     def __init__(self, tables: Tables, view: View) -> None:
-        self._places: dict[str, dict[_Shown, int]] = {}
+        # By name: the tables that have it, each with the index of its column.
+        self._places: dict[str, dict[_ShownRows, int]] = {}
         self._built: dict[str, Series] = {}
-        self._axes: dict[tuple[_Shown, ...], _Axis] = {}
-        parts = [part for each in tables if len((part := _Shown(*each, view)).table)]
+        self._axes: dict[tuple[_ShownRows, ...], _Axis] = {}
+        shown = (_ShownRows(keys, table, view) for keys, table in tables)
+        parts = [part for part in shown if len(part.table)]
         for part in sorted(parts, key=lambda part: part.line.min()):
             for index, key in enumerate(part.keys, 1):
                 if key not in RESERVED_KEYS:
@@ -169,6 +180,7 @@ class Columns(Mapping[str, Series]):
         return Point(int(part.step[row]), float(part.time[row]), part.table.item(row, places[part]))
 
     def partial(self, name: str) -> Mapping[int, int]:
+        """The steps whose point lacks some ranks, each with the number that are in it."""
         has_some = any("_ranks" in part.keys for part in self._places[name])
         return self._axis(name).partial if has_some else {}
 
@@ -176,7 +188,10 @@ class Columns(Mapping[str, Series]):
         return {name: self.last(name).step for name in self}
 
     def unfinished(self, name: str) -> list[tuple[int, float]]:
-        """The steps and times of the points that only a killed attempt's draft has."""
+        """The steps and times of the points that only a killed attempt's unfinished rows have.
+
+        The reader gives those rows negative line numbers.
+        """
         axis = self._axis(name)
         is_draft = np.concatenate([part.line for part in self._places[name]])[axis.order] < 0
         return list(zip(axis.steps[is_draft].tolist(), axis.times[is_draft].tolist(), strict=True))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from pathlib import Path
 from typing import Final
 
@@ -17,25 +18,27 @@ _LAST_BYTES: Final = 512 * 1024
 
 
 def draft_name(attempt: int | str) -> str:
+    """The file with a draft of the rows of a step or pass that is still open."""
     return f"unfinished-{attempt}.jsonl"
 
 
 def last_attempt(path: Path) -> int:
     """The attempt that wrote the file's last whole line, or 0 if that cannot be told."""
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError), path.open("rb") as file:
-        file.seek(max(file.seek(0, 2) - _LAST_BYTES, 0))
+        file.seek(max(file.seek(0, os.SEEK_END) - _LAST_BYTES, 0))
         return int(orjson.loads(file.read().rsplit(b"\n", 2)[-2])["_attempt"])
     return 0
 
 
 def is_ours(path: Path) -> bool:
+    """Whether evbus wrote this file, as other programs use the name `metrics.jsonl` too."""
     with path.open("rb") as file:
         start = file.read(256)
     return b'"_attempt"' in start.replace(b"\0", b"")  # in UTF-16 too
 
 
 def make_utf8(path: Path) -> None:
-    """Before more lines are appended to a file that someone has saved again."""
+    """Convert a file that someone has saved as UTF-16, so that lines can be appended to it."""
     with contextlib.suppress(OSError):
         with path.open("rb") as file:
             start = file.read(2)

@@ -21,7 +21,7 @@ else:
 
 NAME: Final = ".lock"
 _PATIENCE_S: Final = 1.0  # a reader holds the lock for a moment, and so may a dying writer
-_SILENCE_S: Final = 600.0
+_SILENCE_S: Final = 600.0  # with no change to the files, after which a writer counts as gone
 
 
 class Lock:
@@ -32,14 +32,17 @@ class Lock:
         self._fd: int | None = None
 
     def acquire(self) -> bool | None:
-        """False if another process has it, and None if the file system has no locks."""
+        """Take the lock, or take it again if its file was removed or replaced.
+
+        Gives False if another process has it, and None if the file system has no locks.
+        """
         with suppress(OSError):
             if self._fd is not None and os.path.samestat(os.fstat(self._fd), self._path.stat()):
                 return True
         self.release()
         self._fd = descriptors.open_file(self._path, os.O_RDWR | os.O_CREAT)
         give_up = time.monotonic() + _PATIENCE_S
-        while (got := _try(self._fd, exclusive=True)) is False and time.monotonic() < give_up:
+        while (got := _try_lock(self._fd, exclusive=True)) is False and time.monotonic() < give_up:
             time.sleep(0.02)
         if not got:
             self.release()
@@ -56,12 +59,16 @@ def identity() -> str | None:
 
 
 def is_alive(environment: Mapping[str, Any]) -> bool | None:
-    """Whether the process that recorded `environment` exists. None if it is out of sight."""
+    """Whether the process that recorded `environment` exists.
+
+    Gives None if that cannot be told, as for a process on another host or in another container.
+    """
     pid, theirs, ours = environment.get("pid"), environment.get("process"), identity()
     if type(pid) is not int or environment.get("host") != platform.node():
         return None
     if isinstance(theirs, str) and ours:
-        (boot, namespace, *_), (our_boot, our_namespace, *_) = f"{theirs} ?".split(), ours.split()
+        boot, namespace, *_ = f"{theirs} ?".split()  # padded, in case it was edited to one word
+        our_boot, our_namespace, *_ = ours.split()
         if boot != our_boot:
             return False
         return _identity(pid) == theirs if namespace == our_namespace else None
@@ -75,11 +82,15 @@ def is_alive(environment: Mapping[str, Any]) -> bool | None:
 
 
 def has_writer(directory: Path, environment: Mapping[str, Any]) -> bool:
-    """For a reader: by the lock, else by the process, else by whether the files still change."""
+    """Whether a process is still writing the directory.
+
+    The lock tells best. Without one, look for the process, and failing that, see whether the files
+    still change.
+    """
     is_free = None
     with suppress(OSError):
         fd = descriptors.open_file(directory / NAME, os.O_RDONLY)
-        is_free = _try(fd, exclusive=False)
+        is_free = _try_lock(fd, exclusive=False)
         descriptors.close(fd)
     if is_free is not None:
         return not is_free
@@ -89,7 +100,8 @@ def has_writer(directory: Path, environment: Mapping[str, Any]) -> bool:
     return time.time() - changed < _SILENCE_S
 
 
-def _try(fd: int, *, exclusive: bool) -> bool | None:
+def _try_lock(fd: int, *, exclusive: bool) -> bool | None:
+    """Never waits. The result means what that of `Lock.acquire` does."""
     if sys.platform == "win32":  # which has no shared lock
         try:
             msvcrt.locking(fd, msvcrt.LK_NBLCK, 1)

@@ -1,4 +1,4 @@
-"""`run.json`."""
+"""Loading, checking and saving `run.json`, which the code calls the manifest."""
 
 from __future__ import annotations
 
@@ -22,7 +22,8 @@ Manifest = dict[str, Any]
 def load(directory: Path, *, to_resume: bool = False) -> Manifest:
     """The manifest, or an error that says why `directory` cannot be opened as a run.
 
-    Each key of `_IS_SOUND`, and each `started` and `ended`, is absent or of its type.
+    Each key of `_IS_VALID`, and each `started` and `ended`, is absent or of its type. A damaged
+    config or environment reads as empty, unless the manifest is loaded `to_resume` the run.
     """
     path = directory / NAME
     try:
@@ -41,13 +42,13 @@ def load(directory: Path, *, to_resume: bool = False) -> Manifest:
     if not (isinstance(attempts, list) and attempts and all(type(a) is dict for a in attempts)):
         raise ValueError(f"{directory} is not an evbus run: its {NAME} is another program's")
     for part in manifest, *attempts:
-        for key in part.keys() & _IS_SOUND.keys():
-            if _IS_SOUND[key](part[key]):
+        for key in part.keys() & _IS_VALID.keys():
+            if _IS_VALID[key](part[key]):
                 continue
             if to_resume or key not in ("config", "environment"):
                 raise ValueError(f"{path} has a damaged {key}; {WAY_OUT}")
             part[key] = {}  # the points can be read without it
-        for key in part.keys() & {"started", "ended"}:  # they are only shown
+        for key in part.keys() & {"started", "ended"}:  # these are only shown, so can go
             if not (_is_number(part[key]) and 0 < part[key] < _LATEST_TIME):
                 del part[key]
     return dict(manifest)
@@ -68,7 +69,7 @@ def _is_training(value: object) -> bool:
 
 
 # The keys that a resume or a reader depends on.
-_IS_SOUND: Final[dict[str, Callable[[Any], bool]]] = {
+_IS_VALID: Final[dict[str, Callable[[Any], bool]]] = {
     "status": lambda value: isinstance(value, str),
     "config": lambda value: isinstance(value, dict),
     "environment": lambda value: isinstance(value, dict),

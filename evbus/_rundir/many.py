@@ -17,7 +17,7 @@ from evbus.sinks._config import flatten
 if TYPE_CHECKING:
     import pandas
 
-_RUNS_OWN: Final = ("ranks", "tensorboard", "comet", "wandb")  # folders that hold no other run
+_OWN_FOLDERS: Final = ("ranks", "tensorboard", "comet", "wandb")  # of a run, and not searched
 _FIRST_BYTES: Final = b'{"_step":'
 
 
@@ -45,7 +45,7 @@ def find(folder: Path) -> list[Path]:
         for entry in inside:
             if entry.is_symlink():
                 links.append(parent / entry.name)
-            elif entry.is_dir() and not (is_run and entry.name in _RUNS_OWN):
+            elif entry.is_dir() and not (is_run and entry.name in _OWN_FOLDERS):
                 waiting.append(parent / entry.name)
     if links := sorted(filter(_is_run, links)):
         found = distinct(found + links)
@@ -67,7 +67,7 @@ def text_order(name: str) -> list[tuple[str, float]]:
 
 
 def _is_run(folder: Path) -> bool:
-    """One that has lost its `run.json` counts too, so that it is not missed in silence."""
+    """A run that has lost its `run.json` counts too, so that it is listed as damaged."""
     if os.path.exists(folder / manifest.NAME):
         return True
     try:
@@ -179,12 +179,15 @@ class Runs(Mapping[str, History]):
             "error": [each.reason for each in entries],
         }
         exact = pandas.DataFrame(records(entries, ["path", *own]), index, dtype=object)
-        rest = exact.apply(lambda column: column if _has_long(column) else column.infer_objects())
+        rest = exact.apply(lambda each: each if _has_long_int(each) else each.infer_objects())
         logged = {name for each in entries for name in each.summaries}
         config_first = sorted(rest.columns, key=lambda key: key.removeprefix("last.") in logged)
         return pandas.concat([pandas.DataFrame(own, index), rest[config_first]], axis=1)
 
 
-def _has_long(values: Iterable[object]) -> bool:
-    """Such as a 64-bit seed. Where some run has none, pandas would round it to a float."""
+def _has_long_int(values: Iterable[object]) -> bool:
+    """Whether a float would round one of the values, such as a 64-bit seed.
+
+    pandas makes floats of a column of integers if some run lacks a value.
+    """
     return any(isinstance(value, int) and float(value) != value for value in values)

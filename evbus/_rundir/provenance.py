@@ -13,19 +13,22 @@ from evbus._core import descriptors, text
 from evbus._values.redaction import redact_text
 
 _GIT_S: Final = 20.0
+_GIT: Final = ("git", "--no-optional-locks", "-c", "core.fsmonitor=false")
 _STATUS: Final = ("status", "--porcelain=v2", "--branch", "--untracked-files=no")
 
 
 def git() -> dict[str, Any] | None:
-    """Of the script's repository, or of the current folder for a notebook or an installed tool."""
+    """The state of the script's repository.
+
+    For a notebook or an installed tool, it is that of the current folder's.
+    """
     script = getattr(sys.modules.get("__main__"), "__file__", None)
     try:
         if not script:
             return _git(Path.cwd())
         folder = Path(script).resolve().parent
-        return _git_once(
-            Path.cwd() if folder.is_relative_to(Path(sys.prefix).resolve()) else folder
-        )
+        is_installed = folder.is_relative_to(Path(sys.prefix).resolve())
+        return _git_once(Path.cwd() if is_installed else folder)
     except (OSError, subprocess.SubprocessError):
         return None
 
@@ -33,15 +36,7 @@ def git() -> dict[str, Any] | None:
 def _git(folder: Path) -> dict[str, Any] | None:
     if not any((each / ".git").exists() for each in (folder, *folder.parents)):
         return None
-    command = [
-        "git",
-        "--no-optional-locks",
-        "-c",
-        "core.fsmonitor=false",
-        "-C",
-        str(folder),
-        *_STATUS,
-    ]
+    command = [*_GIT, "-C", str(folder), *_STATUS]
     nothing = subprocess.DEVNULL
     with descriptors.no_fork():
         child = subprocess.Popen(command, stdin=nothing, stdout=subprocess.PIPE, stderr=nothing)
@@ -66,13 +61,13 @@ _git_once = functools.cache(_git)
 
 
 def packages() -> dict[str, str]:
-    """By the name that is imported. Nothing is imported, and no module's own code runs."""
+    """Each loaded package's version, by its import name. This runs no code of any module."""
     found = {}
     for name, module in sys.modules.copy().items():
         if "." in name or name.startswith("_") or name in sys.stdlib_module_names:
             continue
         try:
-            attributes = object.__getattribute__(module, "__dict__")  # a lazy one stays asleep
+            attributes = object.__getattribute__(module, "__dict__")  # a lazy one is not loaded
         except AttributeError:
             continue
         version, file = attributes.get("__version__"), attributes.get("__file__")
@@ -87,6 +82,6 @@ def packages() -> dict[str, str]:
 
 @functools.cache
 def _installed(site: str) -> dict[str, str]:
-    """From the names of folders: `importlib.metadata` would hold the GIL for far longer."""
+    """Versions from the names of folders. `importlib.metadata` would hold the GIL far longer."""
     named = (path.stem.partition("-") for path in Path(site).glob("*.dist-info"))
     return {name.lower(): version for name, _, version in named}

@@ -21,7 +21,7 @@ from evbus._values.names import timed_split
 
 # A killed attempt's unfinished rows count as the first lines, so any finished point replaces them.
 _DRAFTS_FROM: Final = -(2**52)
-_DRAFT_LINES: Final = 2**32
+_DRAFT_LINES: Final = 2**32  # line numbers for each attempt
 
 
 def load(
@@ -31,7 +31,11 @@ def load(
 
 
 def series_since(directory: Path, attempt: int, offset: int) -> Columns:
-    """Of the lines from an offset on, where that attempt was writing. Damage is passed over."""
+    """The series in the lines from `offset` on, where `attempt` was writing.
+
+    The unfinished rows of killed attempts from that one on count too. Damaged lines are skipped
+    with no warning.
+    """
     attempts, tables = with_true_status(directory)["attempts"], Tables()
     for number in _killed(attempts):
         if number >= attempt:
@@ -54,29 +58,13 @@ class Reader:
         self._rollback = before_rollback
         if before_rollback is not None:
             self._rollback = checks.whole("before_rollback", before_rollback, least=1)
-        self._lacking = 0  # the attempt that the manifest was said to lack
+        self._warned_of = 0  # the last attempt that a warning has said the manifest lacks
         self._start_over()
 
     def read(self, progress: Progress | None = None) -> History:
-        path, attempt = self._path, self._attempt
-        last_attempt = lines.last_attempt(path / lines.NAME)  # a writer saves the manifest first
-        run = with_true_status(path)
+        path, run = self._path, self._load_manifest()
         attempts = run["attempts"]
-        if last_attempt > max(len(attempts), self._lacking):
-            self._lacking = last_attempt
-            warn(
-                f"{path / manifest.NAME} lacks attempt {last_attempt}, which {lines.NAME} has, so "
-                "points that a resume has hidden may show; restore a newer copy of it"
-            )
-        if attempt is not None and attempt > len(attempts):
-            raise ValueError(f"{path} has no attempt={attempt}; pass 1 to {len(attempts)}")
-        if self._rollback is not None:
-            attempt = attempt or len(attempts)
-            if self._rollback > (count := len(attempts[attempt - 1].get("rollbacks", []))):
-                fix = f"pass 1 to {count}" if count else "leave it out, or pass another attempt="
-                raise ValueError(
-                    f"attempt {attempt} of {path} has no before_rollback={self._rollback}; {fix}"
-                )
+        attempt = self._chosen_attempt(attempts)
         view = View(attempts, attempt, self._rollback)
         if self._metrics_scan.was_replaced() or self._alerts_scan.was_replaced():
             self._start_over()
@@ -96,13 +84,40 @@ class Reader:
             alerts += _killed_passes(series)
         return History(path, series, shown, run, alerts)
 
+    def _load_manifest(self) -> manifest.Manifest:
+        path = self._path
+        # The lines are looked at first, as a writer saves the manifest before it adds any.
+        last_attempt = lines.last_attempt(path / lines.NAME)
+        run = with_true_status(path)
+        if last_attempt > max(len(run["attempts"]), self._warned_of):
+            self._warned_of = last_attempt
+            warn(
+                f"{path / manifest.NAME} lacks attempt {last_attempt}, which {lines.NAME} has, so "
+                "points that a resume has hidden may show; restore a newer copy of it"
+            )
+        return run
+
+    def _chosen_attempt(self, attempts: list[manifest.Manifest]) -> int | None:
+        """The attempt to show alone, if any. Asking for what the run lacks raises."""
+        path, attempt = self._path, self._attempt
+        if attempt is not None and attempt > len(attempts):
+            raise ValueError(f"{path} has no attempt={attempt}; pass 1 to {len(attempts)}")
+        if self._rollback is not None:
+            attempt = attempt or len(attempts)
+            if self._rollback > (count := len(attempts[attempt - 1].get("rollbacks", []))):
+                fix = f"pass 1 to {count}" if count else "leave it out, or pass another attempt="
+                raise ValueError(
+                    f"attempt {attempt} of {path} has no before_rollback={self._rollback}; {fix}"
+                )
+        return attempt
+
     def _start_over(self) -> None:
         self._metrics_scan = Scan(self._path / lines.NAME)
         self._alerts_scan = Scan(self._path / lines.ALERTS)
         self._tables = Tables()
-        self._drafts: set[int] = set()
+        self._drafts: set[int] = set()  # the killed attempts whose unfinished rows were read
         self._alerts: list[Alert] = []
-        self._alert_places: list[list[float]] = []
+        self._alert_places: list[list[float]] = []  # the attempt, step and time of each
 
     def _add_alerts(self, *, live: bool) -> None:
         scan = self._alerts_scan
@@ -110,10 +125,10 @@ class Reader:
             try:
                 place = [entry[key] for key in ("attempt", "step", "time")]
                 alert = Alert(**{key: entry[key] for key in ("kind", "text", "step", "time")})
-                is_sound = all(map(math.isfinite, place))
+                is_valid = all(map(math.isfinite, place))
             except (KeyError, TypeError, OverflowError):
-                is_sound = False
-            if is_sound and isinstance(alert.kind, str) and isinstance(alert.text, str):
+                is_valid = False
+            if is_valid and isinstance(alert.kind, str) and isinstance(alert.text, str):
                 self._alerts.append(alert)
                 self._alert_places.append(place)
             else:
@@ -121,7 +136,7 @@ class Reader:
 
 
 def _killed_passes(series: Columns) -> list[Alert]:
-    """The alerts that the process could not raise itself."""
+    """A `cut_short` alert for each pass that was open at a kill, when none could be raised."""
     found = []
     for name in series:
         if (split := timed_split(name)) not in (None, "train"):
@@ -145,6 +160,7 @@ def _add_draft(tables: Tables, directory: Path, attempt: int, *, warns: bool) ->
 
 
 def with_true_status(path: Path) -> manifest.Manifest:
+    """The manifest, with `killed` in place of `running` if its writer has vanished."""
     run = manifest.load(path)
     writer = run.get("environment", {})
     if run.get("status") == "running" and not lock.has_writer(path, writer):

@@ -25,13 +25,17 @@ from evbus.sinks._base import Note, Row, RunInfo, Sink
 from evbus.sinks._files import AppendFile, replace
 from evbus.sinks._rows import step_rows
 
-_MAY_PASS: Final = (errno.ENOSPC, errno.EDQUOT, errno.ESTALE, errno.EIO)
-_GIT_WAIT_S: Final = 1.0  # at the end of a run that was shorter than asking git
-MOST_ROLLBACKS: Final = 1_000  # of an attempt, that can be undone in reading
+# These may go away, so a run starts in spite of them, and its writes are tried again.
+_TEMPORARY_ERRORS: Final = (errno.ENOSPC, errno.EDQUOT, errno.ESTALE, errno.EIO)
+_GIT_WAIT_S: Final = 1.0  # for git, when a run ends before it has answered
+MOST_ROLLBACKS: Final = 1_000  # an attempt's first rollbacks, which `read` can undo
 
 
 class Record(Sink):
-    """Made on the user's thread, so that a directory that cannot be used raises there."""
+    """It is made on the user's thread, so that a directory that cannot be used raises there.
+
+    After that, its methods run on the sink's thread unless they say otherwise.
+    """
 
     NOTES: Final = ("alert", "config", "resume", "rollback")  # the kinds that it keeps
 
@@ -43,15 +47,15 @@ class Record(Sink):
         self._manifest = self._take_over()
         self.earlier: Mapping[str, Any] = dict(self._manifest)
         self.attempt = len(self._manifest["attempts"]) + 1
-        self._this: dict[str, Any] = {"attempt": self.attempt, "started": time.time()}
-        self._manifest["attempts"].append(self._this)
-        for key in ("diagnosis", "error", "git"):  # the last attempt's
+        self._entry: dict[str, Any] = {"attempt": self.attempt, "started": time.time()}
+        self._manifest["attempts"].append(self._entry)
+        for key in ("diagnosis", "error", "git"):  # these were the previous attempt's
             self._manifest.pop(key, None)
         lines.make_utf8(directory / lines.NAME)
         lines.make_utf8(directory / lines.ALERTS)
         self._encoder = encoder.LineEncoder(self.attempt)
         self._keeper = SummaryKeeper(directory, self.attempt)
-        self._asker = threading.Thread(target=self._note_code, name="evbus-git", daemon=True)
+        self._git_thread = threading.Thread(target=self._note_code, name="evbus-git", daemon=True)
         self._metrics = AppendFile(
             directory / lines.NAME, of_lines=True, before_open=self.save, when_cut=self._tell_of_cut
         )
@@ -59,14 +63,14 @@ class Record(Sink):
         self._set(status="running", config=config, environment=_environment(argv, world))
         self._manifest["config"] = {**self.earlier.get("config", {}), **config}
         try:
-            self._metrics.append(b"")
+            self._ensure_files()
         except OSError as error:
-            if error.errno not in _MAY_PASS:
+            if error.errno not in _TEMPORARY_ERRORS:
                 self._lock.release()
                 raise _unusable(directory, error) from None
 
     def open(self, info: RunInfo) -> None:
-        self._asker.start()
+        self._git_thread.start()
 
     def write(self, rows: Sequence[Row]) -> None:
         self._alerts.restore()
@@ -81,16 +85,16 @@ class Record(Sink):
             self._hide_from(note)
 
     def draft(self, rows: list[StepRow]) -> None:
-        """What a step or pass that is still open holds so far, in case the process is killed."""
+        """Save what an open step or pass holds so far, in case of a kill. No rows remove it."""
         path = self._directory / lines.draft_name(self.attempt)
         if rows:
-            self._metrics.append(b"")  # which puts back a directory that was removed
+            self._ensure_files()
             replace(path, [self._encoder.encode(rows)])
         else:
             path.unlink(missing_ok=True)
 
     def trace(self, encode: Callable[[], bytes]) -> None:
-        self._metrics.append(b"")
+        self._ensure_files()
         trace.save(self._directory, self.attempt, encode())
 
     def describe_training(self, training: Mapping[str, Any]) -> None:
@@ -98,20 +102,20 @@ class Record(Sink):
         self.save()
 
     def diagnose(self, diagnosis: Mapping[str, Any]) -> None:
-        """From any thread. It goes out with the next `save`."""
+        """Any thread may call this. The next `save` writes the diagnosis."""
         self._set(diagnosis=diagnosis)
 
     def finish(self, status: str, cause: Cause | None) -> None:
-        """From any thread. `close` saves it even if the rows before it cannot be written."""
+        """Any thread may call this. `close` saves the status even if rows cannot be written."""
         self._set(status=status, error=cause)
-        self._this["ended"] = time.time()
+        self._entry["ended"] = time.time()
 
     def close(self) -> None:
         try:
             self._append([])  # which puts back a directory that was removed
             self._keeper.save()
-            if self._asker.is_alive():
-                self._asker.join(_GIT_WAIT_S)
+            if self._git_thread.is_alive():
+                self._git_thread.join(_GIT_WAIT_S)
             self._note_packages()
             self.save()
             self._alerts.restore()
@@ -121,7 +125,11 @@ class Record(Sink):
             self._lock.release()
 
     def save(self, _: object = None) -> None:
-        """Also whenever `metrics.jsonl` is opened: at the start, or after it failed or vanished."""
+        """Write `run.json`. The argument is there because a worker passes one to each job.
+
+        This also runs whenever `metrics.jsonl` is opened: at the start, or after it failed or
+        vanished.
+        """
         self._directory.mkdir(parents=True, exist_ok=True)
         if self._lock.acquire() is False or self._has_successor():
             self._lock.release()
@@ -131,8 +139,12 @@ class Record(Sink):
     def summaries(self) -> dict[str, Summary]:
         return self._keeper.summaries()
 
+    def _ensure_files(self) -> None:
+        """Open `metrics.jsonl`, which also makes the directory and `run.json` if they are gone."""
+        self._metrics.append(b"")
+
     def _has_successor(self) -> bool:
-        """The directory was removed or moved, and another run has been there since."""
+        """Whether another run has used this path since our directory was removed or moved."""
         try:
             writer = _writer(manifest.load(self._directory)["attempts"][-1])
         except (OSError, ValueError):
@@ -144,19 +156,19 @@ class Record(Sink):
         self._keeper.add(rows, self._metrics.append(content) + len(content))
 
     def _tell_of_cut(self, lost: int) -> None:
-        """The write is tried again, and then goes on from there."""
+        """Report that someone has shortened the file. The write is retried, and then succeeds."""
         self._keeper.forget()
         raise OSError(f"{lost:,} bytes of {self._metrics.path} were removed, with their points")
 
     def _note_code(self) -> None:
-        """On a thread of its own, as git may be slow. It goes out with the next `save`."""
+        """This runs on a thread of its own, as git may be slow. The next `save` writes it."""
         self._note_packages()
         self._set(git=provenance.git())
 
     def _note_packages(self) -> None:
         self._manifest["packages"] = found = provenance.packages()
         if found != self.earlier.get("packages"):  # or hundreds of attempts would repeat them
-            self._this["packages"] = found
+            self._entry["packages"] = found
 
     def _add_alert(self, note: Note) -> None:
         entry = {
@@ -169,44 +181,46 @@ class Record(Sink):
         self._alerts.append(orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE))
 
     def _configure(self, config: Mapping[str, Any]) -> None:
-        self._this["config"] = config
+        self._entry["config"] = config
         self._manifest["config"] = {**self._manifest["config"], **config}
         self.save()
 
     def _hide_from(self, note: Note) -> None:
+        """Record a resume or a rollback, which hides the points from its step on."""
         self._keeper.hide_from(note.step)
         if note.kind == "rollback":
+            # Beyond the limit, drop the rollbacks that hide nothing that this one does not.
             earlier = [
                 each
-                for number, each in enumerate(self._this.get("rollbacks", []))
+                for number, each in enumerate(self._entry.get("rollbacks", []))
                 if number < MOST_ROLLBACKS or each["step"] < note.step
             ]
-            self._this["rollbacks"] = [*earlier, {"step": note.step, "time": note.data["time"]}]
-        self._this["replaces_from"] = min(note.step, self._this.get("replaces_from", note.step))
-        if not note.step:
-            self._manifest["config"] = self._this["config"]
+            self._entry["rollbacks"] = [*earlier, {"step": note.step, "time": note.data["time"]}]
+        self._entry["replaces_from"] = min(note.step, self._entry.get("replaces_from", note.step))
+        if not note.step:  # a restart, which also hides the earlier attempts' config
+            self._manifest["config"] = self._entry["config"]
         self.save()
 
     def _set(self, **fields: Any) -> None:
-        """The top of the manifest describes the latest attempt."""
-        self._this.update(fields)
+        """Set them in this attempt's entry and at the top, which describes the latest attempt."""
+        self._entry.update(fields)
         self._manifest.update(fields)
 
     def _take_over(self) -> manifest.Manifest:
-        """The directory's manifest, once no other process is writing it."""
-        directory, got = self._directory, None
+        """Lock the directory and give its manifest, or raise if another process is writing it."""
+        directory, has_lock = self._directory, None
         found = _load_or_new(directory)  # a folder that is refused is left untouched
         summary_files.warn_of_changes(directory, found, lambda: _last_steps(directory))
         try:
             directory.mkdir(parents=True, exist_ok=True)
-            got = self._lock.acquire()
+            has_lock = self._lock.acquire()
         except OSError as error:
-            if error.errno not in _MAY_PASS:
+            if error.errno not in _TEMPORARY_ERRORS:
                 raise _unusable(directory, error) from None
-        found = _load_or_new(directory)
+        found = _load_or_new(directory)  # again, as it may have changed before the lock was ours
         writer = found.get("environment", {})
         is_running = found.get("status") == "running"
-        if got is False or (got is None and is_running and _is_another_process(writer)):
+        if has_lock is False or (has_lock is None and is_running and _is_another_process(writer)):
             who = f" (pid {writer.get('pid')} on {writer.get('host')})" if is_running else ""
             raise RuntimeError(
                 f"another process{who}, or a thread of this one, is writing {directory}; stop it, "
@@ -234,7 +248,10 @@ def _is_another_process(writer: Mapping[str, Any]) -> bool:
 
 
 def _load_or_new(directory: Path) -> manifest.Manifest:
-    """Only the manifest says which of the recorded points are hidden, so it is never guessed."""
+    """The directory's manifest, or a new one if the directory has no points.
+
+    Only the manifest says which of the recorded points are hidden, so a lost one is never guessed.
+    """
     metrics, path = directory / lines.NAME, directory / manifest.NAME
     last_attempt = lines.last_attempt(metrics)  # first, as a writer saves the manifest first
     has_points = metrics.is_file() and metrics.stat().st_size

@@ -25,18 +25,22 @@ def of_series(steps: Ints, values: Floats) -> Summary:
 
 
 def load(directory: Path) -> dict[str, Summary]:
-    """The newest stored summary that the later lines only carry further, with those added."""
+    """Each name's summary, from the newest stored state that the later lines can be added to.
+
+    If there is none, the whole of `metrics.jsonl` is read.
+    """
     for stored in summary_files.newest_first(directory):
-        if found := _carried_on(directory, stored):
+        if found := _with_later_lines(directory, stored):
             return found
-    return _carried_on(directory, summary_files.Stored(1, 0, {})) or {}
+    return _with_later_lines(directory, summary_files.Stored(1, 0, {})) or {}
 
 
 def last_steps(summaries: Mapping[str, Summary]) -> dict[str, int]:
     return {name: each.last_step for name, each in summaries.items()}
 
 
-def _carried_on(directory: Path, stored: summary_files.Stored) -> dict[str, Summary] | None:
+def _with_later_lines(directory: Path, stored: summary_files.Stored) -> dict[str, Summary] | None:
+    """Add the lines after `stored` to it. Gives None if one goes back to a step that it has."""
     found = dict(stored.names)
     is_whole = stored.offset and stored.offset == (directory / lines.NAME).stat().st_size
     if is_whole and not any(directory.glob(lines.draft_name("*"))):

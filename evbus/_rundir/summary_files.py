@@ -1,7 +1,8 @@
 """`summary.json`, and its earlier states in the index.
 
-Each is of the start of `metrics.jsonl`, up to an offset. The lines after it can be added to it as
-long as they only carry each curve further. When they go back, an earlier state serves.
+Each state sums up `metrics.jsonl` as far as an offset. The lines after that can be added to it as
+long as they only extend each curve. When they go back to earlier steps, an earlier state is used.
+A checksum of the bytes just before the offset tells whether the file is still the same.
 """
 
 from __future__ import annotations
@@ -31,12 +32,12 @@ class Stored(NamedTuple):
 
 
 def save(directory: Path, stored: Stored, *, is_kept: bool) -> int:
-    """Gives the file's size."""
+    """Write `summary.json`, and give its size. With `is_kept`, a copy goes into the index."""
     names = {
         name: summary._asdict() | {"last": text.strict(summary.last)}
         for name, summary in stored.names.items()
     }
-    check = _check(directory, stored.offset)
+    check = _checksum(directory, stored.offset)
     content = orjson.dumps(stored._asdict() | {"check": check, "names": names})
     _files.replace(directory / NAME, [content])
     if is_kept:
@@ -52,7 +53,7 @@ def save(directory: Path, stored: Stored, *, is_kept: bool) -> int:
 
 
 def drop_from(directory: Path, step: int) -> None:
-    """Remove those that may count a point from `step` on."""
+    """Remove the states that may count a point from `step` on."""
     (directory / NAME).unlink(missing_ok=True)
     for _, highest, path in _earlier(directory):
         if highest >= step:
@@ -60,46 +61,49 @@ def drop_from(directory: Path, step: int) -> None:
 
 
 def newest_first(directory: Path) -> Iterator[Stored]:
-    """Those that are of the file as it is now."""
-    yield from _load(directory, directory / NAME)
+    """The states that still match `metrics.jsonl`."""
+    if stored := _load(directory, directory / NAME, is_current=True):
+        yield stored
     for _, _, path in reversed(_earlier(directory)):
-        yield from _load(directory, path)
+        if stored := _load(directory, path, is_current=True):
+            yield stored
 
 
 def warn_of_changes(
     directory: Path, run: Mapping[str, Any], last_steps: Callable[[], Mapping[str, int]]
 ) -> None:
-    """If a closed run's lines were changed so that a curve no longer ends where it did."""
+    """Warn if a closed run's lines were changed so that a curve no longer ends where it did."""
     if run.get("status") not in ("finished", "failed", "interrupted"):
         return
-    for stored in _load(directory, directory / NAME, is_current=False):
-        if stored.attempt != len(run["attempts"]):
+    stored = _load(directory, directory / NAME, is_current=False)
+    if stored is None or stored.attempt != len(run["attempts"]):
+        return
+    now = last_steps()
+    for name, summary in stored.names.items():
+        if now.get(name) != summary.last_step:
+            end = f"ends at step {now[name]}" if name in now else "has no points"
+            warn(
+                f"{directory / lines.NAME} was changed or removed after the run: {name!r} "
+                f"ended at step {summary.last_step}, and now {end}; restore the file, or "
+                f"remove {NAME} and {_files.INDEX} if that is meant"
+            )
             return
-        now = last_steps()
-        for name, summary in stored.names.items():
-            if now.get(name) != summary.last_step:
-                end = f"ends at step {now[name]}" if name in now else "has no points"
-                warn(
-                    f"{directory / lines.NAME} was changed or removed after the run: {name!r} "
-                    f"ended at step {summary.last_step}, and now {end}; restore the file, or "
-                    f"remove {NAME} and {_files.INDEX} if that is meant"
-                )
-                return
 
 
-def _load(directory: Path, path: Path, *, is_current: bool = True) -> list[Stored]:
+def _load(directory: Path, path: Path, *, is_current: bool) -> Stored | None:
+    """The state at `path`, if it is readable and its checksum matches or not, as asked."""
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
         found = orjson.loads(path.read_bytes())
-        if (found["check"] == _check(directory, found["offset"])) == is_current:
+        if (found["check"] == _checksum(directory, found["offset"])) == is_current:
             names = {
                 name: Summary(float(entry["last"]), *(entry[key] for key in Summary._fields[1:]))
                 for name, entry in found["names"].items()
             }
-            return [Stored(int(found["attempt"]), found["offset"], names)]
-    return []
+            return Stored(int(found["attempt"]), found["offset"], names)
+    return None
 
 
-def _check(directory: Path, offset: int) -> int | None:
+def _checksum(directory: Path, offset: int) -> int | None:
     with contextlib.suppress(FileNotFoundError), (directory / lines.NAME).open("rb") as file:
         start = file.seek(max(offset - _CHECKED_BYTES, 0))
         return zlib.crc32(file.read(offset - start))
@@ -107,7 +111,7 @@ def _check(directory: Path, offset: int) -> int | None:
 
 
 def _earlier(directory: Path) -> list[tuple[int, int, Path]]:
-    """The offset, highest step and path of each."""
+    """The offset, highest step and path of each state in the index, oldest first."""
     paths = (directory / _files.INDEX).glob("*-*.json")
     named = ((*path.stem.partition("-")[::2], path) for path in paths)
     return sorted((int(a), int(b), path) for a, b, path in named if a.isdecimal() and b.isdecimal())

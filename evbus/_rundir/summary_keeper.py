@@ -1,4 +1,4 @@
-"""Keeping `summary.json` up while `metrics.jsonl` is written."""
+"""Keeping `summary.json` up to date while `metrics.jsonl` is written."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class SummaryKeeper:
     def __init__(self, directory: Path, attempt: int) -> None:
         self._directory, self._attempt = directory, attempt
         self._tally = Tally({})
-        self._tally.is_exact = attempt == 1
+        self._tally.is_exact = attempt == 1  # a later attempt has points that it never saw
         self._offset = 0
         self._spacing: Spacing | None = None
 
@@ -32,7 +32,7 @@ class SummaryKeeper:
             self.save()
 
     def forget(self) -> None:
-        """The file has to be read again for the next summary."""
+        """The tally no longer fits `metrics.jsonl`, so the next summary comes from the files."""
         self._tally.is_exact = False
 
     def hide_from(self, step: int) -> None:
@@ -52,7 +52,7 @@ class SummaryKeeper:
             stored = summary_files.Stored(self._attempt, self._offset, self.summaries())
             is_kept = self._offset >= _EVERY_BYTES
             size = summary_files.save(self._directory, stored, is_kept=is_kept)
-        if not size:  # an old one would pass for the run's last
+        if not size:  # the save failed, and an older summary would pass for the run's last
             with contextlib.suppress(OSError):
                 (self._directory / summary_files.NAME).unlink()
         if self._spacing:

@@ -14,15 +14,20 @@ _TIME_ROUNDING_S = 1e-6
 
 
 def first_hidden(attempts: Sequence[Mapping[str, Any]]) -> Floats:
-    """By attempt's number, the step where a later one took over. The last has just begun."""
+    """For each attempt, the step from which a later attempt hides its points.
+
+    The index is the attempt's number, which counts from 1. There is one more entry at the end, for
+    an attempt that began after the manifest was read.
+    """
     cuts = [float(each.get("replaces_from", math.inf)) for each in attempts]
     return np.minimum.accumulate([math.inf, math.inf, *reversed(cuts)])[::-1]
 
 
 class View:
-    """All attempts, each up to where a later one took over; or `only` one, whole.
+    """Shows all attempts, each up to the step where a later one took over.
 
-    That one may be wanted as it stood before one of its rollbacks.
+    With `only`, it shows that attempt alone, and with `before_rollback` too, as it stood before
+    that rollback. In each case, what an attempt's own rollbacks have undone is hidden.
     """
 
     def __init__(
@@ -34,13 +39,15 @@ class View:
         self._only = only
         self._limits = first_hidden(attempts)
         self._until = math.inf
+        # By attempt: the times of its rollbacks, and for each the first step that it or a later one
+        # hides.
         self._rollbacks: dict[int, tuple[Floats, Floats]] = {}
         for number, each in enumerate(attempts, 1):
             rollbacks = each.get("rollbacks", [])
             if number == only and before_rollback:
                 self._until = rollbacks[before_rollback - 1]["time"] - _TIME_ROUNDING_S
                 rollbacks = rollbacks[: before_rollback - 1]
-            if rollbacks:  # by time, the first step that this rollback or a later one hides
+            if rollbacks:
                 rollbacks = sorted(rollbacks, key=lambda rollback: rollback["time"])
                 times = np.array([rollback["time"] for rollback in rollbacks]) - _TIME_ROUNDING_S
                 steps = [math.inf, *(float(rollback["step"]) for rollback in reversed(rollbacks))]
