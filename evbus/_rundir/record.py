@@ -156,7 +156,7 @@ class Record(Sink):
         self._keeper.add(rows, self._metrics.append(content) + len(content))
 
     def _tell_of_cut(self, lost: int) -> None:
-        """Report that someone has shortened the file. The write is retried, and then succeeds."""
+        """Report that someone has shortened the file. The retry then appends at its new end."""
         self._keeper.forget()
         raise OSError(f"{lost:,} bytes of {self._metrics.path} were removed, with their points")
 

@@ -1,4 +1,8 @@
-"""From the numbers that arrive to points, and to where a NaN began. On the bus's thread."""
+"""Turning what was measured into points, and finding where a NaN began.
+
+The training thread fills a `Measurement` with tensors and publishes it. Once their numbers have
+arrived from the device, the bus's thread passes them to `Findings`.
+"""
 
 from __future__ import annotations
 
@@ -31,30 +35,34 @@ _NAMED: Final = 3  # parameters in an alert
 
 
 class Part(NamedTuple):
-    """What one number of a look at the parameters is the norm of."""
+    """A parameter, or this rank's shard of one."""
 
     name: str
-    copies: float  # of this shard among the ranks; 0 for a whole tensor
+    copies: float  # how many ranks hold this same shard, or 0 for a whole tensor
 
 
 class Output(NamedTuple):
+    """A module's output. Its lowest and highest value are measured, and then maybe its norm."""
+
     name: str
-    size: int  # its elements, if a norm follows its least and greatest value. Otherwise 0.
+    size: int  # the number of its elements if its norm was measured, and otherwise 0
 
 
 @dataclass
-class Norms:
-    """By family, the place of its first number and what its numbers are."""
+class NormLayout:
+    """What the values of a measurement of the parameters mean."""
 
+    # By family, such as `GRAD_NORM`: the index of its first value, and whose norm each value is.
     families: dict[str, tuple[int, list[Part]]] = field(default_factory=dict)
-    scale: int | None = None  # the places of what a `GradScaler` tells a fused optimizer
+    # The indexes of the two values that a `GradScaler` gives a fused optimizer.
+    scale: int | None = None
     overflowed: int | None = None
-    may_be_scaled: bool = False  # no optimizer has vouched for the gradients
+    may_be_scaled: bool = False  # no optimizer is stepping, so a `GradScaler` may not have unscaled
     is_whole: bool = True  # no parameter was left out, so the totals are right
     world: int = 1
 
 
-class Look(Pending):
+class Measurement(Pending):
     """Tensors that were measured together. `add` them, and then `publish`."""
 
     def __init__(self, state: RunState, step: int) -> None:
@@ -63,7 +71,7 @@ class Look(Pending):
         self._state, self._reading = state, Reading(self.values)
 
     def add(self, tensor: Any) -> int:
-        """Gives its place among the values."""
+        """Add the tensor's elements to `values`, and give the index of the first."""
         first, count = len(self.values), tensor.numel()
         self.values += [None] * count
         if count == 1:
@@ -72,77 +80,72 @@ class Look(Pending):
             self._reading.add_vector(tensor, [*range(first, first + count)], [*range(count)])
         return first
 
-    def publish(self, judge: Callable[[Look], dict[Column, float]]) -> None:
+    def publish(self, to_points: Callable[[Measurement], dict[Column, float]]) -> None:
         state = self._state
         for places, error in self._reading.start():
             if not device_values.report(state, len(places), error):
                 raise error
-        self._judge = judge
-        # It is for an earlier step only if the program never came by a hook again in that one.
-        self._time, self._lands_at = state.clock(), -1 if self.step == state.step else self.step
-        state.dispatcher.post(self, 60 + 4 * len(self.values))
+        self._to_points = to_points
+        self._time = state.clock()
+        # -1 means the current step. The step has moved on only if no further hook ran in it.
+        self._lands_at = -1 if self.step == state.step else self.step
+        state.dispatcher.post(self, load=60 + 4 * len(self.values))
 
     def is_ready(self) -> bool:
         return self._reading.has_arrived()
 
     def resolve(self) -> object:
         device_values.finish(self._state, self._reading)
-        points = {} if None in self.values else self._judge(self)
+        points = {} if None in self.values else self._to_points(self)
         return Measured(self._time, points, self._lands_at) if points else None
 
 
 class Findings:
-    """A step may have several looks, as with two optimizers. Each point covers all so far."""
+    """A step may have several measurements, as with two optimizers.
+
+    Each point then covers all of the step's measurements so far, and replaces the one before.
+    """
 
     def __init__(self, state: RunState, *, is_trainable: bool) -> None:
         self._state, self._is_trainable = state, is_trainable
-        self._first = math.inf  # the number of the first step that was looked at
+        self._first = math.inf  # the number of the first step that was measured
         self._columns: dict[tuple[str, str, str], Column | None] = {}
         self._number = -1  # of the step that the next two are for
         self._squares: dict[str, dict[Part, float]] = {}  # by family
         self._outputs: dict[str, tuple[float, int, float]] = {}  # squares, elements and maximum
-        self._origin: tuple[str, int] | None = None  # where a NaN was first seen, and the step
-        self._finite_at: int | None = None  # the last step at which the weights were
+        # Where a NaN was first seen, as `outputs` or `parameters`, and at which step.
+        self._origin: tuple[str, int] | None = None
+        self._finite_at: int | None = None  # the last step at which all weights were finite
 
-    def of_norms(self, number: int, norms: Norms, look: Look) -> dict[Column, float]:
+    def of_norms(
+        self, number: int, layout: NormLayout, measurement: Measurement
+    ) -> dict[Column, float]:
         self._turn_to(number)
-        values = look.values
-        points: dict[Column, float] = {}
+        values = measurement.values
         found = {
             family: dict(zip(parts, values[first : first + len(parts)], strict=True))
-            for family, (first, parts) in norms.families.items()
+            for family, (first, parts) in layout.families.items()
         }
-        if norms.overflowed is not None and values[norms.overflowed]:
-            return {}  # the step was skipped
-        if norms.scale is not None and (scale := values[norms.scale]):
+        if layout.overflowed is not None and values[layout.overflowed]:
+            return {}  # the `GradScaler` has skipped this step
+        if layout.scale is not None and (scale := values[layout.scale]):
             found[GRAD_NORM] = {part: norm / scale for part, norm in found[GRAD_NORM].items()}
-        self._find_origin(look.step, found[WEIGHT_NORM], found[GRAD_NORM])
-        if norms.may_be_scaled and not all(map(math.isfinite, found[GRAD_NORM].values())):
+        self._find_origin(measurement.step, found[WEIGHT_NORM], found[GRAD_NORM])
+        if layout.may_be_scaled and not all(map(math.isfinite, found[GRAD_NORM].values())):
             del found[GRAD_NORM]
 
-        for family in _TOTALS.keys() & found.keys():
-            squares = self._squares.setdefault(family, {})
-            for part, norm in found[family].items():
-                self._put_norm(points, family, part, norm)
-                squares[part] = norm * norm
-            # A sum that is not finite stays so whatever it lacks, and it raises the alert.
-            if squares and (norms.is_whole or not math.isfinite(sum(squares.values()))):
-                # If some are shards, each rank adds its share of those that all ranks have.
-                ranks = norms.world if any(part.copies for part in squares) else 1
-                total = math.sqrt(sum(x / (part.copies or ranks) for part, x in squares.items()))
-                self._put(points, _TOTALS[family], "", "norm" if ranks > 1 else "mean", total)
-        for part, norm in found.get(UPDATE_NORM, {}).items():
-            if part.copies:
-                self._put_norm(points, UPDATE_NORM, part, norm)
-            elif weights := found[WEIGHT_NORM][part]:
-                self._put(points, UPDATE_RATIO, part.name, "mean", norm / weights)
-        if any(part.copies for part in found.get(UPDATE_NORM, ())):
-            self._state.dispatcher.emit(UpdatesAreSharded())
+        points: dict[Column, float] = {}
+        for family in _TOTALS:
+            if family in found:
+                self._put_family(points, family, found[family], layout)
+        self._put_updates(points, found.get(UPDATE_NORM, {}), found[WEIGHT_NORM])
         return points
 
-    def of_outputs(self, number: int, outputs: list[Output], look: Look) -> dict[Column, float]:
+    def of_outputs(
+        self, number: int, outputs: list[Output], measurement: Measurement
+    ) -> dict[Column, float]:
         self._turn_to(number)
-        values, first_bad = iter(look.values), None
+        values, first_bad = iter(measurement.values), None
         points: dict[Column, float] = {}
         for name, size in outputs:
             peak = max(abs(next(values)), abs(next(values)))  # a NaN is in both
@@ -158,12 +161,13 @@ class Findings:
                 self._put(points, "layers/activation_max/", name, "max", most)
         words = first_bad and f"it began in the output of {first_bad}"
         # A NaN in a backward pass reaches the first layers' weights, and shows there a step later.
-        if words and first_bad == outputs[0].name and self._may_be_broken(number, look.step):
+        if words and first_bad == outputs[0].name and self._may_be_broken(number, measurement.step):
             words += ", unless the last update broke the weights, as watch(every=1) would show"
-        self._note("outputs", look.step, words)
+        self._note("outputs", measurement.step, words)
         return points
 
     def _turn_to(self, number: int) -> None:
+        """Start the sums afresh if this is a new step."""
         if number != self._number:
             self._first = min(self._first, number)
             self._number, self._squares, self._outputs = number, {}, {}
@@ -189,13 +193,41 @@ class Findings:
         self._note("parameters", step, words)
 
     def _note(self, source: str, step: int, words: str | None) -> None:
-        """The first sighting stands, until the same kind of look finds a later step finite."""
+        """The first sighting of a NaN stands, until the same source finds a later step finite."""
         if words and self._origin is None:
             self._origin = source, step
             self._state.dispatcher.emit(Origin(step, words))
         elif not words and self._origin and self._origin[0] == source and self._origin[1] != step:
             self._origin = None
             self._state.dispatcher.emit(Origin(step, None))
+
+    def _put_family(
+        self, points: dict[Column, float], family: str, found: dict[Part, float], layout: NormLayout
+    ) -> None:
+        """Add each parameter's norm, and the total."""
+        squares = self._squares.setdefault(family, {})
+        for part, norm in found.items():
+            self._put_norm(points, family, part, norm)
+            squares[part] = norm * norm
+        # A total that is not finite is right whatever was left out, and it raises the alert.
+        if squares and (layout.is_whole or not math.isfinite(sum(squares.values()))):
+            # With shards, the ranks' totals are merged as one norm. So each rank adds only its
+            # share of a tensor that other ranks hold too.
+            ranks = layout.world if any(part.copies for part in squares) else 1
+            total = math.sqrt(sum(x / (part.copies or ranks) for part, x in squares.items()))
+            self._put(points, _TOTALS[family], "", "norm" if ranks > 1 else "mean", total)
+
+    def _put_updates(
+        self, points: dict[Column, float], updates: dict[Part, float], weights: dict[Part, float]
+    ) -> None:
+        """A shard's ratio is known only once the ranks' norms are merged, so it sends its norm."""
+        for part, norm in updates.items():
+            if part.copies:
+                self._put_norm(points, UPDATE_NORM, part, norm)
+            elif weights[part]:
+                self._put(points, UPDATE_RATIO, part.name, "mean", norm / weights[part])
+        if any(part.copies for part in updates):
+            self._state.dispatcher.emit(UpdatesAreSharded())
 
     def _put_norm(self, points: dict[Column, float], family: str, part: Part, norm: float) -> None:
         if part.copies:
@@ -219,6 +251,6 @@ class Findings:
 
 
 def _not_finite(norms: dict[Part, float]) -> str:
-    """The last in the model come first, since the backward pass gets to those first."""
+    """Their names, from the end of the model, since the backward pass gets to those first."""
     names = [part.name for part, norm in reversed(norms.items()) if not math.isfinite(norm)]
     return text.listed(names, _NAMED)

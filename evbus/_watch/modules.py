@@ -13,11 +13,11 @@ from torch import Tensor, nn
 _WRAPPED: Final = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _CONTAINERS: Final = (nn.ModuleDict, nn.ModuleList)  # which are never called
 
-_keys = itertools.count(-1, -1)  # torch's own hooks count up from 0
+_keys = itertools.count(-1, -1)  # of our hooks, as torch's own keys count up from 0
 
 
 def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """A wrapper, as of DDP or `torch.compile`, comes before what it wraps and shares its name."""
+    """A wrapper, such as DDP or `torch.compile`, comes before what it wraps and has its name."""
     seen: set[int] = set()
     stack = [("", model)]
     while stack:
@@ -42,7 +42,10 @@ def named_parameters(model: nn.Module) -> dict[str, Tensor]:
 
 
 def matching(model: nn.Module, patterns: Sequence[str]) -> dict[str, nn.Module]:
-    """A pattern takes no module inside one that it has taken, so `blocks.*` is just the blocks."""
+    """The modules that the patterns of `activations=` name.
+
+    A pattern takes no module inside one that it has taken, so `blocks.*` is just the blocks.
+    """
     modules: dict[str, nn.Module] = {}
     for name, module in named_modules(model):
         if name and not isinstance(module, _CONTAINERS):
@@ -105,4 +108,5 @@ class Hooks:
 
 
 def _of_program(table: Mapping[Any, Any]) -> list[tuple[Any, Any]]:
+    """The hooks in the table that are not evbus's."""
     return [(key, hook) for key, hook in table.items() if not (type(key) is int and key < 0)]

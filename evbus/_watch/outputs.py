@@ -16,31 +16,31 @@ from evbus._loop.in_graph import in_graph
 from evbus._loop.state import RunState
 from evbus._values import scalars
 from evbus._watch import modules
-from evbus._watch.findings import Findings, Look, Output
+from evbus._watch.findings import Findings, Measurement, Output
 
-_MOST_HELD: Final = 2_000
+_MOST_HELD: Final = 2_000  # outputs, before they are published
 _SHARED_CODE: Final = (
     "torch.compile may give a watched module the code of an unwatched one of its class; set "
     "torch._dynamo.config.skip_nnmodule_hook_guards = False before either runs"
 )
 
 
-def _tap_in_graph(tap: Tap, module: object, inputs: object, output: Any) -> None:
-    tensor = _first_real(output)
+def _hook_in_graph(hook: OutputHook, module: object, inputs: object, output: Any) -> None:
+    tensor = _first_float_tensor(output)
     if tensor is not None:
-        in_graph(tap.token, "take", (tensor, torch.is_grad_enabled()), {})
+        in_graph(hook.token, "take", (tensor, torch.is_grad_enabled()), {})
 
 
-class Tap:
+class OutputHook:
     """The hook on one module."""
 
     def __init__(self, name: str, take: Callable[[str, Tensor, bool], None]) -> None:
         self._name, self._take = name, take
         self.token = compiling.token_for(self)
 
-    @compiling.traced_as(_tap_in_graph)
+    @compiling.traced_as(_hook_in_graph)
     def hook(self, module: object, inputs: object, output: Any) -> None:
-        if (tensor := _first_real(output)) is not None and not torch._C._is_tracing():
+        if (tensor := _first_float_tensor(output)) is not None and not torch._C._is_tracing():
             self.take(tensor, torch.is_grad_enabled())
 
     def take(self, tensor: Tensor, has_gradients: bool) -> None:
@@ -48,13 +48,13 @@ class Tap:
 
 
 class Outputs:
-    """Each is reduced at once, since a later layer may overwrite it or checkpointing free it."""
+    """Reduces each output at once, as a later layer may overwrite it or checkpointing free it."""
 
     def __init__(self, state: RunState, findings: Findings) -> None:
         self._has_warned = False
         self._seen: dict[str, int] = {}  # each module's last step with an output
         self._checked = self._checked_before = -1  # the last two watched steps
-        self._unreadable: str | None = None  # a module
+        self._unreadable: str | None = None  # the first module whose output could not be read
         self._state, self._findings = state, findings
         self._number = self._step = 0
         self._outputs: list[Output] = []
@@ -63,8 +63,8 @@ class Outputs:
     def add(self, name: str, tensor: Any, number: int, is_watched: bool) -> None:
         if not torch._C._functorch.is_functorch_wrapped_tensor(tensor):
             self._seen[name] = number
-        # Activation checkpointing runs a module again. Its selective form counts the operations,
-        # and needs the same ones both times.
+        # Activation checkpointing runs a module again in the backward pass. Its selective form
+        # needs the same operations both times, so there they are run and their results dropped.
         is_repeat = backward.is_in_backward()
         if is_repeat and not torch._C._len_torch_dispatch_stack():
             return
@@ -85,7 +85,7 @@ class Outputs:
             self._tensors += found
 
     def warn_of_gaps(self, names: Iterable[str], number: int) -> None:
-        """At a watched step, when the modules have had their turn."""
+        """Warn once of missing outputs. Call it at a watched step, after the forward pass."""
         if number != self._checked:
             self._checked_before, self._checked = self._checked, number
         if not self._has_warned and (said := self._gap(names)):
@@ -105,20 +105,20 @@ class Outputs:
                 f"outside torch.func. {_SHARED_CODE}"
             )
         quiet = [name for name in names if self._seen.get(name, -1) < self._checked_before]
-        if quiet and compiling.has_compiled():  # else it is merely not called, as an idle expert
+        if quiet and compiling.has_compiled():  # else it is just idle, as an expert may be
             return f"watch has seen no output of {quiet[0]!r} for a while. {_SHARED_CODE}"
         return None
 
     def publish(self) -> None:
         if self._outputs:
             outputs, tensors, self._outputs, self._tensors = self._outputs, self._tensors, [], []
-            look = Look(self._state, self._step)
+            measurement = Measurement(self._state, self._step)
             for tensor in tensors:
-                look.add(tensor)
-            look.publish(functools.partial(self._findings.of_outputs, self._number, outputs))
+                measurement.add(tensor)
+            measurement.publish(functools.partial(self._findings.of_outputs, self._number, outputs))
 
 
-def _first_real(output: Any) -> Tensor | None:
+def _first_float_tensor(output: Any) -> Tensor | None:
     for tensor in modules.tensors_in(output):
         if tensor.is_floating_point():
             return tensor

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import weakref
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, Final
 
@@ -17,7 +18,7 @@ from evbus._loop.state import RunState
 from evbus._subscribers.update_ratios import UPDATE_NORM, WEIGHT_NORM
 from evbus._values import scalars
 from evbus._watch import modules
-from evbus._watch.findings import GRAD_NORM, Findings, Look, Norms, Part
+from evbus._watch.findings import GRAD_NORM, Findings, Measurement, NormLayout, Part
 
 _PLAIN: Final = (Tensor, nn.Parameter)
 _WIDE: Final = (torch.float32, torch.float64)
@@ -30,8 +31,8 @@ class Update:
     """An optimizer's step that is under way."""
 
     number: int
-    look: Look
-    norms: Norms
+    measurement: Measurement
+    layout: NormLayout
     weights: Named
     before: list[Tensor] | None  # copies of those, with `updates=True`
 
@@ -45,11 +46,14 @@ class Parameters:
         # By optimizer: the ids of its parameters, and those of them that are the model's.
         self._held: weakref.WeakKeyDictionary[Any, tuple[list[int], Named]]
         self._held = weakref.WeakKeyDictionary()
-        self._weighed_at: int | None = None  # the last step whose look took in all the weights
+        self._weighed_at: int | None = None  # the last step at which all weights were measured
         self._warned: set[str] = set()
 
     def held_by(self, optimizer: Any) -> Named:
-        """The model is walked again only when that changes, as when it is sharded."""
+        """The model's parameters that this optimizer trains.
+
+        The model is searched again only when the optimizer's parameters change, as in sharding.
+        """
         ids = [id(each) for group in optimizer.param_groups for each in group["params"]]
         known = self._held.get(optimizer)
         if known is None or known[0] != ids:
@@ -59,6 +63,7 @@ class Parameters:
         return known[1]
 
     def find_all(self) -> Named:
+        """Search the model for its parameters again."""
         named = modules.named_parameters(self._model).items()
         self._all = [
             (Part(name, 0), each)
@@ -71,42 +76,50 @@ class Parameters:
     def begin(
         self, number: int, own: Named, optimizer: Any, *, has_totals: bool = True
     ) -> Update | None:
-        """Measure the gradients of `own`. The step's first look also has all other weights."""
+        """Measure the gradients of `own`. The step's first call also takes all other weights.
+
+        If the size of the update is wanted too, this gives what `end` needs after the step.
+        Otherwise it publishes at once.
+        """
         if backends.is_capturing(own[0][1].device):
             self._state.lose(0, "watch measures nothing in a CUDA graph; step outside the graph")
             return None
-        look = Look(self._state, self._state.step)
-        norms = Norms(may_be_scaled=optimizer is None, is_whole=has_totals)
-        weights = self._local(own if self._weighed_at == number else self._all, norms)
+        measurement = Measurement(self._state, self._state.step)
+        layout = NormLayout(may_be_scaled=optimizer is None, is_whole=has_totals)
+        weights = self._local(own if self._weighed_at == number else self._all, layout)
         gradients = [(part, grad) for part, each in own if (grad := each.grad) is not None]
         self._weighed_at = number
-        _add(look, norms, WEIGHT_NORM, weights)
-        _add(look, norms, GRAD_NORM, self._local(gradients, norms))
+        _add(measurement, layout, WEIGHT_NORM, weights)
+        _add(measurement, layout, GRAD_NORM, self._local(gradients, layout))
         # A fused optimizer unscales the gradients itself, and skips the step if they overflowed.
         if isinstance(scale := getattr(optimizer, "grad_scale", None), Tensor):
-            norms.scale = look.add(scale)
+            layout.scale = measurement.add(scale)
         if isinstance(overflowed := getattr(optimizer, "found_inf", None), Tensor):
-            norms.overflowed = look.add(overflowed)
+            layout.overflowed = measurement.add(overflowed)
         if not (self._updates and optimizer is not None and gradients):
-            self.end(Update(number, look, norms, [], None))
+            self.end(Update(number, measurement, layout, [], None))
             return None
         names = {part.name for part, _ in gradients}
         weights = [entry for entry in weights if entry[0].name in names]
         before = torch._foreach_mul([each for _, each in weights], 1) if weights else ()
-        return Update(number, look, norms, weights, [*before])
+        return Update(number, measurement, layout, weights, [*before])
 
     @torch.no_grad()
     def end(self, update: Update) -> None:
         if update.before:
-            # An optimizer may give a parameter new data, which a part taken earlier would not show.
+            # An optimizer may give a parameter new data, so the local tensors are taken again.
             parts = {part.name: part for part, _ in update.weights}
-            now = self._local([entry for entry in self._all if entry[0].name in parts], Norms())
+            now = self._local(
+                [entry for entry in self._all if entry[0].name in parts], NormLayout()
+            )
             torch._foreach_sub_(update.before, [each for _, each in now])
             changes = [*zip(parts.values(), update.before, strict=True)]
-            _add(update.look, update.norms, UPDATE_NORM, changes)
-        update.look.publish(functools.partial(self._findings.of_norms, update.number, update.norms))
+            _add(update.measurement, update.layout, UPDATE_NORM, changes)
+        update.measurement.publish(
+            functools.partial(self._findings.of_norms, update.number, update.layout)
+        )
 
-    def _local(self, named: Named, norms: Norms) -> Named:
+    def _local(self, named: Named, layout: NormLayout) -> Named:
         """This rank's part of each tensor, dense and real."""
         found = []
         for entry in named:
@@ -115,8 +128,8 @@ class Parameters:
             if not is_plain and nn.parameter.is_lazy(tensor):  # its layer has yet to run
                 continue
             if not is_plain and scalars.is_dtensor(tensor):
-                if (shard := self._shard(part, tensor, norms)) is None:
-                    norms.is_whole = False
+                if (shard := self._shard(part, tensor, layout)) is None:
+                    layout.is_whole = False
                     continue
                 part, tensor = entry = shard
             if tensor.layout is not torch.strided:
@@ -124,7 +137,7 @@ class Parameters:
             found.append((part, torch.view_as_real(entry[1])) if tensor.is_complex() else entry)
         return found
 
-    def _shard(self, part: Part, dtensor: Any, norms: Norms) -> tuple[Part, Tensor] | None:
+    def _shard(self, part: Part, dtensor: Any, layout: NormLayout) -> tuple[Part, Tensor] | None:
         placed = zip(dtensor.device_mesh.shape, dtensor.placements, strict=True)
         split = [(size, each) for size, each in placed if size > 1 and not each.is_replicate()]
         if not split:
@@ -134,8 +147,8 @@ class Parameters:
         elif any(each.is_partial() for _, each in split):
             self._warn("gradients that are partial sums; redistribute them before the step")
         else:
-            norms.world = torch.distributed.get_world_size()
-            copies = norms.world / math.prod(size for size, _ in split)
+            layout.world = torch.distributed.get_world_size()
+            copies = layout.world / math.prod(size for size, _ in split)
             return Part(part.name, copies), dtensor.to_local()
         return None
 
@@ -145,17 +158,17 @@ class Parameters:
             warn(f"watch leaves out the totals, and {what}")
 
 
-def _add(look: Look, norms: Norms, family: str, named: Named) -> None:
-    """One `foreach` call and one `stack` for each device and dtype."""
-    groups: dict[object, tuple[list[Part], list[Tensor]]] = {}
+def _add(measurement: Measurement, layout: NormLayout, family: str, named: Named) -> None:
+    """Add the tensors' norms, with one `foreach` call and one `stack` for each device and dtype."""
+    groups: dict[object, tuple[list[Part], list[Tensor]]] = defaultdict(lambda: ([], []))
     for part, tensor in named:
-        key = tensor.device, tensor.dtype
-        parts, tensors = groups.get(key) or groups.setdefault(key, ([], []))
+        parts, tensors = groups[tensor.device, tensor.dtype]
         parts.append(part)
         tensors.append(tensor)
-    norms.families[family] = len(look.values), [p for parts, _ in groups.values() for p in parts]
+    in_order = [part for parts, _ in groups.values() for part in parts]
+    layout.families[family] = len(measurement.values), in_order
     for _, tensors in groups.values():
-        look.add(torch.stack(_norms(tensors)))
+        measurement.add(torch.stack(_norms(tensors)))
 
 
 def _norms(tensors: list[Tensor]) -> Any:

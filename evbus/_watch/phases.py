@@ -18,18 +18,18 @@ class Phase:
         self._began: float | None = None
 
     def begin(self) -> None:
-        scope = current(self._state)
-        if self.name not in self._own_spans and (scope.in_pass or not open_pause(self._state)):
-            if scope.timer is not None:
-                scope.timer.enter(self)
+        loop = current(self._state)
+        if self.name not in self._own_spans and (loop.in_pass or not open_pause(self._state)):
+            if loop.timer is not None:
+                loop.timer.enter(self)
             self._began = self._state.clock()
 
     def end(self) -> None:
         began, self._began = self._began, None
         if began is None or self.name in self._own_spans:
             return
-        now, scope = self._state.clock(), current(self._state)
-        if scope.timer is not None:
-            scope.timer.leave(self)
-        if (event := span_event(scope, self.name, now, now - began)) is not None:
+        now, loop = self._state.clock(), current(self._state)
+        if loop.timer is not None:
+            loop.timer.leave(self)
+        if (event := span_event(loop, self.name, now, now - began)) is not None:
             self._state.dispatcher.post(event)

@@ -1,4 +1,9 @@
-"""The hooks on a model and its optimizers, and which steps they measure."""
+"""The hooks on a model and its optimizers, and which steps they measure.
+
+In this package, `step` is the run's step, at which points are recorded, and `number` is the step as
+`watch` counts it, which decides when to measure. They are the same inside a loop over `steps` or
+`batch`. In a program with no such loop, `number` counts the updates.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +27,7 @@ from evbus._loop.spans import open_pause
 from evbus._loop.state import RunState
 from evbus._watch import modules
 from evbus._watch.findings import Findings
-from evbus._watch.outputs import Outputs, Tap
+from evbus._watch.outputs import OutputHook, Outputs
 from evbus._watch.parameters import Parameters, Update
 from evbus._watch.phases import Phase
 
@@ -30,7 +35,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _guarded(method: F) -> F:
-    """A failure ends the watching, and never the training."""
+    """Run the method only while watching. A failure ends the watching, and never the training."""
 
     @functools.wraps(method)
     def guarded(self: Watch, *arguments: Any) -> Any:
@@ -48,14 +53,17 @@ def _guarded(method: F) -> F:
 
 
 class _Schedule:
-    """The first step at or after each multiple of `every`, of those that it is asked about."""
+    """Says which steps are measured: each multiple of `every`.
+
+    If it is not asked about that step, as for an optimizer that skips it, the next one is due.
+    """
 
     def __init__(self, every: int) -> None:
         self._every = every
         self._step: int | None = None
         self._is_due = False
 
-    def has(self, step: int) -> bool:
+    def is_due(self, step: int) -> bool:
         if step != self._step:
             last = step - 1 if self._step is None else self._step
             self._step, self._is_due = step, step // self._every != last // self._every
@@ -76,38 +84,42 @@ class Watch:
         updates: object,
     ) -> None:
         self._model = _checked_model(model)
-        self._given = _checked_optimizers(optimizer)
+        self._optimizers = _checked_optimizers(optimizer)  # those that were passed to `watch`
         self._every = checks.whole("every", every, least=1)
-        self._chosen = modules.matching(model, _checked_patterns(activations))
+        self._watched_modules = modules.matching(model, _checked_patterns(activations))
         if not isinstance(updates, bool):
             raise TypeError(f"updates={updates!r} is not True or False; pass one of them")
-        self._state, findings = (
-            state,
-            Findings(state, is_trainable=any(each.requires_grad for each in model.parameters())),
-        )
+        self._state = state
+        is_trainable = any(each.requires_grad for each in model.parameters())
+        findings = Findings(state, is_trainable=is_trainable)
         self._parameters = Parameters(state, model, findings, updates)
         self._outputs = Outputs(state, findings)
-        if self._given and not any(map(self._parameters.held_by, self._given)):
+        if self._optimizers and not any(map(self._parameters.held_by, self._optimizers)):
             raise ValueError(
                 "the optimizer has none of the model's parameters; pass the one that trains it, "
                 "after the model is wrapped or sharded, or leave it out"
             )
-        self._forward, self._backward, self._optimizer = (
+        self._forward_span, self._backward_span, self._optimizer_span = (
             Phase(state, name, own_spans) for name in ("forward", "backward", "optimizer")
         )
-        self._is_on = self._is_in_loop = False
-        self._for_outputs, self._for_backward = _Schedule(self._every), _Schedule(self._every)
-        self._for_optimizers: WeakKeyDictionary[Optimizer, _Schedule] = WeakKeyDictionary()
-        self._done = 0  # updates, which stand for steps in a program with no loop
-        self._counted: int | None = None  # the id of the first optimizer that stepped the model
+        self._is_on = False
+        self._has_seen_loop = False
+        self._output_schedule = _Schedule(self._every)
+        self._backward_schedule = _Schedule(self._every)
+        self._optimizer_schedules: WeakKeyDictionary[Optimizer, _Schedule] = WeakKeyDictionary()
+        self._update_count = 0
+        # The id of the first optimizer that stepped the model. Only its steps count as updates.
+        self._counted_id: int | None = None
         self._totals_at = -1  # the first watched step since the last multiple of `every`
-        self._stepped_at = self._backward_pass = -1
-        self._is_named = False  # the program had named a step by the last update
-        self._under_way: dict[int, Update | None] = {}  # by the optimizer's id
+        self._stepped_at = -1  # the number at which an optimizer last stepped
+        self._backward_pass = -1  # torch's id of the last one
+        self._is_named = False  # whether the program had named a step by the last update
+        # The optimizers that are in a step, by id. The value is None if nothing is left to measure.
+        self._under_way: dict[int, Update | None] = {}
         # How many calls of `step` are open, by the optimizer's id. A subclass's may call its
         # parent's. One that raised is forgotten at the next forward pass.
         self._depths: dict[int, int] = {}
-        self._hooks = modules.Hooks(), modules.Hooks()
+        self._output_hooks, self._model_hooks = modules.Hooks(), modules.Hooks()
         self._handles: list[Any] = []
 
     def remove(self) -> None:
@@ -115,8 +127,8 @@ class Watch:
         self._publish_outputs()
         self._is_on = False
         self._under_way.clear()
-        for hooks in self._hooks:
-            hooks.remove()
+        self._output_hooks.remove()
+        self._model_hooks.remove()
         while self._handles:
             self._handles.pop().remove()
 
@@ -127,41 +139,44 @@ class Watch:
     def _start(self) -> None:
         self._is_on = True
         compiling.shield(("evbus._watch.",))
-        taps, around = self._hooks
-        for name, module in self._chosen.items():
-            taps.add(module._forward_hooks, Tap(name, self._take_output).hook)
+        for name, module in self._watched_modules.items():
+            self._output_hooks.add(module._forward_hooks, OutputHook(name, self._take_output).hook)
         for module in modules.entry_points(self._model):
-            around.add(module._forward_pre_hooks, self._before_forward)
-            around.add(module._forward_hooks, self._after_forward)
-        # These hear every optimizer, also one that a framework makes later.
+            self._model_hooks.add(module._forward_pre_hooks, self._before_forward)
+            self._model_hooks.add(module._forward_hooks, self._after_forward)
+        # These hooks are global, so they also run for an optimizer that a framework makes later.
         self._handles += [
             register_optimizer_step_pre_hook(self._before_step),
             register_optimizer_step_post_hook(self._after_step),
         ]
 
     def _step_number(self) -> int:
-        self._is_in_loop = self._is_in_loop or current(self._state).parent is not None
-        return self._state.step if self._is_in_loop else self._done + 1
+        self._has_seen_loop = self._has_seen_loop or current(self._state).parent is not None
+        return self._state.step if self._has_seen_loop else self._update_count + 1
 
-    def _check_step(self) -> None:
-        """With no loop, the norms lag if `log` names each step only after its update."""
+    def _warn_if_norms_lag(self) -> None:
+        """Warn a program with no loop that names each step only after its update: its norms lag."""
         state, was_named = self._state, self._is_named
         self._is_named = state.bare_steps is None
-        if self._is_named and not (was_named or self._is_in_loop or state.sets) and self._done:
+        has_step = self._has_seen_loop or state.sets  # from a loop, or from setting `run.step`
+        if self._is_named and not was_named and not has_step and self._update_count:
             mistakes.watch_without_loop(state)
 
-    def _is_in_break(self) -> bool:
+    def _is_in_pass_or_pause(self) -> bool:
         return current(self._state).in_pass is not None or open_pause(self._state) is not None
 
     def _is_before_training(self) -> bool:
-        """As a search for the learning rate is. Later, a pass may hold the rest of a step."""
-        return not self._state.has_trained and self._is_in_break()
+        """Whether this is a pass or a pause before training, such as a learning rate search.
+
+        Once training has begun, updates count even there, as a pass may hold the rest of a step.
+        """
+        return not self._state.has_trained and self._is_in_pass_or_pause()
 
     # The model.
 
     @compiling.traced_as(compiling.ignore)
     def _before_forward(self, module: object, inputs: object) -> None:
-        if self._given:
+        if self._optimizers:
             self._begin_forward()
 
     @compiling.traced_as(compiling.ignore)
@@ -171,28 +186,29 @@ class Watch:
     @_guarded
     def _begin_forward(self) -> None:
         if not backward.is_in_backward():
-            self._forward.begin()
+            self._forward_span.begin()
 
     @_guarded
     def _end_forward(self, output: object) -> None:
         if backward.is_in_backward():
             return
-        self._forward.end()
+        self._forward_span.end()
         self._depths.clear()
         self._outputs.publish()
-        if self._given or self._counted is None:
+        if self._optimizers or self._counted_id is None:
             for tensor in modules.tensors_in(output, in_objects=True):
                 if tensor.grad_fn is not None:
                     tensor.grad_fn.register_prehook(self._in_backward)
 
     @_guarded
     def _take_output(self, name: str, tensor: Tensor, has_gradients: bool) -> None:
-        if (has_gradients or self._model.training) and not self._is_in_break():
+        if (has_gradients or self._model.training) and not self._is_in_pass_or_pause():
             number, driver = self._step_number(), self._state.driver
-            # Reentrant checkpointing runs without gradients. So does `update_bn`, after the loop.
+            # A call without gradients counts, as reentrant checkpointing makes such calls. But it
+            # does not once the loop has ended, when it is something like `update_bn`.
             is_over = number == self._stepped_at and driver and driver.last_loop
             if has_gradients or not is_over:
-                self._outputs.add(name, tensor, number, self._for_outputs.has(number))
+                self._outputs.add(name, tensor, number, self._output_schedule.is_due(number))
 
     @_guarded
     def _publish_outputs(self) -> None:
@@ -208,22 +224,23 @@ class Watch:
     def _begin_backward(self) -> None:
         if (this := torch._C._current_graph_task_id()) != self._backward_pass:
             self._backward_pass = this
-            if self._given:
-                self._backward.begin()
-            # Queued twice over, it follows the callbacks in which DDP and FSDP finish their work.
+            if self._optimizers:
+                self._backward_span.begin()
+            # The first callback only queues the second, which thus runs after the callbacks in
+            # which DDP and FSDP finish their work.
             queue = torch.autograd.Variable._execution_engine.queue_callback
             queue(functools.partial(queue, self._end_backward))
 
     @_guarded
     def _end_backward(self) -> None:
-        self._backward.end()
-        # The program may update the weights itself.
-        if not self._given and self._counted is None and not self._is_before_training():
+        self._backward_span.end()
+        # With no optimizer in sight, the program may update the weights itself, so measure here.
+        if not self._optimizers and self._counted_id is None and not self._is_before_training():
             number = self._step_number()
-            self._check_step()
-            if self._for_backward.has(number) and (found := self._parameters.find_all()):
+            self._warn_if_norms_lag()
+            if self._backward_schedule.is_due(number) and (found := self._parameters.find_all()):
                 self._parameters.begin(number, found, None)
-            self._done += 1
+            self._update_count += 1
 
     # The optimizers.
 
@@ -238,10 +255,10 @@ class Watch:
 
         @compiling.not_traced
         def then_measure(*arguments: Any, **keywords: Any) -> Any:
-            """The gradients are made inside the step, as in Lightning."""
+            """The closure makes the gradients, as in Lightning, so they are measured after it."""
             if id(optimizer) in self._under_way and self._is_timed(optimizer):
-                self._optimizer.end()
-            depths = self._depths.copy()
+                self._optimizer_span.end()
+            depths = self._depths.copy()  # the closure's forward pass clears them
             loss = closure(*arguments, **keywords)
             self._depths = depths
             self._begin_update(optimizer)
@@ -256,29 +273,36 @@ class Watch:
         if id(optimizer) not in self._under_way:  # else L-BFGS is trying other weights
             self._under_way[id(optimizer)] = self._measure(optimizer)
         if self._is_timed(optimizer):
-            self._optimizer.begin()
+            self._optimizer_span.begin()
 
     def _is_timed(self, optimizer: Optimizer) -> bool:
-        """So is a later optimizer of the model, unless it steps within another's step."""
-        if optimizer in self._given:
+        """Whether its step gets the `optimizer` span.
+
+        One that was given to `watch` does. So does a later optimizer of the model, unless it steps
+        within another's step.
+        """
+        if optimizer in self._optimizers:
             return True
         is_alone = len(self._under_way) == 1
-        return bool(self._given and is_alone and self._parameters.held_by(optimizer))
+        return bool(self._optimizers and is_alone and self._parameters.held_by(optimizer))
 
     def _measure(self, optimizer: Optimizer) -> Update | None:
         self._outputs.publish()
         if self._is_before_training():
             return None
-        if self._counted is None and self._parameters.held_by(optimizer):
-            self._counted = id(optimizer)
-            self._done -= not self._given and self._done > 0  # its backward pass has counted
+        if self._counted_id is None and self._parameters.held_by(optimizer):
+            self._counted_id = id(optimizer)
+            # If `_end_backward` has been counting, it has counted this update already.
+            if not self._optimizers and self._update_count:
+                self._update_count -= 1
         number = self._stepped_at = self._step_number()
-        schedule = self._for_optimizers.setdefault(optimizer, _Schedule(self._every))
-        if not (schedule.has(number) and (own := self._parameters.held_by(optimizer))):
+        schedule = self._optimizer_schedules.setdefault(optimizer, _Schedule(self._every))
+        if not (schedule.is_due(number) and (own := self._parameters.held_by(optimizer))):
             return None
-        if self._chosen and open_pause(self._state) is None:
-            self._outputs.warn_of_gaps(self._chosen, number)
-        # An optimizer that missed that step is measured later, when the others are not.
+        if self._watched_modules and open_pause(self._state) is None:
+            self._outputs.warn_of_gaps(self._watched_modules, number)
+        # An optimizer that missed the watched step is measured later, without the others. Its
+        # norms alone would make wrong totals.
         if number // self._every != self._totals_at // self._every:
             self._totals_at = number
         return self._parameters.begin(number, own, optimizer, has_totals=number == self._totals_at)
@@ -295,12 +319,12 @@ class Watch:
         if id(optimizer) not in self._under_way:  # a subclass's step has called its parent's
             return
         if self._is_timed(optimizer):
-            self._optimizer.end()
+            self._optimizer_span.end()
         if (update := self._under_way.pop(id(optimizer))) is not None:
             self._parameters.end(update)
-        if id(optimizer) == self._counted:
-            self._check_step()
-            self._done += 1
+        if id(optimizer) == self._counted_id:
+            self._warn_if_norms_lag()
+            self._update_count += 1
 
 
 class _Removed:
