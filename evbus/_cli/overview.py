@@ -74,7 +74,7 @@ class Overview:
         return sum(filter(None, each)) or None
 
     def _elapsed_s(self, attempt: Attempt) -> float | None:
-        if "ended" not in attempt and self.attempts and attempt is not self.attempts[-1]:
+        if "ended" not in attempt and attempt is not self.attempts[-1]:
             return self._until_killed_s(attempt)
         newest = max((p.time for p in self.last.values() if math.isfinite(p.time)), default=None)
         started, ended = attempt.get("started"), attempt.get("ended", newest)

@@ -12,6 +12,7 @@ from evbus._core import cause, text
 from evbus._core.warn import warn
 from evbus._rundir import lines, manifest, reader, summary, summary_files
 from evbus._rundir.history import History
+from evbus._values.best import Summary
 from evbus.sinks._config import flatten
 
 if TYPE_CHECKING:
@@ -85,7 +86,7 @@ class Entry(NamedTuple):
     error: cause.Cause | None
     config: dict[str, Any]
     attempts: list[dict[str, Any]]
-    summaries: Mapping[str, summary.Summary]
+    summaries: Mapping[str, Summary]
     step: int | None
     damage: str | None = None
 

@@ -11,8 +11,6 @@ from evbus._rundir import lines, reader, summary_files
 from evbus._rundir.arrays import Floats, Ints
 from evbus._values.best import Summary
 
-__all__ = ["Summary", "last_steps", "load", "of_series"]
-
 
 def of_series(steps: Ints, values: Floats) -> Summary:
     last = float(values[-1]), int(steps[-1])

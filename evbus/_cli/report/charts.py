@@ -37,7 +37,7 @@ class Line:
 
     name: str
     label: str
-    summary: summary.Summary
+    summary: best.Summary
     first_step: int
     count: int
     nonfinite: int
