@@ -30,7 +30,7 @@ def load(directory: Path, *, to_resume: bool = False) -> Manifest:
         manifest = json.loads(path.read_bytes())  # which knows byte order marks
     except (FileNotFoundError, NotADirectoryError):
         raise FileNotFoundError(_no_run(directory)) from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON ({error}); {WAY_OUT}") from None
     version = manifest.get("format") if isinstance(manifest, dict) else None
     if type(version) is int and version > FORMAT:

@@ -118,3 +118,11 @@ def test_a_run_that_cannot_take_the_signals_is_not_left_open(tmp_path, monkeypat
     with pytest.raises(OSError, match="Too many"):
         evbus.Run(tmp_path, sinks=[])
     assert evbus.read(tmp_path).status == "failed"
+
+
+def test_a_run_json_that_nests_without_end_is_damaged_like_any_other(closed, capsys):
+    (closed / "run.json").write_bytes(b"[" * 10**5)
+    with pytest.raises(ValueError, match="not valid JSON"):
+        evbus.read(closed)
+    assert main(["export", str(closed), "--to", "trace"]) == 1
+    assert "not valid JSON" in capsys.readouterr().err
