@@ -5,13 +5,20 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Final, NamedTuple
+from typing import Final, NamedTuple
 
-from evbus._cli import loading
+from evbus._cli.attempts import (
+    Attempt,
+    Verdict,
+    has_trained,
+    main_attempt,
+    verdict_of,
+)
 from evbus._core import cause, text
 from evbus._core.events import Alert
 from evbus._subscribers.prominence import main_loss
 
+_ORIGIN: Final = re.compile(r"(at step \d+, )?it began in .*")
 _UNEXPLAINED: Final = {
     "failed": "Failed, and no cause was recorded.",
     "killed": "Killed: its process vanished without closing the run, as after SIGKILL.",
@@ -21,28 +28,26 @@ _UNEXPLAINED: Final = {
 class Trouble(NamedTuple):
     kind: str  # `failed`, `interrupted`, `killed` or `diverged`
     text: str  # with the user's own text in it, not yet escaped
-    has_diverged: bool  # which may also have come before a failure
+    has_diverged: bool = False  # a run that failed may have diverged first
     is_earlier: bool = False  # it ended the training, and an evaluation has finished since
 
 
 def find(
     status: str,
     error: cause.Cause | None,
-    attempts: Sequence[Mapping[str, Any]],
+    attempts: Sequence[Attempt],
     last: Mapping[str, float],
     alerts: Iterable[Alert] = (),
 ) -> Trouble | None:
-    """`last` has each name's last value."""
-    diverged = _divergence(loading.verdict(loading.described(attempts)), last)
-    texts = (alert.text for alert in alerts if alert.kind == "nonfinite")
-    origins = (re.search(r"(at step \d+, )?it began in .*", said) for said in texts)
-    if diverged and (origin := next(filter(None, origins), None)):  # which `watch` has found
-        diverged += f" {origin[0][0].upper()}{origin[0][1:]}."
+    """What went wrong, or None if nothing did. `last` has each name's last value."""
+    diverged = _divergence(verdict_of(main_attempt(attempts)), last)
+    if diverged:
+        diverged += _origin_of_nan(alerts)
     if ended := _ending(status, error):
         said = f"{ended.text}\n{diverged}" if diverged else ended.text
-        return Trouble(ended.kind, said, bool(diverged))
+        return Trouble(ended.kind, said, has_diverged=bool(diverged))
     if diverged:
-        return Trouble("diverged", diverged, True)
+        return Trouble("diverged", diverged, has_diverged=True)
     return _end_of_training(attempts) if status == "finished" else None
 
 
@@ -52,30 +57,43 @@ def outcome(status: str, found: Trouble | None) -> str:
 
 
 def _ending(status: str, error: cause.Cause | None) -> Trouble | None:
+    """How an attempt ended, if it ended early."""
     if not error:
-        return Trouble(status, _UNEXPLAINED[status], False) if status in _UNEXPLAINED else None
+        return Trouble(status, _UNEXPLAINED[status]) if status in _UNEXPLAINED else None
     kind = "interrupted" if status == "interrupted" else "failed"
     where = f"at step {error['step']:,}" if error["step"] else "before its first step"
     where += f" on rank {error['rank']}" if error["rank"] else ""
-    return Trouble(kind, f"{kind.capitalize()} {where}: {cause.describe(error).rstrip()}", False)
+    return Trouble(kind, f"{kind.capitalize()} {where}: {cause.describe(error).rstrip()}")
 
 
-def _end_of_training(attempts: Sequence[Mapping[str, Any]]) -> Trouble | None:
+def _end_of_training(attempts: Sequence[Attempt]) -> Trouble | None:
     """An evaluation that has finished must not hide that the training before it did not."""
     for number, each in reversed([*enumerate(attempts, 1)]):
-        if loading.has_trained(each):
+        if has_trained(each):
             if ended := _ending(each.get("status", ""), cause.stored(each.get("error"))):
                 said = f"Attempt {number} was not resumed. {ended.text}"
-                return Trouble(ended.kind, said, False, is_earlier=True)
+                return Trouble(ended.kind, said, is_earlier=True)
             break
     return None
 
 
-def _divergence(verdict: Mapping[str, Any], last: Mapping[str, float]) -> str:
-    """A verdict may be old, so the main loss counts too. Other losses may be NaN by design."""
-    if verdict["kind"] == "diverged":
-        return f"Diverged: {verdict['text'].partition('. ')[0].removesuffix('.')}."
+def _divergence(verdict: Verdict, last: Mapping[str, float]) -> str:
+    """A sentence that says that the run diverged, or nothing.
+
+    The verdict may be older than the last points, so the main loss is checked too. Other losses are
+    not, as they may be NaN by design.
+    """
+    if verdict.kind == "diverged":
+        return f"Diverged: {verdict.text.partition('. ')[0].removesuffix('.')}."
     loss = main_loss(last)
     if loss is None or math.isfinite(last[loss]):
         return ""
     return f"Diverged: {loss} is {text.number(last[loss])}."
+
+
+def _origin_of_nan(alerts: Iterable[Alert]) -> str:
+    """Where `watch` saw the NaN begin, as a sentence to add to another, or nothing."""
+    for alert in alerts:
+        if alert.kind == "nonfinite" and (found := _ORIGIN.search(alert.text)):
+            return f" {found[0][0].upper()}{found[0][1:]}."
+    return ""

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Final
 
 from evbus._cli.errors import CommandError
-from evbus._cli.export.job import Job, say
+from evbus._cli.export.job import Job
 from evbus._cli.export.stored import Stored
-from evbus._cli.output import writing
+from evbus._cli.output import say, writing
 from evbus.sinks._rows import Rows
 from evbus.sinks._tensorboard.writer import Writer
 
@@ -19,7 +19,7 @@ _POINTS: Final = 100_000  # at a time
 
 
 def export(job: Job) -> None:
-    """Never beside other event files: TensorBoard would take the new ones for a restart."""
+    """The folder must have no event files, as TensorBoard would take new ones for a restart."""
     run = Stored(job)
     folder = job.folder or _free_folder(job.directory)
     with writing(folder):

@@ -7,18 +7,19 @@ from collections.abc import Callable
 from typing import Final
 
 from evbus._cli.errors import CommandError
-from evbus._cli.export.job import Job, say
+from evbus._cli.export.job import Job
 from evbus._cli.export.stored import Stored
-from evbus._cli.output import writing
+from evbus._cli.output import say, writing
 from evbus.sinks._base import Note, RunInfo
 from evbus.sinks._rows import Rows
 from evbus.sinks._trackers.base import Tracker
 from evbus.sinks._trackers.client import TrackerError
 
-_POINTS: Final = 2_000  # at a time: a rate limit takes seconds over these
+_POINTS: Final = 2_000  # at a time; under a rate limit, this many already take seconds
 
 
 def replay(job: Job, make: Callable[[], Tracker], place: str) -> None:
+    """Send the run to the sink that `make` gives. `place` names it in the closing line."""
     run = Stored(job)
     if folder := job.folder:
         with writing(folder):

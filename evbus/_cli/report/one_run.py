@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from datetime import datetime, timezone
-from typing import Any, Final
+from typing import Final
 
-from evbus._cli import loading, overview, trouble
+from evbus._cli import loading, overview, pace, trouble
+from evbus._cli.attempts import (
+    Verdict,
+)
 from evbus._cli.report import axes, cards, charts, page, sections
 from evbus._cli.report.charts import METRICS, SPEED, SYSTEM, Chart
 from evbus._cli.report.markup import Html, join, tag
@@ -21,7 +24,7 @@ _VERDICTS: Final = {
     "compute_bound": ("Compute-bound", "good"),
 }
 _RESULTS: Final = 4
-_CHARTS_BEFORE_FINDINGS: Final = 9  # more would bury them
+_CHARTS_BEFORE_FINDINGS: Final = 9  # with more charts of metrics, Time and Alerts come first
 
 
 def build(history: History, name: str, say: Callable[[str], None]) -> page.Page:
@@ -44,7 +47,7 @@ def build(history: History, name: str, say: Callable[[str], None]) -> page.Page:
         pills=page.pill(run.outcome),
         about=" · ".join(_facts(history)),
         figures=list(_figures(run, curves)),
-        lead=_lead(run.trouble, run.diagnosis["verdict"], history),
+        lead=_lead(run.trouble, run.diagnosis.verdict, history),
         before=findings,
         after=bodies,
         runs=[page.Drawn(name, axes.of_run(history))],
@@ -54,14 +57,14 @@ def build(history: History, name: str, say: Callable[[str], None]) -> page.Page:
     )
 
 
-def _lead(found: trouble.Trouble | None, verdict: Mapping[str, Any], history: History) -> Html:
+def _lead(found: trouble.Trouble | None, verdict: Verdict, history: History) -> Html:
     """What went wrong comes first, and no verdict after it is green."""
-    kind, said = verdict["kind"], verdict["text"]
+    kind, said = verdict.kind, verdict.text
     title, tone = _VERDICTS.get(kind, (kind.capitalize(), page.tone(kind)))
-    if verdict["rank"] is not None:
-        title += f": rank {verdict['rank']}"
+    if verdict.rank is not None:
+        title += f": rank {verdict.rank}"
     if found is None or found.kind == kind:
-        # The verdict tells of it already, but has only the start of a long message.
+        # The verdict already tells of any trouble, but it has only the start of a long message.
         message = ((history.error and history.error["message"]) or "").strip()
         return _card("Verdict", title, tone, said, "" if message in said else message)
     cause = _card("Outcome", found.kind.capitalize(), page.tone(found.kind), found.text)
@@ -77,8 +80,8 @@ def _card(label: str, title: str, tone: str, said: str, details: str = "") -> Ht
 
 
 def _facts(history: History) -> Iterator[str]:
-    """Without the host and the command line, which hold paths: the page is made to be sent."""
-    attempts, shown = history._manifest["attempts"], history._shown
+    """The page is made to be sent to others, so the host and the command line are left out."""
+    attempts, shown = loading.all_attempts(history), history._shown
     is_whole = "attempts" in shown
     known = shown.get("environment", {})
     if started := (attempts[0] if is_whole else shown).get("started"):
@@ -88,7 +91,7 @@ def _facts(history: History) -> Iterator[str]:
         yield f"{which}{len(attempts)} attempts"
     if known.get("world_size", 1) != 1:
         yield f"{known['world_size']} ranks"
-    if commit := loading.commit(history):
+    if commit := loading.commit_words(history):
         yield commit
     versions = {"torch": "PyTorch", "python": "Python"}
     yield from (f"{name} {known[key]}" for key, name in versions.items() if known.get(key))
@@ -97,12 +100,12 @@ def _facts(history: History) -> Iterator[str]:
 def _figures(run: overview.Overview, curves: list[Chart]) -> Iterator[page.Figure]:
     if curves:
         yield page.Figure("last step", f"{run.step:,}")
-    if wall_s := run.diagnosis["wall_s"]:
-        which = f", attempt {run.described.get('attempt')}" if len(run.attempts) > 1 else ""
+    if wall_s := run.diagnosis.wall_s:
+        which = f", attempt {run.main_attempt.get('attempt')}" if len(run.attempts) > 1 else ""
         yield page.Figure(f"wall time{which}", text.duration(wall_s))
     if step_s := run.step_s:
         yield page.Figure("typical step", text.duration(step_s))
-    if rate := run.latest_rate("rate/train/samples"):
+    if rate := pace.latest_rate(run.history, "rate/train/samples"):
         yield page.Figure("samples/s", text.number(rate))
     lines = [line for c in curves if c.section == METRICS and not c.heat for line in c.lines]
     for line in lines[:_RESULTS]:

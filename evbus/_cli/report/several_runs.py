@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Final, NamedTuple
 
-from evbus._cli import configs, loading, overview
+from evbus._cli import choosing, configs, loading, overview
 from evbus._cli.errors import CommandError
 from evbus._cli.report import axes, cards, charts, page, sections
 from evbus._cli.report.charts import METRICS, SPEED, SYSTEM
 from evbus._cli.report.markup import Html, cell, head, join, sortable, table, tag
+from evbus._cli.results import best_run, best_value, results_to_compare
 from evbus._core import text
 from evbus._core.events import Alert
 from evbus._rundir import many
@@ -27,19 +28,25 @@ _KEYS_IN_TABLE: Final = 12  # the section Config has all
 
 @dataclass
 class _Run:
+    """What the page keeps of a run. It keeps no history, as hundreds may not fit in memory."""
+
     index: int  # which is also its colour
     name: str
     entry: many.Entry
     drawn: page.Drawn
-    kind: str  # its status, or `diverged`
+    outcome: str  # its status, `diverged` or `damaged`
     problem: str = ""
     step_s: float | None = None
     wall_s: float | None = None
     alerts: list[Alert] = field(default_factory=list)
-    mark: Callable[[str, int], str] = lambda name, step: ""
+    # By name and step, the `cut short` marks of its results' last and best values.
+    marks: dict[tuple[str, int], str] = field(default_factory=dict)
 
     def label(self) -> Html:
         return join([tag(f"span.dot.c{self.index}"), text.one_line(self.name)])
+
+    def mark(self, name: str, step: int) -> str:
+        return self.marks.get((name, step), "")
 
 
 class _Column(NamedTuple):
@@ -50,30 +57,31 @@ class _Column(NamedTuple):
 def build(paths: list[tuple[str, Path]], name: str, say: Callable[[str], None]) -> page.Page:
     say(f"Listing {len(paths):,} runs")
     with loading.explained(name):
-        entries = [(title, many.entry(path)) for title, path in paths]
-    overlay = charts.Overlay([entry.summaries for _, entry in entries])
+        entries = [many.entry(path) for _, path in paths]
+    names = choosing.ordered(choosing.names_of(entries))
+    results = results_to_compare(names, entries, _RESULTS)
+    overlay = charts.Overlay([entry.summaries for entry in entries])
     runs = []
-    for index, (title, entry) in enumerate(entries):
+    for index, ((title, _), entry) in enumerate(zip(paths, entries, strict=True)):
         say(f"Reading run {index + 1:,} of {len(entries):,}")
-        runs.append(_read(index, title, entry, overlay))
+        runs.append(_read(index, title, entry, results, overlay))
     curves = overlay.charts()
-    names = overview.ordered({name: 0 for run in runs for name in run.entry.summaries})
-    results = overview.results_to_compare(names, [run.entry for run in runs], _RESULTS)
-    sound = [run for run in runs if run.kind != "damaged"]  # the others would make every key differ
-    differences = configs.differences(run.entry.config for run in sound)
+    # A damaged run has no config, and would make every key differ.
+    readable = [run for run in runs if run.outcome != "damaged"]
+    differences = configs.differences(run.entry.config for run in readable)
     raised = [(run.label(), alert) for run in runs for alert in run.alerts]
     grids = {each: cards.grid(curves, each, has_legends=False) for each in (METRICS, SPEED, SYSTEM)}
-    kinds = Counter(run.kind for run in runs).most_common()
+    kinds = Counter(run.outcome for run in runs).most_common()
     return page.Page(
         name=name,
         pills=join(page.pill(kind, f"{count:,} {kind}") for kind, count in kinds),
         about=text.counted(len(runs), "run"),
         figures=list(_bests(runs, results)),
         lead=_problems(runs),
-        before={"Runs": _table(runs, results, sound, differences[:_KEYS_IN_TABLE])},
+        before={"Runs": _table(runs, results, readable, differences[:_KEYS_IN_TABLE])},
         after={
             METRICS: grids[METRICS] or tag("p.card.note", "The runs have logged no values."),
-            "Config": _config(sound, differences),
+            "Config": _config(readable, differences),
             "Alerts": sections.alerts(raised),
             SPEED: grids[SPEED],
             SYSTEM: grids[SYSTEM],
@@ -85,7 +93,10 @@ def build(paths: list[tuple[str, Path]], name: str, say: Callable[[str], None]) 
     )
 
 
-def _read(index: int, name: str, entry: many.Entry, overlay: charts.Overlay) -> _Run:
+def _read(
+    index: int, name: str, entry: many.Entry, results: list[str], overlay: charts.Overlay
+) -> _Run:
+    """Read one run whole, and add its curves to `overlay`."""
     try:
         if entry.damage:
             raise CommandError(entry.damage)
@@ -94,23 +105,29 @@ def _read(index: int, name: str, entry: many.Entry, overlay: charts.Overlay) -> 
         said = str(error).replace(str(entry.path), name)  # the page names no path
         return _Run(index, name, entry, page.Drawn(name, {}), "damaged", said)
     overlay.add(index, history)
-    whole = overview.Overview(name, history, [])
-    found = whole.trouble
-    sound_until = _lowest_loss_at(entry) if found and found.has_diverged else None
-    drawn = page.Drawn(name, axes.of_run(history), sound_until)
-    kind, problem = whole.outcome, found.text if found else ""
+    run = overview.Overview(name, history, [])
+    sound_until = _lowest_loss_at(entry) if run.trouble and run.trouble.has_diverged else None
     return _Run(
         index,
         name,
         entry,
-        drawn,
-        kind,
-        problem,
-        whole.step_s,
-        whole.total_s,
-        history.alerts,
-        whole.incomplete.mark,
+        drawn=page.Drawn(name, axes.of_run(history), sound_until),
+        outcome=run.outcome,
+        problem=run.trouble.text if run.trouble else "",
+        step_s=run.step_s,
+        wall_s=run.total_s,
+        alerts=history.alerts,
+        marks={point: run.incomplete.mark(*point) for point in _shown_points(entry, results)},
     )
+
+
+def _shown_points(entry: many.Entry, results: list[str]) -> Iterator[tuple[str, int]]:
+    """The name and step of each result's last and best value."""
+    for name in results:
+        if name in entry.summaries:
+            yield name, entry.summaries[name].last_step
+        if point := entry.best(name):
+            yield name, point[1]
 
 
 def _lowest_loss_at(entry: many.Entry) -> int:
@@ -119,19 +136,16 @@ def _lowest_loss_at(entry: many.Entry) -> int:
 
 
 def _bests(runs: list[_Run], results: list[str]) -> Iterator[page.Figure]:
-    for name in results:
-        reached = [(*point, run) for run in runs if (point := _best(run, name))]
-        if reached:
-            pick = min if best.direction(name) == "min" else max
-            value, step, run = pick(reached, key=lambda each: each[0])
-            whose = join([run.label(), f", at step {step:,}{run.mark(name, step)}"])
+    for name in filter(_has_best, results):
+        if found := best_run(name, [run.entry for run in runs]):
+            index, value, step = found
+            whose = join([runs[index].label(), f", at step {step:,}{runs[index].mark(name, step)}"])
             yield page.Figure(f"best {name}", text.value_of(name, value), whose)
 
 
-def _best(run: _Run, name: str) -> tuple[float, int] | None:
-    """Not of training, whose best point is merely its luckiest batch."""
-    found = None if name.startswith("train/") else run.entry.summaries.get(name)
-    return found.best(name) if found else None
+def _has_best(name: str) -> bool:
+    """The best point of a training curve is merely its luckiest batch, so it is not shown."""
+    return not name.startswith("train/")
 
 
 def _problems(runs: list[_Run]) -> str:
@@ -146,7 +160,10 @@ def _problems(runs: list[_Run]) -> str:
 
 
 def _table(
-    runs: list[_Run], results: list[str], sound: list[_Run], differences: list[configs.Difference]
+    runs: list[_Run],
+    results: list[str],
+    readable: list[_Run],
+    differences: list[configs.Difference],
 ) -> Html:
     def box(label: str, **attributes: str) -> Html:
         return tag("input", type="checkbox", checked="", aria_label=label, **attributes)
@@ -157,9 +174,9 @@ def _table(
 
     columns = [
         _Column(head("th", "run", before=box("Show all", id="every")), list(map(named, runs))),
-        _Column(head("th", "status"), [tag("td", page.pill(run.kind)) for run in runs]),
+        _Column(head("th", "status"), [tag("td", page.pill(run.outcome)) for run in runs]),
         *(column for name in results for column in _results(runs, name)),
-        *(_setting(runs, sound, difference) for difference in differences),
+        *(_setting(runs, readable, difference) for difference in differences),
         _numbers("step", [run.entry.step for run in runs], "{:,}".format),
         _numbers("wall time", [run.wall_s for run in runs], text.duration),
         _numbers("typical step", [run.step_s for run in runs], text.duration),
@@ -174,17 +191,16 @@ def _numbers(title: str, values: list[float | None], worded: Callable[[float], s
 
 
 def _results(runs: list[_Run], name: str) -> Iterator[_Column]:
-    way = best.direction(name)
     lasts = [(s.last, None) if (s := run.entry.summaries.get(name)) else None for run in runs]
-    for which, points in ("last", lasts), ("best", [_best(run, name) for run in runs]):
+    bests = [run.entry.best(name) if _has_best(name) else None for run in runs]
+    for which, points in ("last", lasts), ("best", bests):
         if not any(points):
             continue
-        finite = [point[0] for point in points if point and math.isfinite(point[0])]
-        top = (min if way == "min" else max)(finite, default=None) if way else None
+        top = best_value(name, (point[0] for point in points if point))
         title = tag("span.which", f"{which} "), text.one_line(name)
         pairs = zip(runs, points, strict=True)
         cells = [_result(run, name, point, top) if point else tag("td") for run, point in pairs]
-        yield _Column(head("th.number", *title, first=way), cells)
+        yield _Column(head("th.number", *title, first=best.direction(name)), cells)
 
 
 def _result(run: _Run, name: str, point: tuple[float, int | None], top: float | None) -> Html:
@@ -197,10 +213,10 @@ def _result(run: _Run, name: str, point: tuple[float, int | None], top: float | 
     )
 
 
-def _setting(runs: list[_Run], sound: list[_Run], difference: configs.Difference) -> _Column:
+def _setting(runs: list[_Run], readable: list[_Run], difference: configs.Difference) -> _Column:
     words = _worded(difference)
     cells = [tag("td")] * len(runs)
-    for run, value, word in zip(sound, difference.values, words, strict=True):
+    for run, value, word in zip(readable, difference.values, words, strict=True):
         shown = tag("div", word, title=word)
         if type(value) in (int, float) and abs(value) < 1e308:
             cells[run.index] = cell("td.setting", value, shown)
