@@ -18,8 +18,7 @@ _MEASURED: Final = ("rate", "time", "span", "device", "system", "layers")
 def require_match(patterns: Sequence[str], known: list[str]) -> None:
     for pattern in patterns:
         if not any(text.matches(name, [pattern]) for name in known):
-            hint = text.suggest(pattern, known)
-            hint = hint if hint.endswith("?") else "; list them all with --names '*'"
+            hint = text.suggest(pattern, known, "list them all with --names '*'")
             raise CommandError(f"no name matches {pattern!r}{hint}")
 
 

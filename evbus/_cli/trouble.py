@@ -7,13 +7,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Final, NamedTuple
 
-from evbus._cli.attempts import (
-    Attempt,
-    Verdict,
-    has_trained,
-    main_attempt,
-    verdict_of,
-)
+from evbus._cli.attempts import Attempt, Verdict, has_trained, main_attempt, verdict_of
 from evbus._core import cause, text
 from evbus._core.events import Alert
 from evbus._subscribers.prominence import main_loss

@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
+_PREFIX_HINT = "names include their split's prefix"
 # Control characters (bar newline and tab), bidirectional overrides and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
@@ -131,8 +132,8 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
     return any(pattern in name or fnmatchcase(name, pattern) for pattern in patterns)
 
 
-def suggest(name: object, known: list[str]) -> str:
-    """The end of an error about a name that is not among `known`."""
+def suggest(name: object, known: list[str], otherwise: str = _PREFIX_HINT) -> str:
+    """The end of an error about a name that is not among `known`: a close one, or `otherwise`."""
     close = [other for other in known if other.endswith(f"/{name}")]
     close = close or difflib.get_close_matches(str(name), known)
-    return f"; did you mean {close[0]!r}?" if close else "; names include their split's prefix"
+    return f"; did you mean {close[0]!r}?" if close else f"; {otherwise}"

@@ -149,8 +149,7 @@ class Runs(Mapping[str, History]):
 
     def __getitem__(self, name: str) -> History:
         if name not in self._paths:
-            hint = text.suggest(name, list(self))
-            hint = hint if hint.endswith("?") else "; a key is a path relative to it, as a str"
+            hint = text.suggest(name, list(self), "a key is a path relative to it, as a str")
             raise KeyError(f"{self._folder} has no run {name!r}{hint}")
         return reader.load(self._paths[name], None)
 

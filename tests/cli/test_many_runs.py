@@ -341,6 +341,7 @@ def test_one_runs_own_results_do_not_take_every_column(command, tmp_path, shared
 @pytest.mark.parametrize(
     ("names", "columns"),
     [
+        (["value_mean", "value_loss"], ["train/loss", "value_loss"]),
         (["eval/success_rate"], ["eval/success_rate", "train/loss"]),
         (["eval/runtime", "eval/num_examples", "eval/hd95"], ["train/loss", "eval/hd95"]),
         ([f"val/recall@{k}" for k in range(1, 7)], ["train/loss", "val/recall@1"]),

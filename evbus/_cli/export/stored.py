@@ -11,9 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evbus._cli import loading
-from evbus._cli.attempts import (
-    since_restart,
-)
+from evbus._cli.attempts import since_restart
 from evbus._cli.export.job import Job
 from evbus._cli.progress import ProgressLine
 from evbus._core import text

@@ -13,9 +13,7 @@ from pathlib import Path
 from typing import Any, Final, NamedTuple
 
 from evbus._cli import choosing, configs, loading, pace, trouble
-from evbus._cli.attempts import (
-    latest_step_s,
-)
+from evbus._cli.attempts import latest_step_s
 from evbus._cli.errors import CommandError
 from evbus._core import text
 from evbus._rundir import many, reader
@@ -114,8 +112,8 @@ def _field_for(option: str, key: str, runs: list[Listed]) -> str:
             return each
     known = list(dict.fromkeys(each for run in runs for each in run.fields))
     close = [each for each in known if each.endswith(f".{key}")]
-    hint = f"; did you mean {close[0]!r}?" if close else text.suggest(key, known)
-    hint = hint if hint.endswith("?") else "; --json lists the names and the config keys"
+    otherwise = "--json lists the names and the config keys"
+    hint = f"; did you mean {close[0]!r}?" if close else text.suggest(key, known, otherwise)
     raise CommandError(f"no run has {key!r} for {option}{hint}")
 
 

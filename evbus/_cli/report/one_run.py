@@ -7,9 +7,7 @@ from datetime import datetime, timezone
 from typing import Final
 
 from evbus._cli import loading, overview, pace, trouble
-from evbus._cli.attempts import (
-    Verdict,
-)
+from evbus._cli.attempts import Verdict
 from evbus._cli.report import axes, cards, charts, page, sections
 from evbus._cli.report.charts import METRICS, SPEED, SYSTEM, Chart
 from evbus._cli.report.markup import Html, join, tag

@@ -7,10 +7,7 @@ import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Final
 
-from evbus._cli.attempts import (
-    Diagnosis,
-    RankTimes,
-)
+from evbus._cli.attempts import Diagnosis, RankTimes
 from evbus._cli.report.charts import COLORS
 from evbus._cli.report.markup import Html, table, tag
 from evbus._core import text

@@ -8,9 +8,7 @@ from collections import Counter
 from typing import Final, NamedTuple
 
 from evbus._cli import choosing, loading, pace
-from evbus._cli.attempts import (
-    since_restart,
-)
+from evbus._cli.attempts import since_restart
 from evbus._cli.families import Family
 from evbus._cli.overview import Overview
 from evbus._cli.results import key_results
