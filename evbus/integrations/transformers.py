@@ -42,7 +42,8 @@ class EvbusCallback(TrainerCallback):
         self._recorded: set[str] = set()  # the keys of one that `on_evaluate` has yet to repeat
         self._size: float | None = None
         self._lacking = self._batches = self._logged_at = 0
-        self._awaits_log = self._is_unfinished = self._has_warned = False
+        self._awaits_log = self._is_unfinished = False
+        self._warned_of: set[str] = set()
 
     @property
     def run(self) -> Run:
@@ -94,9 +95,10 @@ class EvbusCallback(TrainerCallback):
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self.run.step > state.global_step and not control.should_training_stop:
             self._warn_once(
+                "unfinished accumulation",
                 "an epoch has ended in the middle of an accumulation, so times, rates and an "
                 "epoch's values may land a step late. transformers does that by itself "
-                "before 4.51, so upgrade it, or else stop an epoch only in on_step_end"
+                "before 4.51, so upgrade it, or else stop an epoch only in on_step_end",
             )
         self._end_step()
         self._driver.stop("train")
@@ -167,14 +169,15 @@ class EvbusCallback(TrainerCallback):
         repeated = [key for key in logs if key in self._of_batches and key not in POSITION_KEYS]
         if repeated:
             self._warn_once(
+                "repeated logs",
                 f"{repeated[0]!r} is logged for each batch of an evaluation, so only the "
                 "last is kept, and the first is taken for training's; in compute_loss, log only if "
-                "model.training, and return an evaluation's values from compute_metrics"
+                "model.training, and return an evaluation's values from compute_metrics",
             )
 
-    def _warn_once(self, said: str) -> None:
-        if not self._has_warned:
-            self._has_warned = True
+    def _warn_once(self, topic: str, said: str) -> None:
+        if topic not in self._warned_of:
+            self._warned_of.add(topic)
             warnings.warn(f"evbus: {said}", RuntimeWarning, stacklevel=3)
 
     def _end_step(self) -> None:

@@ -430,11 +430,23 @@ def test_a_batch_sampler_with_no_size_gives_no_guessed_rate(tmp_path):
     assert (history["time/train/step"].steps, "rate/train/samples" in history) == ([1, 2], False)
 
 
-def test_an_epoch_that_ends_within_a_step_gets_a_warning(tmp_path):
-    class Stops(TrainerCallback):
-        def on_substep_end(self, args, state, control, **kwargs):
-            control.should_epoch_stop = state.global_step == 1
+class StopsWithinAStep(TrainerCallback):
+    def on_substep_end(self, args, state, control, **kwargs):
+        control.should_epoch_stop = state.global_step == 1
 
-    trainer = make(tmp_path, before=[Stops()], gradient_accumulation_steps=2)
+
+def test_an_epoch_that_ends_within_a_step_gets_a_warning(tmp_path):
+    trainer = make(tmp_path, before=[StopsWithinAStep()], gradient_accumulation_steps=2)
     with pytest.warns(RuntimeWarning, match="in the middle of an accumulation"):
         trainer.train()
+
+
+def test_one_warning_does_not_hide_another(tmp_path):
+    trainer = make(
+        tmp_path, before=[StopsWithinAStep()], eval_dataset=DATA, gradient_accumulation_steps=2
+    )
+    with pytest.warns(RuntimeWarning, match="in the middle of an accumulation"):
+        trainer.train()
+    trainer.model.register_forward_hook(lambda _, __, out: trainer.log({"ce": out.loss.item()}))
+    with pytest.warns(RuntimeWarning, match="'ce' is logged for each batch"):
+        trainer.evaluate()
