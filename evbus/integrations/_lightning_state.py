@@ -19,6 +19,16 @@ class Value(NamedTuple):
     across: str | None
 
 
+def is_fit(trainer: Any) -> bool:
+    return bool(trainer.state.fn == "fit")
+
+
+def split(trainer: Any) -> str:
+    if trainer.state.fn == "test":
+        return "test"
+    return "val" if trainer.validating or trainer.state.fn == "validate" else "train"
+
+
 def steps_done(trainer: Any) -> int:
     """The step that loggers get. `global_step` counts each of several optimizers."""
     return int(trainer.fit_loop.epoch_loop._batches_that_stepped)

@@ -44,6 +44,7 @@ def test_names_signatures_and_members(framework):
     assert sorted(module.__all__) == sorted(ADAPTERS[framework])
     for name, (arguments, added) in ADAPTERS[framework].items():
         adapter = getattr(module, name)
+        assert adapter.__module__ == module.__name__  # which pickles hold
         assert signature(adapter.__init__) == arguments
         assert f"`{framework}.{name}{arguments}`" in API_PAGE
         bases = [
