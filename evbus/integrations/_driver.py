@@ -342,15 +342,18 @@ class Driver:
         return {**vars(self), **dropped, "_run": given}
 
 
-class Repeats:
-    """For a logger that keeps a point's last value, which is right only for a total so far."""
+class RepeatWarning:
+    """Warns once if a logger that keeps only a point's last value is given several for it.
+
+    The last value is right for a running total, but otherwise the earlier batches are lost.
+    """
 
     def __init__(self) -> None:
         self._place: object = None  # the loop and the step of the last call
         self._names: set[str] = set()  # that were logged there
         self._has_warned = False
 
-    def look(self, run: Run, names: Collection[str], step: int | None) -> None:
+    def check(self, run: Run, names: Collection[str], step: int | None) -> None:
         loop = current(run._state)
         if self._has_warned or not isinstance(loop, Loop):
             return
@@ -378,6 +381,11 @@ def _loop_number(run: Run | None) -> int | None:
 def copied_config(values: object) -> dict[str, Any]:
     """As `update_config` would copy it, for a run that cannot be opened yet."""
     return snapshot(values)
+
+
+def unrecorded_run() -> Run:
+    """A stand-in that takes every call, writes nothing and waits for no other rank."""
+    return Run(None, sinks=[], ranks="local", stall_after_s=None)
 
 
 def rank() -> int:

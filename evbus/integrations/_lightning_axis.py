@@ -7,19 +7,21 @@ from dataclasses import dataclass
 
 @dataclass
 class Axis:
-    """The two are the same until the module names a step ahead. From then on the run follows it.
+    """The two steps are the same until the module names one ahead. Then the run follows the module.
 
-    A step is named only at its end, so its times go where the steps so far say that it will be.
+    The module names a step only at that step's end, but its times need a step from the start. So
+    the next step is predicted from those so far. Checkpoints hold these fields by name.
     """
 
-    step: int = 0  # the run's, for the newest batch
-    own: int = 0  # Lightning's for that batch, counted from 1
-    named: int = 0  # the last that was named, and Lightning's step then
-    named_at: int = 0
-    gap: int = 0  # between the last two, for each of Lightning's steps. 0 while not following.
+    step: int = 0  # the run's step for the newest batch
+    own: int = 0  # Lightning's step for that batch, counted from 1
+    named: int = 0  # the last step that the module named
+    named_at: int = 0  # Lightning's step at that time
+    gap: int = 0  # how far the named step last moved per step of Lightning's; 0 while not following
     stride: int = 1  # the smaller of the last two gaps, so that one leap is not expected again
 
     def at(self, own: int) -> int:
+        """The run's step for Lightning's step `own`."""
         if not self.gap:
             return own
         if own <= self.own:
@@ -31,6 +33,7 @@ class Axis:
         return self.step
 
     def follow(self, named: int) -> None:
+        """The module has given the newest batch the step `named`."""
         if self.gap or named > self.step:
             gap = max((named - self.named) // max(self.own - self.named_at, 1), 1)
             self.gap, self.stride = gap, min(gap, self.gap or 1)

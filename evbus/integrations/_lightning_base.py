@@ -14,7 +14,11 @@ from evbus.integrations._driver import Driver, Target
 
 
 def _packages() -> list[Any]:
-    """Each package accepts only its own classes, and the program may import its choice later."""
+    """The Lightning packages that the program has imported, or else all that are installed.
+
+    Each package accepts only subclasses of its own `Callback` and `Logger`. The program may import
+    its choice after evbus, so the adapters derive from the classes of all of these.
+    """
     names = ["lightning.pytorch", "pytorch_lightning"]
     chosen = [name for name in names if sys.modules.get(name)]
     chosen = chosen or [name for name in names if importlib.util.find_spec(name.split(".")[0])]
@@ -28,8 +32,9 @@ TRAINERS: Final = tuple(package.Trainer for package in _PACKAGES)
 _Callback: Any = type("_Callback", tuple(package.Callback for package in _PACKAGES), {})
 _Logger: Any = type("_Logger", tuple(package.loggers.Logger for package in _PACKAGES), {})
 
-# The trainer has a logger open its run before it introduces itself. So the logger looks here for a
-# callback that no trainer has used yet, which may have arguments for the same run.
+# A trainer makes a logger open its run before the logger can know the trainer or its callbacks. A
+# callback may have arguments for the same run, so the logger looks for it among these, which no
+# trainer has used yet.
 unused_callbacks: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -41,7 +46,8 @@ class _Adapter:
         self._target, self._arguments = run, arguments
         self._directory = self._driver.directory
         self._is_open = False
-        self._opened_with: tuple[Target, Mapping[str, Any]] | None = run, arguments
+        # What `_driver` was made from. None during a `fast_dev_run`, whose run records nothing.
+        self._driver_made_from: tuple[Target, Mapping[str, Any]] | None = run, arguments
 
     @property
     def run(self) -> Run:
@@ -50,17 +56,23 @@ class _Adapter:
         return self._driver.run
 
     def _open(self, others: Iterable[object]) -> Run:
-        """Whichever of a pair comes first opens the run, with the arguments of both."""
+        """Open the run with the arguments of every adapter in `others` that shares it."""
         if not self._is_open:
-            pair = self._sharing(others)
+            pair = self._with_same_run(others)
             given = [each._target for each in pair if isinstance(each._target, Run)]
             arguments = {key: value for each in pair for key, value in each._arguments.items()}
             wanted = (given[0], {}) if given else (self._target, arguments)
-            if not _is_same(wanted, self._opened_with):  # else it knows where training ended
-                self._driver, self._opened_with = Driver(wanted[0], **wanted[1]), wanted
+            # The present driver is kept if it will do, since it knows where training ended.
+            if not _is_same(wanted, self._driver_made_from):
+                self._make_driver(*wanted)
         return self.run
 
-    def _sharing(self, others: Iterable[object]) -> list[_Adapter]:
+    def _make_driver(self, target: Target, arguments: Mapping[str, Any]) -> None:
+        self._driver = Driver(target, **arguments)
+        self._driver_made_from = target, arguments
+
+    def _with_same_run(self, others: Iterable[object]) -> list[_Adapter]:
+        """The adapters among `others` that were given the same directory or `Run` as this one."""
         place = self._directory or self._target
         adapters = (each for each in others if isinstance(each, _Adapter))
         return [each for each in adapters if (each._directory or each._target) == place]

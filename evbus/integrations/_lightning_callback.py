@@ -8,10 +8,9 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from evbus import Run
 from evbus.integrations import _lightning_state as state
 from evbus.integrations import _weights
-from evbus.integrations._driver import Driver, Target
+from evbus.integrations._driver import Driver, Target, unrecorded_run
 from evbus.integrations._lightning_axis import Axis
 from evbus.integrations._lightning_base import _Adapter, _Callback, unused_callbacks
 
@@ -21,19 +20,25 @@ class EvbusCallback(_Adapter, _Callback):
 
     def __init__(self, run: Target, **arguments: Any) -> None:
         super().__init__(run, **arguments)
-        self._logged = state.Logged()
+        self._reader = state.SelfLogReader()
         self._axis = Axis()
-        self._loaded_step: int | None = None  # of the checkpoint that this call of the trainer has
-        self._saved_steps: dict[str, int] = {}  # by path, as one of weights alone has no state
-        self._total: int | None = None  # of Lightning's steps, and what the run was told
-        self._expected = 0
-        self._named: int | None = None  # the step that the module named in this step
-        self._held: list[tuple[list[state.Value], int | None]] = []  # for it, with their weights
-        self._size: int | None = None
-        self._samples = 0  # in this epoch
-        self._before_batch: tuple[int, int] | None = None  # the axis's steps, while in a batch
-        self._is_accumulating = self._adds_loss = False
-        self._save_checkpoint: Any = None
+        # The step of the checkpoint that this call of the trainer has loaded.
+        self._loaded_step: int | None = None
+        # Each saved checkpoint's step, by path. One of weights alone does not hold our state.
+        self._saved_steps: dict[str, int] = {}
+        self._lightning_total: int | None = None  # where training ends, in Lightning's steps
+        self._expected_steps = 0  # where the run was last told that it ends, in the run's steps
+        # A module may name its steps with `self.log("step", ...)`. Each batch's values and size
+        # are then held until the step ends, as only the last batch says where they go.
+        self._named_step: int | None = None
+        self._held_batches: list[tuple[list[state.Value], int | None]] = []
+        self._batch_size: int | None = None
+        self._epoch_samples = 0
+        # While a batch is under way, the axis's steps before it, in case the module refuses it.
+        self._axis_before_batch: tuple[int, int] | None = None
+        self._is_accumulating = False
+        self._adds_loss = False  # the module logs no loss, so the one that it returns is recorded
+        self._save_wrapper: Any = None
         unused_callbacks.add(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -46,6 +51,7 @@ class EvbusCallback(_Adapter, _Callback):
 
     @property
     def _weights_step(self) -> int:
+        """While gradients accumulate, the weights are still those of the step before."""
         return self._axis.step - (self._is_accumulating and not self._axis.gap)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -58,11 +64,11 @@ class EvbusCallback(_Adapter, _Callback):
         if self._axis.own != state.steps_done(trainer):
             self._axis = Axis()
         unused_callbacks.discard(self)
-        for logger in self._sharing(trainer.loggers):
-            logger._meet(trainer)  # type: ignore[attr-defined]
+        for logger in self._with_same_run(trainer.loggers):
+            logger._set_trainer(trainer)  # type: ignore[attr-defined]
         if trainer.fast_dev_run:  # Lightning turns its loggers off for it
             self._close()
-            self._driver, self._opened_with = Driver(_unrecorded()), None
+            self._driver, self._driver_made_from = Driver(unrecorded_run()), None
             self._is_open = True
         elif stage != "predict":
             self._open([*trainer.loggers, *trainer.callbacks])
@@ -91,73 +97,80 @@ class EvbusCallback(_Adapter, _Callback):
         if not self._axis.gap:
             self._axis = Axis(step=done, own=done)
         self._driver.train_from(self._axis.step)
-        self._total, self._expected = int(total) if math.isfinite(total) else None, 0
-        self._expect()
-        self._pause_checkpoints(trainer)
+        self._lightning_total, self._expected_steps = (
+            int(total) if math.isfinite(total) else None,
+            0,
+        )
+        self._update_expected_steps()
+        self._wrap_save_checkpoint(trainer)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        self._log_epoch(trainer)
+        self._log_epoch_values(trainer)
         self._driver.start("train")
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._log_late(trainer)
+        self._log_late_values(trainer)
         if batch_idx == 0 and (total := state.steps_at_end(trainer)) is not None:
-            self._total = total  # the loader or the accumulation may have changed
-            self._expect()
-        self._before_batch = self._axis.step, self._axis.own
+            self._lightning_total = total  # the loader or the accumulation may have changed
+            self._update_expected_steps()
+        self._axis_before_batch = self._axis.step, self._axis.own
         step = self._axis.begin(state.steps_done(trainer) + 1)
-        self._size = self._driver.begin("train", state.own_batch(trainer, batch), step=step)
+        self._batch_size = self._driver.begin(
+            "train", state.current_batch(trainer, batch), step=step
+        )
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._before_batch = None
-        self._samples += self._size or 1
+        self._axis_before_batch = None
+        self._epoch_samples += self._batch_size or 1
         results = trainer.fit_loop._results
-        values = list(self._logged.of_batch(results))
+        values = list(self._reader.of_batch(results))
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-        if loss is not None and not _has_loss(values):
+        if loss is not None and not any(each.name in ("loss", "train/loss") for each in values):
             if pl_module.automatic_optimization and trainer.accumulate_grad_batches > 1:
-                loss = loss * trainer.accumulate_grad_batches
+                loss = loss * trainer.accumulate_grad_batches  # Lightning has divided it
             values.append(state.Value("loss", loss, "mean", None))
             self._adds_loss = True
         values, named = state.without_step(values)
-        if named is None and not self._held:
+        if named is None and not self._held_batches:
             self._log(values)
         else:  # of the batches that a step accumulates, Lightning takes the last one's step
-            self._held.append((values, self._size))
-        self._named = self._named if named is None and len(self._held) > 1 else named
+            self._held_batches.append((values, self._batch_size))
+        if named is not None or len(self._held_batches) <= 1:  # else an earlier batch's stands
+            self._named_step = named
         ends_step = state.ends_step(trainer)
         self._is_accumulating = not ends_step
         self._driver.end("train", ends_step=ends_step)
-        if ends_step and self._named is not None:
-            for values, size in self._held:
-                self._log(values, step=self._named, n=size, split="train")
-            self._held = []
-            self._axis.follow(self._named)
-            self._expect()
+        if ends_step and self._named_step is not None:
+            for values, size in self._held_batches:
+                self._log(values, step=self._named_step, n=size, split="train")
+            self._held_batches = []
+            self._axis.follow(self._named_step)
+            self._update_expected_steps()
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._before_batch:  # the module's `on_train_batch_start` has returned -1
+        if self._axis_before_batch:  # the module's `on_train_batch_start` has returned -1
             self._driver.end("train", ends_step=False, size=0)
-            (self._axis.step, self._axis.own), self._before_batch = self._before_batch, None
-        self._log_late(trainer)
-        if self._samples:  # a resume can repeat the end of an epoch, with no batch
+            self._axis.step, self._axis.own = self._axis_before_batch
+            self._axis_before_batch = None
+        self._log_late_values(trainer)
+        if self._epoch_samples:  # a resume can repeat the end of an epoch, with no batch
             epoch = {"epoch": trainer.current_epoch}
             self.run.log(epoch, self._axis.step, reduce="last", across="first")
-            self._logged.end_epoch(trainer)
+            self._reader.end_epoch(trainer)
         self._driver.stop("train")
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._log_epoch(trainer)
+        self._log_epoch_values(trainer)
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         if trainer.sanity_checking:
             return
         if trainer.state.fn == "fit":
-            self._log_late(trainer)
+            self._log_late_values(trainer)
         else:
             if trainer.ckpt_path:
                 saved = self._saved_steps.get(os.path.abspath(trainer.ckpt_path))
@@ -172,7 +185,7 @@ class EvbusCallback(_Adapter, _Callback):
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if not trainer.sanity_checking:
-            self._driver.begin(state.split(trainer), state.own_batch(trainer, batch))
+            self._driver.begin(state.split(trainer), state.current_batch(trainer, batch))
 
     def on_validation_batch_end(
         self,
@@ -184,7 +197,7 @@ class EvbusCallback(_Adapter, _Callback):
         dataloader_idx: int = 0,
     ) -> None:
         if not trainer.sanity_checking:
-            values = list(self._logged.of_batch(trainer._results))
+            values = list(self._reader.of_batch(trainer._results))
             self._log(values, results_of=None if state.is_fit(trainer) else state.split(trainer))
             self._driver.end(state.split(trainer))
 
@@ -192,7 +205,7 @@ class EvbusCallback(_Adapter, _Callback):
         if not trainer.sanity_checking:
             split, results = state.split(trainer), trainer._results
             # Of several hooks that log one name, Lightning takes the last.
-            weighed = {each[0].name: each for each in self._logged.of_pass(results)}
+            weighed = {each[0].name: each for each in self._reader.of_pass(results)}
             named = state.without_step([value for value, _ in weighed.values()])[1]
             names = state.epoch_names(weighed, results, split)
             results_of = None if state.is_fit(trainer) and named is None else split
@@ -210,7 +223,7 @@ class EvbusCallback(_Adapter, _Callback):
     def _log(
         self, values: Iterable[state.Value], results_of: str | None = None, **options: Any
     ) -> None:
-        """With `results_of`, a split, the values replace no earlier ones."""
+        """Given a split as `results_of`, log them as its results, which replace no earlier ones."""
         groups: dict[tuple[str, str | None], dict[str, Any]] = {}
         for name, tensor, reduce, across in values:
             groups.setdefault((reduce, across), {})[name] = tensor
@@ -220,36 +233,39 @@ class EvbusCallback(_Adapter, _Callback):
             else:
                 self._driver.log(group, split=results_of, reduce=reduce, across=across, **options)
 
-    def _expect(self) -> None:
-        """The end is an estimate, which is revised if it is far off."""
-        total = None if self._total is None else self._axis.at(self._total)
-        if total is not None and abs(total - self._expected) > self._expected / 100:
-            self._expected = total
+    def _update_expected_steps(self) -> None:
+        """Tell the run where training ends. It is an estimate, so a change under 1% is ignored."""
+        total = None if self._lightning_total is None else self._axis.at(self._lightning_total)
+        if total is not None and abs(total - self._expected_steps) > self._expected_steps / 100:
+            self._expected_steps = total
             self._driver.expect(total)
 
-    def _log_late(self, trainer: Any) -> None:
-        """The module's `on_train_batch_end`, and later callbacks', run after this one's."""
-        late = self._logged.of_batch(trainer.fit_loop._results, "on_train_batch_end")
+    def _log_late_values(self, trainer: Any) -> None:
+        """Log what the module and later callbacks logged in `on_train_batch_end`, after ours."""
+        late = self._reader.of_batch(trainer.fit_loop._results, "on_train_batch_end")
         values, named = state.without_step(list(late))
-        step = next(each for each in (named, self._named, self._axis.step) if each is not None)
-        self._log(values, step=step, n=self._size, split="train")
+        step = next(each for each in (named, self._named_step, self._axis.step) if each is not None)
+        self._log(values, step=step, n=self._batch_size, split="train")
         if named is not None:
             self._axis.follow(named)
 
-    def _log_epoch(self, trainer: Any) -> None:
-        values, named = state.without_step(list(self._logged.of_epoch(trainer)))
+    def _log_epoch_values(self, trainer: Any) -> None:
+        values, named = state.without_step(list(self._reader.of_epoch(trainer)))
         if values:
             added, results = ["loss"] * self._adds_loss, trainer.fit_loop._results
             names = state.epoch_names([each.name for each in values], results, "train", *added)
             values = [each._replace(name=names[each.name]) for each in values]
         if named is None:
-            self._log(values, step=self._axis.step, n=self._samples, split="train")
+            self._log(values, step=self._axis.step, n=self._epoch_samples, split="train")
         else:
-            self._log(values, "train", step=named, n=self._samples)
-        self._samples = 0
+            self._log(values, "train", step=named, n=self._epoch_samples)
+        self._epoch_samples = 0
 
-    def _pause_checkpoints(self, trainer: Any) -> None:
-        """No hook follows a save, and none precedes one of weights only, so wrap the call."""
+    def _wrap_save_checkpoint(self, trainer: Any) -> None:
+        """Time each save as a pause.
+
+        Hooks cannot do that: none follows a save, and none precedes a save of weights only.
+        """
         save, run = trainer.save_checkpoint, self.run
 
         def save_checkpoint(filepath: Any, *args: Any, **kwargs: Any) -> Any:
@@ -258,27 +274,26 @@ class EvbusCallback(_Adapter, _Callback):
                 return save(filepath, *args, **kwargs)
 
         if "save_checkpoint" not in vars(trainer):
-            trainer.save_checkpoint = self._save_checkpoint = save_checkpoint
+            trainer.save_checkpoint = self._save_wrapper = save_checkpoint
 
     def _finish(self, trainer: Any, error: BaseException | None) -> None:
-        if vars(trainer).get("save_checkpoint", False) is self._save_checkpoint:
+        if vars(trainer).get("save_checkpoint", False) is self._save_wrapper:
             del trainer.save_checkpoint
         if self._is_open:
-            self._log_epoch(trainer)
+            self._log_epoch_values(trainer)
         if state.is_fit(trainer):
             _weights.remember(trainer.lightning_module, self._weights_step)
-        self._logged, self._save_checkpoint = state.Logged(), None
-        self._held, self._named, self._before_batch = [], None, None
+        self._reader, self._save_wrapper = state.SelfLogReader(), None
+        self._held_batches, self._named_step, self._axis_before_batch = [], None, None
         self._is_accumulating = self._adds_loss = False
         self._close(error)
-        if self._opened_with is None:
+        if self._driver_made_from is None:  # a `fast_dev_run` is over
             self._driver.run.close()
-            self._driver = Driver(self._target, **self._arguments)
-            self._opened_with = self._target, self._arguments
+            self._make_driver(self._target, self._arguments)
 
 
 def _hyperparameters(trainer: Any) -> Iterator[tuple[dict[str, Any], Any]]:
-    """Those that Lightning gives its loggers, which are the first ones, and those of now."""
+    """For the data module and the module: the initial ones, which loggers get, and the present."""
     is_on = getattr(trainer, "enable_autolog_hparams", True)  # from Lightning 2.6
     for source in (trainer.datamodule, trainer.lightning_module):
         if is_on and getattr(source, "_log_hyperparams", False):
@@ -290,11 +305,3 @@ def _tuned(given: Mapping[str, Any], now: Any) -> dict[str, Any]:
     """The numbers that have changed, as the `Tuner` changes a learning rate or a batch size."""
     numbers = (key for key in given if key in now and isinstance(now[key], (int, float)))
     return {key: now[key] for key in numbers if repr(now[key]) != repr(given[key])}
-
-
-def _unrecorded() -> Run:
-    return Run(None, sinks=[], ranks="local", stall_after_s=None)
-
-
-def _has_loss(values: list[state.Value]) -> bool:
-    return any(value.name in ("loss", "train/loss") for value in values)

@@ -35,7 +35,10 @@ def steps_done(trainer: Any) -> int:
 
 
 def steps_at_end(trainer: Any) -> int | None:
-    """At an epoch's first batch, if the later ones are like it. None with a limit on steps."""
+    """Where training ends if all later epochs are like this one. Ask at an epoch's first batch.
+
+    None if `max_steps` is set, or if the number of epochs or of batches is not known.
+    """
     batches, epochs = trainer.num_training_batches, trainer.max_epochs
     if trainer.max_steps != -1 or epochs in (None, -1) or not math.isfinite(batches):
         return None
@@ -47,19 +50,22 @@ def ends_step(trainer: Any) -> bool:
     return not trainer.fit_loop._should_accumulate()
 
 
-def own_batch(trainer: Any, batch: Any) -> Any:
-    """None if the step takes a `dataloader_iter`. A hook then gets the batch before."""
+def current_batch(trainer: Any, batch: Any) -> Any:
+    """None if the step takes a `dataloader_iter`, as a hook's `batch` is then the one before."""
     is_fetched = type(trainer._active_loop._data_fetcher).__name__ != "_DataLoaderIterDataFetcher"
     return batch if is_fetched else None
 
 
 def is_at_epoch_end(trainer: Any) -> bool:
-    """What Lightning sends to its loggers then is the epoch's values."""
+    """Whether what Lightning now sends to its loggers are an epoch's values, not a batch's."""
     return trainer._logger_connector._first_loop_iter is None
 
 
 def is_from_self_log(trainer: Any, metrics: Mapping[str, Any]) -> bool:
-    """The trainer keeps what it is about to send to its loggers. A direct call passes it by."""
+    """Whether `metrics` come from `self.log`, and not from a direct call of the logger.
+
+    The trainer keeps a copy of what it sends to its loggers, and a direct call leaves none.
+    """
     sent = trainer._logger_connector._logged_metrics
     names = [name for name in metrics if name != "epoch" or name in sent]
     return bool(names) and all(
@@ -76,7 +82,7 @@ def has_named_step(trainer: Any, metrics: Mapping[str, Any], step: int | None) -
 
 
 def step_of_checkpoint(trainer: Any) -> int | None:
-    """Of the checkpoint that the trainer holds while it starts.
+    """The step of the checkpoint that the trainer has loaded, which it holds only while it starts.
 
     Lightning counts a step as done only after a checkpoint that was saved at its end.
     """
@@ -94,7 +100,11 @@ def without_step(values: list[Value]) -> tuple[list[Value], int | None]:
 
 
 def epoch_names(names: Collection[str], results: Any, split: str, *also: str) -> dict[str, str]:
-    """An epoch's value gets a suffix if batches have its name too, or the two would be averaged."""
+    """The name to record each of an epoch's values under.
+
+    If the batches use a name too, the epoch's value would be averaged with the last step's, so it
+    gets a suffix. `also` are further names of batches, which Lightning does not know of.
+    """
     of_batches = [each for each in results.values() if each.meta.logger and each.meta.on_step]
     taken = {results._forked_name(each, True)[1].removeprefix(f"{split}/") for each in of_batches}
     own = {name.removeprefix(f"{split}/") for name in names}
@@ -107,13 +117,16 @@ def epoch_names(names: Collection[str], results: Any, split: str, *also: str) ->
 
 
 def trainer_of(logger: Any, trainer_types: tuple[type, ...]) -> Any:
-    """A slow search. With `enable_autolog_hparams=False` a trainer tells its loggers nothing."""
+    """Search all objects for the running trainer that has this logger.
+
+    It is slow, but with `enable_autolog_hparams=False` a trainer tells its loggers nothing.
+    """
     trainers: Any = (each for each in gc.get_objects() if issubclass(type(each), trainer_types))
     running = (each for each in trainers if getattr(each, "state", None) and each.state.stage)
     return next((each for each in running if logger in each.loggers), None)
 
 
-class Logged:
+class SelfLogReader:
     """Gives each value of `self.log` once, as the tensor that Lightning holds."""
 
     def __init__(self) -> None:
@@ -121,7 +134,7 @@ class Logged:
         self._before_epoch_end: dict[str, Any] | None = None
 
     def of_batch(self, results: Any, hook: str = "") -> Iterator[Value]:
-        """Those with `on_step`, from hooks whose names start with `hook`."""
+        """The new values with `on_step`, from the hooks whose names start with `hook`."""
         for metric in results.values():
             tensor, meta = metric._forward_cache, metric.meta
             is_new = tensor is not None and tensor is not self._seen.get(id(metric))
@@ -131,7 +144,7 @@ class Logged:
                 yield _value(results, metric, tensor, on_step=True)
 
     def of_pass(self, results: Any) -> Iterator[tuple[Value, Any]]:
-        """Those with `on_epoch`, and their weights."""
+        """An evaluation's values with `on_epoch`, each with its weight."""
         for metric in results.values():
             is_wanted = metric.meta.logger and metric.meta.on_epoch
             if is_wanted and not metric.has_reset and metric._computed is not None:
@@ -139,10 +152,15 @@ class Logged:
                 yield _value(results, metric, metric._computed, on_step=False), weight
 
     def end_epoch(self, trainer: Any) -> None:
-        """Lightning computes an epoch's values after the last hook, and resets before the next."""
+        """Remember the callback metrics as they are, so that `of_epoch` can tell which are new.
+
+        Lightning computes a training epoch's values after its last hook, and resets them before
+        the next hook. Only the callback metrics still have them then.
+        """
         self._before_epoch_end = dict(trainer._logger_connector._callback_metrics)
 
     def of_epoch(self, trainer: Any) -> Iterator[Value]:
+        """A training epoch's values with `on_epoch`, once after each `end_epoch`."""
         before, self._before_epoch_end = self._before_epoch_end, None
         if before is None:
             return

@@ -10,7 +10,7 @@ from accelerate.state import PartialState
 from accelerate.tracking import GeneralTracker
 
 from evbus import Run, Text
-from evbus.integrations._driver import Driver, Target, is_in_loop
+from evbus.integrations._driver import Driver, Target, is_in_loop, unrecorded_run
 
 __all__ = ["EvbusTracker"]
 
@@ -45,7 +45,7 @@ class EvbusTracker(GeneralTracker):
         if self._is_given or PartialState().is_main_process:
             return self._driver.run
         if self._stand_in is None:
-            self._stand_in = Run(None, sinks=[], ranks="local", stall_after_s=None)
+            self._stand_in = unrecorded_run()
         return self._stand_in
 
     def start(self) -> None:
