@@ -23,10 +23,10 @@ from evbus._values.sizes import leading_dimension
 
 Target = Run | str | os.PathLike[str]
 
-# Drivers that name one directory share its run, and the last to let go closes it.
-_opened: dict[str, Run] = {}
-_holders: Counter[Run] = Counter()
-_guarded: dict[Run, Driver] = {}
+# Drivers that name one directory share its run, and the last of them to close ends it.
+_runs_by_directory: dict[str, Run] = {}
+_driver_counts: Counter[Run] = Counter()
+_guards: dict[Run, Driver] = {}  # the driver that last called `guard`, until it closes
 
 
 class Driver:
@@ -48,17 +48,17 @@ class Driver:
         self._target, self._arguments = run, arguments
         self._run = run if isinstance(run, Run) else None
         self._loops: dict[str, Loop] = {}
-        self._earlier_error: BaseException | None = None
-        self._done_step = 0  # before the training step that began last
-        # From `evaluate_at` until `train_from`.
+        self._earlier_error: BaseException | None = None  # the last one printed before `guard`
+        self._last_done_step = 0  # the step before the one that is being trained
+        # These describe the time from `evaluate_at` until `train_from`.
         self._is_after_training = False
         self._weights_step: int | None = None
-        self._kept_loop: int | None = None  # one of the program's, that training left unfinished
+        self._unfinished_loop: int | None = None  # the number of a loop that training left open
         self._end_step = 0  # where the run was when this driver last closed it
-        self._restored_step: int | None = None  # that this driver took the run to
+        self._restored_step: int | None = None  # the step that `_advance_to` took the run to
         self._earlier: Earlier | None = None
-        # The results that `log` was given: each name and step, and the names in each open pass.
-        self._results: set[tuple[str, int]] = set()
+        self._logged_results: set[tuple[str, int]] = set()  # each name and step that `log` has used
+        # For each open pass, the names that `log` has chosen, so that all its batches share them.
         self._renamed: dict[Loop, dict[str, str]] = {}
 
     @property
@@ -66,13 +66,13 @@ class Driver:
         """A directory is opened at first use, when the framework has made its ranks."""
         if not isinstance(self._target, Run) and not _is_open(self._run):
             key = str(self.directory)
-            if not _is_open(_opened.get(key)):
-                _opened[key] = Run(self._target, **self._arguments)
-            self._run = _opened[key]
-            _holders[self._run] += 1
+            if not _is_open(_runs_by_directory.get(key)):
+                _runs_by_directory[key] = Run(self._target, **self._arguments)
+            self._run = _runs_by_directory[key]
+            _driver_counts[self._run] += 1
             self._restored_step = None
             if self._is_after_training:
-                self._reach(self._end_step)
+                self._advance_to(self._end_step)
         assert self._run is not None
         return self._run
 
@@ -85,7 +85,7 @@ class Driver:
     @property
     def is_guarded(self) -> bool:
         """From `guard` until `close`, or until another driver guards the run."""
-        return self._run is not None and _guarded.get(self._run) is self
+        return self._run is not None and _guards.get(self._run) is self
 
     def expect(self, total_steps: int | None) -> None:
         """The framework knows where training ends. A run's own `total_steps` stands."""
@@ -96,9 +96,9 @@ class Driver:
         """Training begins with `step` steps done, or by default from where a new run would."""
         step = checks.optional_whole("step", step, least=0)
         self._is_after_training, self._earlier = False, None
-        self._results.clear()
+        self._logged_results.clear()
         run = self.run
-        if step is None and run.step == self._restored_step:
+        if step is None and run.step == self._restored_step:  # it is there only for results
             step = 0
         if step is not None and run.step != step:
             run.load_state_dict({"step": step})
@@ -111,7 +111,7 @@ class Driver:
         """
         self._weights_step = checks.optional_whole("step", step, least=0)
         self._is_after_training, self._earlier = True, None
-        self._kept_loop = _loop_number(self._run)
+        self._unfinished_loop = _loop_number(self._run)
 
     def log(
         self,
@@ -129,30 +129,32 @@ class Driver:
         if not isinstance(values, Mapping):
             raise TypeError(f"values={values!r} has no names; pass a dict, such as {{'loss': 0.5}}")
         run = self.run
-        follows = self._is_after_training and run._state.merges_all_ranks and rank() != 0
-        if follows and (options.get("across") == "first" or not self._look_back().is_on_disk):
-            return  # rank 0 chooses the names, and this rank must not log under others
+        is_follower = self._is_after_training and run._state.merges_all_ranks and rank() != 0
+        if is_follower and (
+            options.get("across") == "first" or not self._earlier_points().is_on_disk
+        ):
+            return  # rank 0 chooses the names, and this rank must not log under different ones
         name = "results" if split in (None, "train") else checks.label("split", split, "val")
         loop = self._loops.get(name)
-        if is_alone := loop is None or loop.is_closed:
-            loop = self._new_loop(name, None, step)
-        assert loop is not None
-        is_placed = step is not None or self._weights_step is not None
+        is_temporary = False
+        if loop is None or loop.is_closed:  # no pass is open, so this call gets one of its own
+            loop, is_temporary = self._new_loop(name, None, step), True
+        is_step_known = step is not None or self._weights_step is not None
         step = loop.info.step if step is None else step
         prefix, was_entered = run._state.names.prefix(split), loop.is_entered
-        renamed = {} if is_alone else self._renamed.setdefault(loop, {})
+        renamed = {} if is_temporary else self._renamed.setdefault(loop, {})
         named = {}
         for key, value in values.items():
             if (series := prefix.value(key)) is not None:
                 if series.name not in renamed:
-                    renamed[series.name] = self._free_name(series.name, step, is_placed)
+                    renamed[series.name] = self._free_name(series.name, step, is_step_known)
                 named[f"/{renamed[series.name]}"] = value
         try:
             loop.enter()
             run.log(named, step, **options)
         finally:
-            if is_alone:
-                loop.close(True)
+            if is_temporary:
+                loop.close(until_now=True)
             elif not was_entered:
                 loop.leave()
 
@@ -187,7 +189,9 @@ class Driver:
         if loop.in_batch:  # the framework skipped the hook for its end
             self.end(split)
         if loop.info.drives and not loop.in_step:
-            self._done_step = loop.state.step if step is None else min(loop.state.step, step - 1)
+            self._last_done_step = (
+                loop.state.step if step is None else min(loop.state.step, step - 1)
+            )
             if step is not None:
                 loop.state.begin_next_at(step)
         size = leading_dimension(batch) if size is None else size
@@ -216,7 +220,7 @@ class Driver:
         """The epoch or the pass is over."""
         if loop := self._loops.pop(split, None):
             self._renamed.pop(loop, None)
-            loop.close(True)
+            loop.close(until_now=True)
 
     def leave_out(self, name: str, seconds: float, *, is_pause: bool = False) -> None:
         """The last `seconds` were a pass over the split `name`, or a pause, and not training."""
@@ -233,10 +237,11 @@ class Driver:
 
         If the program exits, or the run is guarded again, before `close`, that training has failed.
         """
-        if crashed := _guarded.get(self.run):
-            crashed._give_up(outcome.last_printed())
-        _guarded[self.run], self._earlier_error = self, outcome.last_printed()
-        if multiprocessing.parent_process():  # it may skip `atexit`. Runs close at priority 1000.
+        if crashed := _guards.get(self.run):
+            crashed._close_as_crashed(outcome.last_printed())
+        _guards[self.run], self._earlier_error = self, outcome.last_printed()
+        # Such a child may skip `atexit`. Runs close at priority 1000, and this must come first.
+        if multiprocessing.parent_process():
             multiprocessing.util.Finalize(None, _at_exit, exitpriority=1001)
 
     def close(self, error: BaseException | None = None, *, status: str | None = None) -> None:
@@ -245,51 +250,59 @@ class Driver:
         for split in reversed(list(self._loops)):
             self.stop(split)
         if self._run is not None and self.is_guarded:
-            del _guarded[self._run]
+            del _guards[self._run]
         self._earlier_error = self._earlier = None
         endings.take_signals()  # Lightning has reset them, and the run may stay open
         if isinstance(self._target, Run) or (run := self._run) is None:
             return
         self._end_step = run.step
         self._run, status = None, status or outcome.status_after(error)
-        _holders[run] -= 1
-        if _holders[run] <= 0 or status != "finished":
-            del _holders[run]
-            for key in [key for key in _opened if _opened[key] is run]:
-                del _opened[key]
-            has_watch = run._watch is not None and run._watch._is_on
-            is_watch_wasted = has_watch and self._is_after_training and not run._state.has_trained
-            run._ending.close(status, error)
-            if is_watch_wasted and status == "finished":
-                warn(
-                    "this evaluation has closed the run, so watch will see no training; "
-                    "call watch after the evaluation, or give the callback an evbus.Run"
-                )
+        _driver_counts[run] -= 1
+        if _driver_counts[run] <= 0 or status != "finished":
+            self._close_run(run, status, error)
 
-    def _look_back(self) -> Earlier:
-        """The first result after training takes the run to where its history ends."""
+    def _close_run(self, run: Run, status: str, error: BaseException | None) -> None:
+        del _driver_counts[run]
+        for key in [key for key in _runs_by_directory if _runs_by_directory[key] is run]:
+            del _runs_by_directory[key]
+        has_watch = run._watch is not None and run._watch._is_on
+        is_watch_wasted = has_watch and self._is_after_training and not run._state.has_trained
+        run._ending.close(status, error)
+        if is_watch_wasted and status == "finished":
+            warn(
+                "this evaluation has closed the run, so watch will see no training; "
+                "call watch after the evaluation, or give the callback an evbus.Run"
+            )
+
+    def _earlier_points(self) -> Earlier:
+        """What the run holds already. The first call takes the run to where its history ends."""
         if self._earlier is None:
             self._earlier = Earlier(self.run, self.directory)
-            self._reach(max(self._earlier.last_step, self._weights_step or 0))
+            self._advance_to(max(self._earlier.last_step, self._weights_step or 0))
         return self._earlier
 
-    def _reach(self, step: int) -> None:
-        """Loading a state hides nothing, so results after training join its record."""
+    def _advance_to(self, step: int) -> None:
+        """Move the run on by loading a state, which hides none of the training's points."""
         if self.run.step < step:
             self.run.load_state_dict({"step": step})
             self._restored_step = step
 
     def _step_of_results(self) -> int:
         if self._is_after_training:
-            self._look_back()
+            self._earlier_points()
             if self._weights_step is not None:
                 return self._weights_step
         elif (training := self._loops.get("train")) and training.in_step and not training.in_batch:
-            return self._done_step  # gradients are accumulating, so the weights are still those
+            return (
+                self._last_done_step
+            )  # gradients are accumulating, so the weights are still those
         return self.run.step
 
     def _new_loop(self, split: str, total: int | None, step: int | None) -> Loop:
-        """A pass is at the step where it begins, so that is set for a moment and not published."""
+        """A pass stays at the step that the run has when it begins.
+
+        To put one elsewhere, the run's step is changed for that moment, and nobody is told.
+        """
         state = self.run._state
         if split == "train":
             return Loop(own_scope(state), split, total, False)
@@ -300,21 +313,26 @@ class Driver:
         finally:
             state.step = now
 
-    def _free_name(self, name: str, step: int, is_placed: bool) -> str:
-        """A result of unknown weights stays off every curve, not only off its points."""
-        earlier = self._look_back() if self._is_after_training else None
+    def _free_name(self, name: str, step: int, is_step_known: bool) -> str:
+        """The name for a result: its own, or else the first `later` one with no point at `step`.
+
+        If the step of its weights is not known, a point at any step rules out its own name.
+        """
+        earlier = self._earlier_points() if self._is_after_training else None
 
         def is_free(name: str, at: int | None) -> bool:
-            return (name, step) not in self._results and not (earlier and earlier.has(name, at))
+            return (name, step) not in self._logged_results and not (
+                earlier and earlier.has(name, at)
+            )
 
-        if not is_free(name, step if is_placed else None):
+        if not is_free(name, step if is_step_known else None):
             name = next(each for each in later_names(name) if is_free(each, step))
-        self._results.add((name, step))
+        self._logged_results.add((name, step))
         return name
 
     def _free_split(self, split: str) -> str:
         """The name for a pass after training, under which its points replace none."""
-        earlier, step = self._look_back(), self._step_of_results()
+        earlier, step = self._earlier_points(), self._step_of_results()
 
         def is_free(name: str, at: int | None) -> bool:
             return not (earlier.has(f"time/{name}/step", at) or earlier.has(name, step))
@@ -324,8 +342,11 @@ class Driver:
         others = (name.removesuffix("/") for name in later_names(f"{split}/"))
         return next(each for each in others if is_free(each, step))
 
-    def _give_up(self, error: BaseException | None) -> None:
-        """An exception that the program caught has left no trace but the missing end."""
+    def _close_as_crashed(self, error: BaseException | None) -> None:
+        """End a guarded training that was never closed.
+
+        It has failed even with no `error`, as an exception that the program caught leaves no trace.
+        """
         error = None if error is self._earlier_error else error
         was_stopped = outcome.status_after(error) == "interrupted"
         self.close(error, status="interrupted" if was_stopped else "failed")
@@ -333,13 +354,9 @@ class Driver:
     def __getstate__(self) -> dict[str, Any]:
         """Frameworks pickle their callbacks for other processes, which open the directory anew."""
         given = self._target if isinstance(self._target, Run) else None
-        dropped: dict[str, Any] = {
-            "_loops": {},
-            "_renamed": {},
-            "_earlier": None,
-            "_earlier_error": None,
-        }
-        return {**vars(self), **dropped, "_run": given}
+        return dict(
+            vars(self), _run=given, _loops={}, _renamed={}, _earlier=None, _earlier_error=None
+        )
 
 
 class RepeatWarning:
@@ -369,8 +386,11 @@ class RepeatWarning:
 
 
 def is_in_loop(driver: Driver) -> bool:
-    """After training, that is a loop of the program's own, whose values are no later results."""
-    return _loop_number(driver._run) not in (None, driver._kept_loop)
+    """Whether the caller is in a loop that the program began after training.
+
+    What is logged there is recorded as `run.log` would, and not as a later result.
+    """
+    return _loop_number(driver._run) not in (None, driver._unfinished_loop)
 
 
 def _loop_number(run: Run | None) -> int | None:
@@ -398,10 +418,10 @@ def _is_open(run: Run | None) -> bool:
 
 
 def _at_exit() -> None:
-    for driver in list(_guarded.values()):
-        driver._give_up(outcome.at_exit())
+    for driver in list(_guards.values()):
+        driver._close_as_crashed(outcome.at_exit())
 
 
 atexit.register(_at_exit)  # after evbus's own, so it runs first
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_guarded.clear)
+    os.register_at_fork(after_in_child=_guards.clear)

@@ -14,13 +14,14 @@ _known: weakref.WeakKeyDictionary[Any, tuple[int | None, list[int]]] = weakref.W
 
 
 def remember(model: Any, step: int | None) -> None:
+    """The model's present weights are those of `step`. `model` may be a dict of models."""
     for part in _parts(model):
         with suppress(AttributeError, RuntimeError, TypeError):  # it then stays unknown
             _known[part] = step, _versions(part)
 
 
 def step_of(model: Any) -> int | None:
-    """None if it is not known."""
+    """The step that was remembered, or None if there is none or the weights have changed since."""
     with suppress(AttributeError, KeyError, RuntimeError, TypeError):
         known = [(part, *_known[part]) for part in _parts(model)]
         steps = {step if then == _versions(part) else None for part, step, then in known}
