@@ -13,7 +13,11 @@ POSITION_NAMES: Final = tuple(f"train/{key}" for key in POSITION_KEYS)
 
 
 def training_names(logs: Mapping[str, Any], *, is_training: bool) -> dict[str, Any]:
-    """The closing log's `train_loss` is the whole run's mean, and must stay off the curve."""
+    """A log's values by their full names.
+
+    The closing log goes under `summary/`: its `train_loss` is the mean of the whole training, and
+    must stay off the curve.
+    """
     is_summary = "train_loss" in logs and "train_runtime" in logs and "loss" not in logs
     named = {}
     for key, value in logs.items():
@@ -31,17 +35,17 @@ def training_names(logs: Mapping[str, Any], *, is_training: bool) -> dict[str, A
 
 
 def is_evaluation(logs: Mapping[str, Any]) -> bool:
-    return any(each != "train" and f"{each}_runtime" in logs for each in _prefixes(logs))
+    return any(each != "train" and f"{each}_runtime" in logs for each in _speed_prefixes(logs))
 
 
-def _prefixes(logs: Mapping[str, Any]) -> list[str]:
-    """Of the speeds, of which the trainer adds one to each evaluation's results."""
+def _speed_prefixes(logs: Mapping[str, Any]) -> list[str]:
+    """The trainer adds `<prefix>_steps_per_second` to each evaluation's results."""
     return [key.removesuffix(_SPEED) for key in map(str, logs) if key.endswith(_SPEED)]
 
 
 def evaluation_names(metrics: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     """The split, and the full names. No hook is told the `metric_key_prefix`, but a key has it."""
-    prefixes = _prefixes(metrics)
+    prefixes = _speed_prefixes(metrics)
     prefix = prefixes[-1] if prefixes else "eval"
     split, _, dataset = prefix.partition("_")
     if split not in _SPLITS:
@@ -50,15 +54,16 @@ def evaluation_names(metrics: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     named = {}
     for key, value in metrics.items():
         if key not in POSITION_KEYS:
-            # TRL's own keys for a dataset lack its name. Beside one that has it, they are not its.
+            # TRL's own keys lack the dataset's name, and still belong to the dataset, unless the
+            # same key is also there with that name.
             name = str(key).removeprefix(f"{prefix}_").removeprefix(f"{split}_")
-            is_its = str(key).startswith(f"{prefix}_") or f"{prefix}_{name}" not in metrics
-            named[f"{folder if is_its else split}/{name}"] = value
+            is_of_dataset = str(key).startswith(f"{prefix}_") or f"{prefix}_{name}" not in metrics
+            named[f"{folder if is_of_dataset else split}/{name}"] = value
     return split, named
 
 
 def step_of_weights(args: Any, state: Any) -> int | None:
-    """When training ends. The best step is that of the best checkpoint that was saved."""
+    """The step of the model's weights as training ends, which may be the best checkpoint's."""
     if not (args.load_best_model_at_end and state.best_model_checkpoint):
         return int(state.global_step)
     found = re.search(r"checkpoint-(\d+)\W*$", str(state.best_model_checkpoint))
@@ -66,7 +71,7 @@ def step_of_weights(args: Any, state: Any) -> int | None:
 
 
 def used_batch_size(loader: Any, stated: int | None) -> int | None:
-    """Of one process. After a resume, the trainer's state has the size of the earlier training."""
+    """One process's batch size. After a resume, the `stated` one is the earlier training's."""
     size = getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
     return size if isinstance(size, int) else stated
 

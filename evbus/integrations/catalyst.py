@@ -29,7 +29,7 @@ class EvbusCallback(Callback):
         super().__init__(order=CallbackOrder.external - 1)
         self._driver = Driver(run, **arguments)
         self._split = "train"
-        self._ended = self._began = 0.0  # the last batch, and this one
+        self._last_batch_ended_at = self._batch_began_at = 0.0
         self._is_training = False
 
     @property
@@ -55,11 +55,11 @@ class EvbusCallback(Callback):
     def on_loader_start(self, runner: Any) -> None:
         self._split = "train" if runner.is_train_loader else runner.loader_key
         self._driver.start(self._split, runner.loader_batch_len)
-        self._ended = self._driver.clock()
+        self._last_batch_ended_at = self._driver.clock()
 
     def on_batch_start(self, runner: Any) -> None:
         self._driver.begin(self._split, size=runner.batch_size)
-        self._began = self._driver.clock()
+        self._batch_began_at = self._driver.clock()
 
     def on_batch_end(self, runner: Any) -> None:
         driver, metrics = self._driver, runner.batch_metrics
@@ -67,11 +67,11 @@ class EvbusCallback(Callback):
             driver.run.log({k: v for k, v in metrics.items() if not k.startswith(_TIMER)})
         driver.end(self._split)
         now = driver.clock()
-        metrics["_timer/data_time"] = self._began - self._ended
-        metrics["_timer/model_time"] = now - self._began
-        metrics["_timer/batch_time"] = now - self._ended
-        metrics["_timer/_fps"] = runner.batch_size / (now - self._ended + _EPSILON_S)
-        self._ended = now
+        metrics["_timer/data_time"] = self._batch_began_at - self._last_batch_ended_at
+        metrics["_timer/model_time"] = now - self._batch_began_at
+        metrics["_timer/batch_time"] = now - self._last_batch_ended_at
+        metrics["_timer/_fps"] = runner.batch_size / (now - self._last_batch_ended_at + _EPSILON_S)
+        self._last_batch_ended_at = now
 
     def on_loader_end(self, runner: Any) -> None:
         if not self._is_training:

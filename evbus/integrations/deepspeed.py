@@ -11,7 +11,7 @@ from evbus.integrations._driver import Driver, Target, rank
 
 __all__ = ["EvbusMonitor"]
 
-_ENGINES: Final = "Train/Samples/"  # the names of the engine's own events
+_ENGINE_PREFIX: Final = "Train/Samples/"  # of the engine's own events, as opposed to the program's
 
 
 class EvbusMonitor:
@@ -30,7 +30,7 @@ class EvbusMonitor:
         self._driver = Driver(run, **arguments)
         self.enabled = True
         self._samples: int | None = None  # the newest count
-        self._gained = 1  # since the count before it
+        self._new_samples = 1  # by how much it rose
         self._has_ended = False
 
     @property
@@ -46,19 +46,20 @@ class EvbusMonitor:
                 raise ValueError(
                     f"an event's count of samples={count!r} is no count; pass engine.global_samples"
                 )
-            if self._has_ended and not name.startswith(_ENGINES):
+            is_from_engine = str(name).startswith(_ENGINE_PREFIX)
+            if self._has_ended and not is_from_engine:
                 self._driver.log({name: value}, samples, across="first")
                 continue
-            if self._has_ended:
+            if self._has_ended:  # the engine trains again
                 self._has_ended = False
                 self._driver.train_from()
             run = self.run
-            if self._samples is None or (samples < self._samples and name.startswith(_ENGINES)):
+            if self._samples is None or (samples < self._samples and is_from_engine):
                 run.step = self._samples = samples  # the start, or a checkpoint was loaded
             elif samples > self._samples:
-                self._samples, self._gained = samples, samples - self._samples
-            # `every_samples` adds up the steps' weights, so these make it count along this axis.
-            run.log({name: value}, samples, n=self._gained, across="first")
+                self._samples, self._new_samples = samples, samples - self._samples
+            # A throttle's `every_samples` adds up the steps' weights, so `n` must be the samples.
+            run.log({name: value}, samples, n=self._new_samples, across="first")
 
     def close(self) -> None:
         """End a run that the monitor opened."""

@@ -28,12 +28,15 @@ class _Pace:
 
     total: int | None
     done: int = 0
-    mark: float = 0.0  # when the last iteration ended
+    ended_at: float = 0.0  # when the last iteration ended
     timed: int = 0
     seconds: float = 0.0
 
     def eta_s(self, seconds: float) -> float:
-        """After one more iteration. The first is all warm-up, so it counts only while alone."""
+        """Count an iteration of `seconds`, and give the time that is left.
+
+        The first iteration is mostly warm-up, so it is left out of the mean once there is another.
+        """
         self.done += 1
         self.timed += 1
         if self.timed > 1:
@@ -55,28 +58,30 @@ class EvbusHook(Hook):
 
     def __init__(self, run: Target | None = None, **arguments: Any) -> None:
         self._arguments, self._is_in_work_dir = arguments, run is None
-        self._driver = None if run is None else Driver(run, **arguments)
+        self._driver_if_known = None if run is None else Driver(run, **arguments)
         self._paces: dict[str, _Pace] = {}
         self._pause = ExitStack()
-        self._loaded: list[int | None] = []  # the iteration of a checkpoint that is being loaded
-        self._is_timer = self._is_skipping = False
-        self._histories: dict[str, object] = {}  # the hub's, when the iteration began
+        # Empty, or the iteration of the checkpoint that was just loaded, which may not say it.
+        self._loaded_steps: list[int | None] = []
+        self._is_timer = False  # the runner has no IterTimerHook, so this hook does its job
+        self._skips_batches = False
+        self._hub_histories: dict[str, object] = {}  # the hub's, when the iteration began
 
     @property
     def run(self) -> Run:
-        return self._drive.run
+        return self._driver.run
 
     @property
-    def _drive(self) -> Driver:
-        if self._driver is None:
+    def _driver(self) -> Driver:
+        if self._driver_if_known is None:
             raise RuntimeError("the runner has not started; to use the run now, pass a directory")
-        return self._driver
+        return self._driver_if_known
 
     def before_run(self, runner: Any) -> None:
         if self._is_in_work_dir:
             own = Driver(os.path.join(runner.work_dir, "evbus"), **self._arguments)
-            if self._driver is None or self._driver.directory != own.directory:
-                self._driver = own
+            if self._driver_if_known is None or self._driver_if_known.directory != own.directory:
+                self._driver_if_known = own
         self._paces.clear()
         self._is_timer = not any(isinstance(hook, IterTimerHook) for hook in runner.hooks)
         if not any(getattr(hook, "resume", None) == self._pause.close for hook in runner.hooks):
@@ -85,11 +90,12 @@ class EvbusHook(Hook):
 
     def after_run(self, runner: Any) -> None:
         self._pause.close()
-        self._drive.close()
-        self._drive.evaluate_at(None)
+        self._driver.close()
+        self._driver.evaluate_at(None)
 
     def after_load_checkpoint(self, runner: Any, checkpoint: Mapping[str, Any]) -> None:
-        self._loaded = [checkpoint.get("meta", {}).get("iter")]  # the weights follow this hook
+        # The weights are loaded only after this hook, so their step is remembered later.
+        self._loaded_steps = [checkpoint.get("meta", {}).get("iter")]
 
     def before_save_checkpoint(self, runner: Any, checkpoint: Mapping[str, Any]) -> None:
         if "train" in self._paces:
@@ -97,13 +103,14 @@ class EvbusHook(Hook):
             self._pause.enter_context(self.run.paused("checkpoint"))
 
     def before_train(self, runner: Any) -> None:
-        self._loaded.clear()
-        self._drive.train_from()
+        self._loaded_steps.clear()
+        self._driver.train_from()
         self.run.step = runner.iter
-        self._drive.expect(runner.max_iters)
+        self._driver.expect(runner.max_iters)
         self._paces["train"] = _Pace(runner.max_iters, runner.iter)
-        # On a resume this loop reads through all the batches that it has trained on.
-        self._is_skipping = runner.iter > 0 and isinstance(runner.train_loop, IterBasedTrainLoop)
+        # On a resume, such a loop first reads through all the batches that it has trained on.
+        # That is no training time, so the epoch is started again at the first iteration.
+        self._skips_batches = runner.iter > 0 and isinstance(runner.train_loop, IterBasedTrainLoop)
 
     def after_train(self, runner: Any) -> None:
         _weights.remember(runner.model, runner.iter)
@@ -118,25 +125,25 @@ class EvbusHook(Hook):
             total = _length(loop)
             self._paces[mode] = _Pace(total)
             if "train" not in self._paces:
-                if self._loaded:
-                    _weights.remember(runner.model, self._loaded.pop())
-                self._drive.evaluate_at(_weights.step_of(runner.model))
-        self._drive.start(mode, total)
-        self._paces[mode].mark = self._drive.clock()
+                if self._loaded_steps:
+                    _weights.remember(runner.model, self._loaded_steps.pop())
+                self._driver.evaluate_at(_weights.step_of(runner.model))
+        self._driver.start(mode, total)
+        self._paces[mode].ended_at = self._driver.clock()
 
     def _before_iter(
         self, runner: Any, batch_idx: int, data_batch: Any = None, mode: str = "train"
     ) -> None:
         self._pause.close()
-        if self._is_skipping and mode == "train":
-            self._is_skipping = False
+        if self._skips_batches and mode == "train":
+            self._skips_batches = False
             self._before_epoch(runner)
-        driver, step = self._drive, runner.iter + 1 if mode == "train" else None
+        driver, step = self._driver, runner.iter + 1 if mode == "train" else None
         driver.begin(mode, data_batch, size=_listed_size(data_batch), step=step)
         if mode == "train":
-            self._histories = _histories(runner)
+            self._hub_histories = _hub_histories(runner)
         if self._is_timer:
-            waited_s = driver.clock() - self._paces[mode].mark
+            waited_s = driver.clock() - self._paces[mode].ended_at
             runner.message_hub.update_scalar(f"{mode}/data_time", waited_s)
 
     def _after_iter(
@@ -147,13 +154,13 @@ class EvbusHook(Hook):
         outputs: Any = None,
         mode: str = "train",
     ) -> None:
-        driver = self._drive
+        driver = self._driver
         if mode == "train":
             rates = {name: rate[0] for name, rate in runner.optim_wrapper.get_lr().items()}
             added = {
                 name: history[-1]
-                for name, history in _histories(runner).items()
-                if history is not self._histories.get(name)
+                for name, history in _hub_histories(runner).items()
+                if history is not self._hub_histories.get(name)
             }
             if not math.isfinite(added.get("grad_norm", 0)) and _scales_loss(runner.optim_wrapper):
                 del added["grad_norm"]  # the scaler has skipped this update, as it does at times
@@ -161,12 +168,12 @@ class EvbusHook(Hook):
         driver.end(mode)
         if self._is_timer:
             pace, now = self._paces[mode], driver.clock()
-            seconds, pace.mark = now - pace.mark, now
+            seconds, pace.ended_at = now - pace.ended_at, now
             runner.message_hub.update_scalar(f"{mode}/time", seconds)
             runner.message_hub.update_info("eta", pace.eta_s(seconds))
 
     def after_train_epoch(self, runner: Any) -> None:
-        self._drive.stop("train")
+        self._driver.stop("train")
 
     def after_val_epoch(self, runner: Any, metrics: Mapping[str, Any] | None = None) -> None:
         self._after_pass("val", metrics or {})
@@ -177,8 +184,8 @@ class EvbusHook(Hook):
     def _after_pass(self, mode: str, metrics: Mapping[str, Any]) -> None:
         if scalars := {name: value for name, value in metrics.items() if _is_scalar(value)}:
             # The evaluator has gathered all ranks' results.
-            self._drive.log(scalars, split=mode, across="first")
-        self._drive.stop(mode)
+            self._driver.log(scalars, split=mode, across="first")
+        self._driver.stop(mode)
 
 
 class _AfterSaving(Hook):
@@ -195,7 +202,7 @@ class _AfterSaving(Hook):
     after_train_epoch = after_val_epoch = after_train_iter
 
 
-def _histories(runner: Any) -> dict[str, Any]:
+def _hub_histories(runner: Any) -> dict[str, Any]:
     """The hub's training values, such as `grad_norm`. Each update of one makes a new array."""
     return {
         name.removeprefix("train/"): buffer.data[0]
@@ -220,7 +227,10 @@ def _length(loop: Any) -> int | None:
 
 
 def _listed_size(batch: Any) -> int | None:
-    """`pseudo_collate`, the default, stacks nothing: a tensor's first dimension is its channels."""
+    """The size of a batch whose fields are lists, or else None.
+
+    The default `pseudo_collate` stacks nothing, so a tensor's first dimension is its channels.
+    """
     if isinstance(batch, Mapping):
         field = batch.get("data_samples", next(iter(batch.values()), None))
     else:

@@ -35,14 +35,20 @@ class EvbusCallback(TrainerCallback):
 
     def __init__(self, run: Target, **arguments: Any) -> None:
         self._driver = Driver(run, **arguments)
-        self._since = 0.0  # while training: when the time that is not accounted for began
+        # The trainer reports an evaluation or a checkpoint only once it is over. Its length is
+        # taken to be the time since this moment, which is when the last known thing ended.
+        self._stopwatch_start = 0.0
+        self._batch_size: float | None = None
+        self._last_batch_lacks = 0  # samples, in each epoch
+        self._batches_in_step = 0
         self._step_size: float | None = None
-        self._evaluation: dict[str, Any] | None = None  # the logs of the one under way
-        self._of_batches: set[str] = set()  # the keys that its batches so far have logged
-        self._recorded: set[str] = set()  # the keys of one that `on_evaluate` has yet to repeat
-        self._size: float | None = None
-        self._lacking = self._batches = self._logged_at = 0
-        self._awaits_log = self._is_unfinished = False
+        self._awaits_log = False  # the step is over, but its time runs until the trainer logs
+        self._last_loss_step = 0
+        self._is_unfinished = False  # training has begun, and has not reached `on_train_end`
+        self._evaluation_logs: dict[str, Any] | None = None  # None unless one is under way
+        self._earlier_batch_keys: set[str] = set()  # that this evaluation's batches have logged
+        # Those of an evaluation that `on_log` has recorded, and that `on_evaluate` will repeat.
+        self._recorded_keys: set[str] = set()
         self._warned_of: set[str] = set()
 
     @property
@@ -58,35 +64,36 @@ class EvbusCallback(TrainerCallback):
         self._driver.train_from(state.global_step)
         self._is_unfinished = True
         loader = kwargs.get("train_dataloader")
-        parts = getattr(args, "steps_per_generation", None) or 1  # TRL splits a loaded batch so
+        # TRL splits each batch from the loader into this many.
+        parts = getattr(args, "steps_per_generation", None) or 1
         size = used_batch_size(loader, state.train_batch_size)
         size = size and size // parts
         self.run.update_config(_config(args, state, kwargs.get("model"), size))
         self._driver.expect(state.max_steps)
-        self._size, self._lacking = batch_sizes(loader, size, args.world_size, parts)
-        self._logged_at, self._evaluation = state.global_step, None
-        self._mark()
+        self._batch_size, self._last_batch_lacks = batch_sizes(loader, size, args.world_size, parts)
+        self._last_loss_step, self._evaluation_logs = state.global_step, None
+        self._restart_stopwatch()
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._driver.start("train")
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """The trainer has fetched all the step's micro-batches, so they are timed as one."""
-        self._batches, self._awaits_log, self._evaluation = 1, False, None
+        self._batches_in_step, self._awaits_log, self._evaluation_logs = 1, False, None
         self._step_size = None
         self._driver.begin("train", step=state.global_step + 1)
 
     def on_substep_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._batches += 1
+        self._batches_in_step += 1
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._mark()  # an earlier callback may evaluate in its `on_step_end`
+        self._restart_stopwatch()  # an earlier callback may evaluate in its `on_step_end`
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._size:
-            ends_epoch = self._lacking and float(state.epoch).is_integer()
-            lacking = self._lacking if ends_epoch else 0
-            self._step_size = self._batches * self._size - lacking
+        if self._batch_size:
+            ends_epoch = self._last_batch_lacks and float(state.epoch).is_integer()
+            lacking = self._last_batch_lacks if ends_epoch else 0
+            self._step_size = self._batches_in_step * self._batch_size - lacking
         # To log, the trainer waits for the device to finish the step, which is the model's time.
         self._awaits_log = control.should_log
         if not self._awaits_log:
@@ -106,23 +113,23 @@ class EvbusCallback(TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
         if not logs:
             return
-        if self._evaluation is not None:
+        if self._evaluation_logs is not None:
             self._warn_of_repeats(logs)
-            self._evaluation.update(logs)
+            self._evaluation_logs.update(logs)
             return
         if self._awaits_log:
             self._end_step()
         logs = {key: Text(each) if isinstance(each, str) else each for key, each in logs.items()}
         if is_evaluation(logs):  # it had no batches, so nothing has announced it
             self._log_evaluation(logs, state, kwargs.get("model"))
-            self._recorded = set(logs)
+            self._recorded_keys = set(logs)
             return
         named = training_names(logs, is_training=self._is_training)
         if not self._is_training:
             self._log_results("results", named, state, kwargs.get("model"))
             return
         run = self.run
-        steps = max(run.step - self._logged_at, 1)  # that the loss is the mean of
+        steps = max(run.step - self._last_loss_step, 1)  # the loss is their mean
         if "summary/loss" in named:
             self._driver.log(_absolute(named), split="summary", n=steps, across="first")
         else:
@@ -130,21 +137,22 @@ class EvbusCallback(TrainerCallback):
             run.log(_absolute(named), run.step, n=steps, across="first")
             run.log(_absolute(reached), run.step, reduce="last", across="first")
         if "loss" in logs:
-            self._logged_at = run.step
-        self._mark()
+            self._last_loss_step = run.step
+        self._restart_stopwatch()
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._evaluation is None:
-            self._evaluation, self._recorded = {}, set()
-        self._of_batches = set(self._evaluation)
-        self._account_for("eval")
+        if self._evaluation_logs is None:
+            self._evaluation_logs, self._recorded_keys = {}, set()
+        self._earlier_batch_keys = set(self._evaluation_logs)
+        self._leave_out("eval")
 
     def on_evaluate(
         self, args: Any, state: Any, control: Any, metrics: Any = None, **kwargs: Any
     ) -> None:
-        logs, self._evaluation = self._evaluation or {}, None
-        logs, recorded, self._recorded = {**(metrics or {}), **logs}, self._recorded, set()
-        if not (recorded and recorded.issuperset(logs)):
+        logs = {**(metrics or {}), **(self._evaluation_logs or {})}
+        is_recorded = self._recorded_keys and self._recorded_keys.issuperset(logs)
+        self._evaluation_logs, self._recorded_keys = None, set()
+        if not is_recorded:
             self._log_evaluation(logs, state, kwargs.get("model"))
 
     def on_predict(
@@ -153,7 +161,7 @@ class EvbusCallback(TrainerCallback):
         self.on_evaluate(args, state, control, metrics, **kwargs)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._account_for("checkpoint", is_pause=True)
+        self._leave_out("checkpoint", is_pause=True)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._is_unfinished = False
@@ -166,7 +174,9 @@ class EvbusCallback(TrainerCallback):
         return self._driver.is_guarded
 
     def _warn_of_repeats(self, logs: Mapping[str, Any]) -> None:
-        repeated = [key for key in logs if key in self._of_batches and key not in POSITION_KEYS]
+        repeated = [
+            key for key in logs if key in self._earlier_batch_keys and key not in POSITION_KEYS
+        ]
         if repeated:
             self._warn_once(
                 "repeated logs",
@@ -183,31 +193,32 @@ class EvbusCallback(TrainerCallback):
     def _end_step(self) -> None:
         self._awaits_log = False
         self._driver.end("train", size=self._step_size)
-        self._mark()
+        self._restart_stopwatch()
 
-    def _mark(self) -> None:
+    def _restart_stopwatch(self) -> None:
         if self._is_training:
-            self._since = self._driver.clock()
+            self._stopwatch_start = self._driver.clock()
 
-    def _account_for(self, name: str, *, is_pause: bool = False) -> None:
-        """The trainer reports an evaluation or a checkpoint only once it is over."""
+    def _leave_out(self, name: str, *, is_pause: bool = False) -> None:
+        """Leave the stopwatch's time out of the step's, as an evaluation's or a checkpoint's."""
         if self._is_training:
-            self._driver.leave_out(name, self._driver.clock() - self._since, is_pause=is_pause)
-            self._mark()
+            seconds = self._driver.clock() - self._stopwatch_start
+            self._driver.leave_out(name, seconds, is_pause=is_pause)
+            self._restart_stopwatch()
 
     def _log_evaluation(self, logs: Mapping[str, Any], state: Any, model: Any) -> None:
-        self._account_for("eval")
+        self._leave_out("eval")
         self._log_results(*evaluation_names(logs), state, model)
 
     def _log_results(self, split: str, named: Mapping[str, Any], state: Any, model: Any) -> None:
-        """The trainer has reduced them over its batches and its ranks."""
+        """The trainer has reduced these over its batches and its ranks, so rank 0's stand."""
         if not self._is_training:
             step = state.global_step if self._is_unfinished else _weights.step_of(model)
             self._driver.evaluate_at(step)
         self._driver.log(_absolute(named), split=split, across="first")
         if not self._is_training:  # no later hook is sure to come
             self._driver.close()
-        self._mark()
+        self._restart_stopwatch()
 
 
 def _config(args: Any, state: Any, model: Any, batch_size: int | None) -> dict[str, Any]:
@@ -218,5 +229,5 @@ def _config(args: Any, state: Any, model: Any, batch_size: int | None) -> dict[s
 
 
 def _absolute(named: Mapping[str, Any]) -> dict[str, Any]:
-    """The names are complete, whichever loop is under way."""
+    """A leading slash keeps the loop that is under way from adding its prefix."""
     return {f"/{name}": value for name, value in named.items()}
