@@ -1,7 +1,8 @@
 """A client in a process of its own, which keeps an SDK's threads, hooks and CPU out of training.
 
 Each call is a pickle on the child's standard input, and is answered by one on its standard output.
-The child exits when its input closes, which the system sees to however this process ends.
+A call is preceded by its length, so the child can go on after one that it cannot unpickle. The
+child exits when its input closes, which the system sees to however this process ends.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from evbus._exit import signals
 from evbus.sinks._files import write_all
 from evbus.sinks._trackers.client import Client, Died, TrackerError
 
-# Not `multiprocessing`, which runs the program's script again, and refuses in a daemonic process.
+# `multiprocessing` would run the program's script again, and a daemonic process may not use it.
 _MAIN: Final = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 # A scheduler signals every process of a job, and the run still has its last rows to send.
 _IGNORED: Final = (signal.SIGINT, *signals.NUMBERS)
@@ -32,6 +33,7 @@ _EXIT_S: Final = 5.0
 
 
 def check_python(instead: str) -> None:
+    """A frozen program has no Python for a child. `instead` is the argument that needs none."""
     if not sys.executable or getattr(sys, "frozen", False):
         raise RuntimeError(
             "this program has no Python to run the tracker's SDK in; "
@@ -44,16 +46,17 @@ class Child:
 
     def __init__(self, client: Client, folder: str | None) -> None:
         self._title, self._unanswered = client.TITLE, 0
-        its_input, self._calls = descriptors.pipe()
-        self._answers, its_output = descriptors.pipe()
+        child_input, self._calls = descriptors.pipe()
+        self._answers, child_output = descriptors.pipe()
         environment = {**client.ENVIRONMENT, **os.environ}
-        environment.pop("WANDB_SERVICE", None)  # the program's own, which it may stop at any time
+        # The child must not use the program's own W&B service, which may be stopped at any time.
+        environment.pop("WANDB_SERVICE", None)
         try:
             with descriptors.no_fork():
                 self._process = subprocess.Popen(
                     [sys.executable, "-u", "-c", _MAIN, *map(os.path.abspath, sys.path)],
-                    stdin=its_input,
-                    stdout=its_output,
+                    stdin=child_input,
+                    stdout=child_output,
                     cwd=folder if folder and os.path.isdir(folder) else None,
                     env=environment,
                     start_new_session=True,
@@ -63,8 +66,8 @@ class Child:
             descriptors.close(self._answers)
             raise ConnectionError(f"the process for {self._title} did not start: {error}") from None
         finally:
-            descriptors.close(its_input)
-            descriptors.close(its_output)
+            descriptors.close(child_input)
+            descriptors.close(child_output)
         self._reader = open(self._answers, "rb", closefd=False)  # noqa: SIM115
         self._send(client)
 
@@ -75,7 +78,7 @@ class Child:
             try:
                 answer = pickle.load(self._reader)
             except (EOFError, OSError, pickle.UnpicklingError):
-                self._mourn()
+                self._raise_died()
             self._unanswered -= 1
         if isinstance(answer, Exception):
             raise answer
@@ -94,16 +97,18 @@ class Child:
             self._process.wait()
 
     def _send(self, message: object) -> None:
-        _Pickler(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(message)
-        if self._process.poll() is not None:  # first, as a program may let SIGPIPE end it
-            self._mourn()
+        buffer = io.BytesIO()
+        _Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(message)
+        # Writing to a dead child raises SIGPIPE, which a program may have set to end it.
+        if self._process.poll() is not None:
+            self._raise_died()
         try:
             write_all(self._calls, buffer.tell().to_bytes(8, "big"))
             write_all(self._calls, buffer.getbuffer())
         except OSError:
-            self._mourn()
+            self._raise_died()
 
-    def _mourn(self) -> NoReturn:
+    def _raise_died(self) -> NoReturn:
         self.stop()
         code = self._process.returncode
         how = f"by signal {-code}" if code < 0 else f"with status {code}"
@@ -112,7 +117,7 @@ class Child:
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, item: Any) -> Any:
-        """The child could not import the program's own subclass of a kind of media."""
+        """Pickle the program's own media class as its base, since the child cannot import it."""
         for kind in (Audio, Histogram, Image, Text):
             if isinstance(item, kind) and type(item) is not kind:
                 slots = {name: getattr(item, name) for name in kind.__slots__}
@@ -127,11 +132,12 @@ def serve() -> None:
     del sys.argv[1:]
     for number in _IGNORED:
         signal.signal(number, signal.SIG_IGN)
-    while (nothing := os.open(os.devnull, os.O_RDWR)) <= 2:  # the program may have no stderr
+    # The program may have no stderr. This fills any of the three standard descriptors that is free.
+    while (devnull := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     calls, answers = os.dup(0), os.dup(1)
-    os.dup2(nothing, 0)
-    os.dup2(2, 1)  # for what an SDK prints
+    os.dup2(devnull, 0)
+    os.dup2(2, 1)  # so that what an SDK prints is not taken for an answer
     inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(calls, inbox), daemon=True).start()
     try:
@@ -143,7 +149,7 @@ def serve() -> None:
 
 
 def _listen(calls: int, inbox: queue.SimpleQueue[bytes]) -> None:
-    """On a thread of its own, so that the parent's end is seen while a call hangs."""
+    """Read calls on a thread of its own, so that the parent's end is seen while a call hangs."""
     with suppress(OSError, MemoryError), open(calls, "rb") as reader:
         while size := int.from_bytes(reader.read(8), "big"):
             inbox.put(reader.read(size))
@@ -151,7 +157,7 @@ def _listen(calls: int, inbox: queue.SimpleQueue[bytes]) -> None:
 
 
 def _end_services() -> None:
-    """One that is ending may go on uploading, over what its successor sends."""
+    """End the SDK's own processes. A dying one may upload over what its successor sends."""
     import psutil
 
     for service in psutil.wait_procs(psutil.Process().children(), _EXIT_S)[1]:

@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Final
 
 from evbus._core.media import Media
-from evbus.sinks._trackers import sdks
 
 Values = tuple[int, float, Mapping[str, float]]  # a step, its time, and its values by name
+
+_PASSWORD: Final = re.compile(r"(?<=://)[^/\s]+@")
+_SECRETS: Final = (
+    "DATABRICKS_TOKEN",
+    "MLFLOW_TRACKING_PASSWORD",
+    "MLFLOW_TRACKING_TOKEN",
+    "WANDB_API_KEY",
+)
 
 
 class TrackerError(Exception):
@@ -23,6 +32,8 @@ class Died(ConnectionError):
 
 @dataclass(frozen=True, slots=True)
 class Start:
+    """What a client needs to start a remote run, or to rejoin one."""
+
     earlier_id: str | None  # of a remote run to rejoin
     time: float
     name: str | None  # of the run's directory
@@ -30,13 +41,13 @@ class Start:
 
 
 class Client:
-    """It is pickled before `connect`, so until then it holds only its settings.
+    """One tracker's calls. It is pickled before `connect`, so until then it holds only settings.
 
-    A method raises `ConnectionError` to be given the same again later.
+    If a method raises `ConnectionError`, the sink sends the same data again later.
     """
 
     TITLE: ClassVar[str]
-    ENVIRONMENT: ClassVar[Mapping[str, str]] = {}  # for the child, where the program has no other
+    ENVIRONMENT: ClassVar[Mapping[str, str]] = {}  # defaults for the child's environment
 
     def connect(self, start: Start) -> str:
         """Start a remote run or rejoin one, and give its id."""
@@ -61,8 +72,11 @@ class Client:
         raise NotImplementedError
 
     def reason(self, error: BaseException) -> str:
-        """An SDK's error as text with no credentials, as it is bound for the run's files."""
-        return sdks.reason(error)
+        """An SDK's error as text. It will be in the run's files, so credentials are taken out."""
+        text = _PASSWORD.sub("***@", f"{type(error).__name__}: {error}")
+        for secret in filter(None, map(os.environ.get, _SECRETS)):
+            text = text.replace(secret, "***")
+        return text
 
     def is_death(self, error: Exception) -> bool:
         """Whether an SDK's error means that only a new child can go on."""

@@ -10,7 +10,7 @@ from evbus.sinks._trackers import child, comet_settings
 from evbus.sinks._trackers.base import Tracker
 from evbus.sinks._trackers.comet_client import CometClient
 
-_DOUBT_S: Final = 10.0  # the SDK sends every two seconds
+_RESEND_S: Final = 10.0  # the SDK sends every two seconds
 
 
 class Comet(Tracker):
@@ -70,7 +70,8 @@ class Comet(Tracker):
             CometClient(settings, experiment),
             is_given=experiment is not None,
             is_limited=settings is None or settings.online,
-            doubt_s=_DOUBT_S if settings and settings.online else math.inf,  # an archive comes last
+            # Offline, nothing is safe until the SDK writes its archive at the end.
+            resend_s=_RESEND_S if settings and settings.online else math.inf,
             place=place,
             every_steps=every_steps,
             every_samples=every_samples,

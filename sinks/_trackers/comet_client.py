@@ -18,7 +18,7 @@ from evbus.sinks._trackers.sdks import STATUS
 
 _LONGEST_NAME: Final = 100
 _EMPTY_ZIP_BYTES: Final = 22
-# They would describe the child process, and not the program.
+# What these collect would describe the child process, and not the program.
 _SWITCHED_OFF: Final = (
     "auto_log_co2",
     "auto_metric_logging",
@@ -38,7 +38,7 @@ class CometClient(Client):
     ENVIRONMENT: ClassVar = {
         "COMET_DISABLE_AUTO_LOGGING": "1",
         "COMET_ERROR_TRACKING_ENABLE": "false",
-        "COMET_MESSAGE_BATCH_PARAMETERS_INTERVAL": "2",  # seconds. It would hold a config for 60.
+        "COMET_MESSAGE_BATCH_PARAMETERS_INTERVAL": "2",  # seconds; by default a config waits 60
     }
 
     def __init__(self, settings: Settings | None, experiment: Any) -> None:
@@ -91,25 +91,25 @@ class CometClient(Client):
         )
 
     def send_config(self, config: Mapping[str, Any]) -> None:
-        self._experiment.log_parameters({_fitted(k): v for k, v in config.items()})
+        self._experiment.log_parameters({_shortened(k): v for k, v in config.items()})
 
     def send_values(self, rows: Sequence[Values]) -> None:
         experiment = self._experiment
         messages = sys.modules.get("comet_ml.messages")
         for step, time, values in rows:
             if messages is None or not hasattr(type(experiment), "_enqueue_message"):
-                experiment.log_metrics({_fitted(k): v for k, v in values.items()}, step=step)
+                experiment.log_metrics({_shortened(k): v for k, v in values.items()}, step=step)
             elif experiment.alive:
                 # `log_metrics` would stamp the time of sending, and move the experiment's own step.
                 for name, value in values.items():
                     message = messages.MetricMessage(timestamp=int(time * 1000))
-                    message.set_metric(_fitted(name), float(value), step=int(step))
+                    message.set_metric(_shortened(name), float(value), step=int(step))
                     experiment._enqueue_message(message)
 
     def send_media(self, name: str, media: Media, step: int) -> None:
         from evbus.sinks._trackers import comet_media  # which loads NumPy
 
-        comet_media.send(self._experiment, _fitted(name), media, step)
+        comet_media.send(self._experiment, _shortened(name), media, step)
 
     def check(self) -> None:
         self._health.check(self._experiment)
@@ -120,10 +120,10 @@ class CometClient(Client):
             if status is not None:
                 experiment.log_other(STATUS, status)
             if self._settings is None:
-                self._health.check_faults(experiment)
+                self._health.check_lasting_faults(experiment)
                 return
             comet_health.end(experiment, has_crashed=status == "failed")
-            self._health.check_faults(None)
+            self._health.check_lasting_faults(None)
         finally:
             self._health.stop()
 
@@ -131,7 +131,7 @@ class CometClient(Client):
         return self._health.clean(f"{type(error).__name__}: {error}")
 
 
-def _fitted(name: str) -> str:
+def _shortened(name: str) -> str:
     """Comet cuts long names, so that two of them could become one."""
     if len(name) <= _LONGEST_NAME:
         return name

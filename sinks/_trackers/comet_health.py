@@ -1,4 +1,4 @@
-"""Noticing what goes wrong in Comet's SDK, which seldom raises, and losing nothing to it."""
+"""Comet's SDK seldom raises. This notices its faults, and keeps it from dropping failed batches."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, Final
 from evbus._core.clock import Deadline
 from evbus.sinks._trackers.client import TrackerError
 
-_LONGEST: Final = 300
+_LONGEST: Final = 300  # characters of a message
 _RECONNECT_S: Final = 5.0  # the SDK pings every two seconds
 
 
@@ -21,7 +21,7 @@ class Health(logging.Handler):
         # The SDK drops what follows a `*`, which names the server.
         self._secrets = [api_key, api_key.partition("*")[0]] if api_key else []
         self._complaint: str | None = None
-        self._is_failing = False  # the last batch did, though the server may answer a ping
+        self._is_failing = False  # the last batch failed, though the server may still answer a ping
 
     def listen(self) -> None:
         logging.getLogger("comet_ml").addHandler(self)
@@ -46,7 +46,10 @@ class Health(logging.Handler):
         return complaint and self.clean(complaint)
 
     def keep_failed_batches(self, experiment: Any) -> None:
-        """The SDK drops a batch after a status 5xx, but sends it again after a lost connection."""
+        """Make a status 5xx look like a lost connection.
+
+        The SDK drops a batch after the first, but sends it again after the second.
+        """
         connection: Any = getattr(experiment, "connection", None)
         if not callable(send := getattr(connection, "_send_batch", None)):
             return
@@ -68,16 +71,16 @@ class Health(logging.Handler):
     def check(self, experiment: Any) -> None:
         if streamer := _online_streamer(experiment):
             if self._is_failing or not streamer.has_connection_to_server():
-                self._complaint = None  # which says no more than that
+                self._complaint = None  # the SDK has only logged the same outage
                 raise ConnectionError("Comet cannot be reached; its SDK keeps the points")
             incidents = getattr(streamer, "retry_incidents_manager", None)  # an old SDK has none
             if incidents is not None and incidents.has_active_incidents():
                 self._complaint = None
                 raise ConnectionError("Comet is rate-limiting this experiment; the points wait")
-        self.check_faults(experiment)
+        self.check_lasting_faults(experiment)
 
-    def check_faults(self, experiment: Any) -> None:
-        """Those that do not pass. After the sink has ended it, `experiment` is None."""
+    def check_lasting_faults(self, experiment: Any) -> None:
+        """Raise what waiting would not mend. `experiment` is None once the sink has ended it."""
         if _has_ended(experiment):
             raise TrackerError(
                 "the Comet experiment has ended and takes no more; close the run before ending it"
@@ -87,7 +90,10 @@ class Health(logging.Handler):
 
 
 def end(experiment: Any, *, has_crashed: bool) -> None:
-    """Ended before it has seen that the server is back, the SDK only writes an archive."""
+    """End the experiment, after a short wait for the SDK to notice if the server is back.
+
+    While the SDK believes that the server is out of reach, it only writes an archive.
+    """
     streamer, deadline = _online_streamer(experiment), Deadline(_RECONNECT_S)
     while streamer and not (streamer.has_connection_to_server() or deadline.passed):
         time.sleep(0.1)

@@ -1,4 +1,8 @@
-"""Such a file as `wandb.json`: the remote run that a resume rejoins, for each place."""
+"""The file, such as `wandb.json`, that says which remote run a resume rejoins.
+
+It has an entry for each place that the run was sent to. The newest is at the top level, and the
+rest are listed under `others`.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,11 @@ _rewriting: Final = threading.Lock()  # two sinks of a kind share the file
 
 
 def recall(path: Path, place: Place, attempt: int) -> str | None:
-    """None also if training has started again since, as while the tracker was out of reach."""
+    """The id of the remote run in `place`, if there is one.
+
+    None if a later attempt has trained from the start without replacing the entry, as happens while
+    the tracker is out of reach.
+    """
     entry = _find(path, "place", place)
     with suppress(*_DAMAGE):
         earlier = json.loads(path.with_name("run.json").read_bytes())["attempts"][: attempt - 1]
@@ -33,7 +41,7 @@ def place_of(path: Path, remote_id: str | None) -> Any:
 
 
 def remember(path: Path, place: Place, remote_id: str, attempt: int) -> None:
-    """With the attempt that began the remote run."""
+    """If the remote run is known already, its entry keeps the attempt that began it."""
     with _rewriting, suppress(OSError):  # the run's own files report a disk that fails
         entry = {
             "id": remote_id,

@@ -65,8 +65,9 @@ class MLflow(Tracker):
             client,
             is_given=run is not None,
             is_limited=False,
-            doubt_s=0,  # the server has answered for all that was sent
-            # Not the address, which may hold a password. Another store will not know the run's id.
+            resend_s=0,  # the server has answered for all that was sent
+            # The place leaves out the address, which may hold a password. That is safe, as another
+            # store will not know the run's id.
             place=None if client.run_id else (client.experiment or client.experiment_id,),
             every_steps=every_steps,
             every_samples=every_samples,

@@ -18,7 +18,7 @@ from evbus.sinks._media import png, wav
 from evbus.sinks._trackers import sdks
 from evbus.sinks._trackers.client import Client, Start, TrackerError, Values
 
-_CHANGED: Final = "evbus/config/"
+_CHANGED_PREFIX: Final = "evbus/config/"
 _STATES: Final = {"finished": "FINISHED", "failed": "FAILED"}  # any other is KILLED
 _PARAMS_PER_REQUEST: Final = 25  # of the 100 allowed, so that long ones stay under 1 MB
 _LONGEST_VALUE: Final = 6000
@@ -46,12 +46,12 @@ class MLflowClient(Client):
     is_given: bool
 
     def connect(self, start: Start) -> str:
-        with self._asking("start the run"):
+        with self._translating_errors("start the run"):
             sdk = importlib.import_module("mlflow")
             self._entities, self._client = sdk.entities, sdk.MlflowClient(self.uri)
             run = self._find(start.earlier_id) or self._create(start)
         self._id = str(run.info.run_id)
-        self._found = run.info
+        self._old_status, self._old_end_time = run.info.status, run.info.end_time
         self._is_reopened = False
         self._params: dict[str, str] = dict(run.data.params)
         self._tagged = set(run.data.tags)
@@ -88,11 +88,12 @@ class MLflowClient(Client):
         for first in range(0, len(entries), _PARAMS_PER_REQUEST):
             params, tags = {}, {}
             for name, value in entries[first : first + _PARAMS_PER_REQUEST]:
-                key, text = sdks.fitted(name, _REFUSED), encodable(str(value))[:_LONGEST_VALUE]
+                key = sdks.acceptable_name(name, _REFUSED)
+                text = encodable(str(value))[:_LONGEST_VALUE]
                 if key not in self._params:
                     params[key] = text
-                elif self._params[key] != text or _CHANGED + key in self._tagged:
-                    tags[_CHANGED + key] = text
+                elif self._params[key] != text or _CHANGED_PREFIX + key in self._tagged:
+                    tags[_CHANGED_PREFIX + key] = text
             self._log(
                 "the config",
                 params=[self._entities.Param(*entry) for entry in params.items()],
@@ -104,7 +105,7 @@ class MLflowClient(Client):
     def send_values(self, rows: Sequence[Values]) -> None:
         metric = self._entities.Metric
         metrics = [
-            metric(sdks.fitted(name, _REFUSED), float(value), int(time * 1000), int(step))
+            metric(sdks.acceptable_name(name, _REFUSED), float(value), int(time * 1000), int(step))
             for step, time, values in rows
             for name, value in values.items()
         ]
@@ -115,19 +116,20 @@ class MLflowClient(Client):
             with tempfile.TemporaryDirectory() as folder:
                 for suffix, content in _files(media):
                     (path := Path(folder, f"{step:08}{suffix}")).write_bytes(content)
-                    place = f"media/{sdks.fitted(name, _REFUSED)}"
+                    place = f"media/{sdks.acceptable_name(name, _REFUSED)}"
                     self._client.log_artifact(self._id, str(path), place)
         except Exception as error:
-            # Only the server's outage is waited for. A store of artifacts may fail for good.
-            with self._asking(f"take {name!r}"):
+            # A store of artifacts may fail for good, so the item waits only if the server is out
+            # of reach too. In that case this call raises `ConnectionError`.
+            with self._translating_errors(f"take {name!r}"):
                 self._client.get_run(self._id)
             raise TrackerError(f"MLflow did not take {name!r}: {self.reason(error)}") from None
 
     def disconnect(self, status: str | None, time: float) -> None:
-        with self._asking("end the run"):
+        with self._translating_errors("end the run"):
             if status is None:
                 if self._is_reopened:
-                    self._client.set_terminated(self._id, self._found.status, self._found.end_time)
+                    self._client.set_terminated(self._id, self._old_status, self._old_end_time)
                 return
             self._client.set_tag(self._id, sdks.STATUS, status, synchronous=True)
             if not self.is_given:
@@ -135,14 +137,14 @@ class MLflowClient(Client):
                 self._client.set_terminated(self._id, state, int(time * 1000))
 
     def _log(self, what: str, **batch: list[Any]) -> None:
-        with self._asking(f"take {what}"):
-            if self._found.status != "RUNNING" and not (self.is_given or self._is_reopened):
+        with self._translating_errors(f"take {what}"):
+            if self._old_status != "RUNNING" and not (self.is_given or self._is_reopened):
                 self._client.update_run(self._id, status="RUNNING")
                 self._is_reopened = True
             self._client.log_batch(self._id, **batch, synchronous=True)
 
     @contextmanager
-    def _asking(self, what: str) -> Iterator[None]:
+    def _translating_errors(self, what: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -155,7 +157,7 @@ def _code(error: Exception) -> object:
 
 
 def _may_pass(error: Exception) -> bool:
-    """The SDK gives a lost connection as an internal error."""
+    """Whether a later try may work. The SDK reports a lost connection as an internal error."""
     passing = ("INTERNAL_ERROR", "REQUEST_LIMIT_EXCEEDED", "TEMPORARILY_UNAVAILABLE")
     return isinstance(error, OSError) or _code(error) in passing
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import os
 import re
 import sys
 import zlib
@@ -17,17 +16,10 @@ STATUS: Final = "evbus/status"
 
 _OLDEST: Final = {"comet_ml": (3, 47), "mlflow": (2, 9), "wandb": (0, 19)}  # seen to work
 _LONGEST_NAME: Final = 200
-_PASSWORD: Final = re.compile(r"(?<=://)[^/\s]+@")
-_SECRETS: Final = (
-    "DATABRICKS_TOKEN",
-    "MLFLOW_TRACKING_PASSWORD",
-    "MLFLOW_TRACKING_TOKEN",
-    "WANDB_API_KEY",
-)
 
 
 def is_installed(package: str) -> bool:
-    """A folder called `wandb`, which the SDK leaves wherever it runs, has no origin."""
+    """W&B leaves a folder `wandb` wherever it runs. That can be imported, but has no origin."""
     if package in sys.modules:
         return getattr(sys.modules[package], "__file__", None) is not None
     spec = importlib.util.find_spec(package)
@@ -65,6 +57,7 @@ def check_texts(arguments: Mapping[str, object]) -> None:
 
 
 def check_given(run: object, is_run: bool, start: str, others: Mapping[str, object]) -> None:
+    """Check a remote run that the program started. `start` names the call that makes one."""
     if not is_run or isinstance(run, type):
         raise TypeError(
             f"run is a {type(run).__name__}; pass what {start} returned, or an id as run_id"
@@ -75,17 +68,12 @@ def check_given(run: object, is_run: bool, start: str, others: Mapping[str, obje
         )
 
 
-def fitted(name: str, refused: re.Pattern[str], *, is_taken: bool = False) -> str:
-    """A name that has to change gets a checksum, so that two of them never become one."""
+def acceptable_name(name: str, refused: re.Pattern[str], *, is_taken: bool = False) -> str:
+    """The name, with `-` for each `refused` match.
+
+    A name that has to change also gets a checksum, so that two of them never become one.
+    """
     if name and len(name) <= _LONGEST_NAME and not is_taken and not refused.search(name):
         return name
     plain = refused.sub("-", name[: _LONGEST_NAME - 9])
     return f"{plain}-{zlib.crc32(name.encode(errors='backslashreplace')):08x}"
-
-
-def reason(error: BaseException) -> str:
-    """With no credentials, as it is bound for the run's files."""
-    text = _PASSWORD.sub("***@", f"{type(error).__name__}: {error}")
-    for secret in filter(None, map(os.environ.get, _SECRETS)):
-        text = text.replace(secret, "***")
-    return text

@@ -12,7 +12,7 @@ from evbus.sinks._trackers.base import Tracker
 from evbus.sinks._trackers.wandb_client import WandBClient
 
 _EVERY_S: Final = 0.1  # 600 rows a minute, of the 1,000 that W&B advises
-_DOUBT_S: Final = 30.0  # its service sends in batches, and exits at once when the SDK has gone
+_RESEND_S: Final = 30.0  # its service sends in batches, and exits at once when the SDK has gone
 
 
 class WandB(Tracker):
@@ -34,7 +34,7 @@ class WandB(Tracker):
     _NAME = "wandb"
     _PER_MINUTE = 100_000
     _PER_NAME = 100_000
-    _JOINING_CHANGES_RUN = True
+    _CONNECTING_CHANGES_RUN = True
 
     def __init__(
         self,
@@ -80,7 +80,7 @@ class WandB(Tracker):
             WandBClient(arguments, run),
             is_given=run is not None,
             is_limited=is_online or run is not None,
-            doubt_s=_DOUBT_S if is_online else math.inf,  # offline, its files are buffered
+            resend_s=_RESEND_S if is_online else math.inf,  # offline, its files are buffered
             place=place,
             every_steps=every_steps,
             every_samples=every_samples,
@@ -89,7 +89,7 @@ class WandB(Tracker):
 
     def _replay(self, started: float | None = None, ended: float | None = None) -> None:
         super()._replay(started, ended)
-        self._thinning.keywords["every_s"] = None
+        self._make_throttle.keywords["every_s"] = None  # an export has no limit on rows a minute
 
 
 def _mode(online: object) -> str:

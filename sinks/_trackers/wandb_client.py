@@ -22,9 +22,10 @@ _EXIT_CODES: Final = {"failed": 1, "killed": 1, "interrupted": 255}  # as the SD
 _MAY_PASS: Final = ("CommError", "ServicePollForTokenError")  # a signal can end a start too
 _NO_SERVICE: Final = ("HandleAbandonedError", "MailboxClosedError")
 _MOST_BINS: Final = 512
-# `*` is a glob to `define_metric`, `_step` and its like are W&B's, and media is filed by name.
+# What a name may not have: `define_metric` takes `*` for a glob, names such as `_step` are W&B's
+# own, and the name of an item of media becomes part of a file's path.
 _REFUSED: Final = re.compile(r"[*\\\x00-\x1f\ud800-\udfff]|^[_/]|\.(?=\.)")
-# They would describe the child process, and not the program.
+# What these collect would describe the child process, and not the program.
 _SWITCHED_OFF: Final = {
     "console": "off",
     "disable_code": True,
@@ -62,7 +63,7 @@ class WandBClient(Client):
         if _STEP in earlier:  # a resume forgets the axes of the charts that are there
             for key in earlier:
                 if key not in (_STEP, STATUS) and not key.startswith("_"):
-                    self._chart(key)
+                    self._charted_key(key)
         return str(self._run.id)
 
     def _start(self, start: Start) -> Any:
@@ -77,23 +78,24 @@ class WandBClient(Client):
 
     def send_values(self, rows: Sequence[Values]) -> None:
         for step, time, values in rows:
-            charted = {self._chart(name): value for name, value in values.items()}
+            charted = {self._charted_key(name): value for name, value in values.items()}
             self._run.log({**charted, _STEP: step, "_timestamp": time})
 
     def send_media(self, name: str, media: Media, step: int) -> None:
         try:
             with tempfile.TemporaryDirectory() as folder:  # `log` copies the file
                 if (item := _converted(media, Path(folder))) is not None:
-                    self._run.log({self._chart(name): item, _STEP: step})
+                    self._run.log({self._charted_key(name): item, _STEP: step})
         except Exception as error:
             raise TrackerError(f"W&B did not take {name!r}: {self.reason(error)}") from None
 
-    def _chart(self, name: str) -> str:
-        """W&B drops a row whose own step does not rise, so ours is a metric, and each name's axis.
+    def _charted_key(self, name: str) -> str:
+        """The name as W&B takes it, with our step as the axis of its chart.
 
-        A glob would also move the program's own charts.
+        W&B drops a row whose own step does not rise, so our step is logged as a metric. The axis is
+        set name by name, as a glob would also change the program's own charts.
         """
-        key = sdks.fitted(name, _REFUSED, is_taken=name in (_STEP, STATUS))
+        key = sdks.acceptable_name(name, _REFUSED, is_taken=name in (_STEP, STATUS))
         if key not in self._charted:
             self._run.define_metric(key, step_metric=_STEP, step_sync=False)
             self._charted.add(key)
@@ -105,7 +107,7 @@ class WandBClient(Client):
         self._health.check()
 
     def is_death(self, error: Exception) -> bool:
-        """Its service ends on SIGTERM and SIGINT, which a scheduler sends to every process."""
+        """W&B's service ends on SIGTERM and SIGINT, which a scheduler sends to every process."""
         is_gone = isinstance(error, ConnectionError) or type(error).__name__ in _NO_SERVICE
         return is_gone and not self._is_given
 
@@ -116,11 +118,14 @@ class WandBClient(Client):
             status = status or self._run.summary.get(STATUS)
             self._run.finish(exit_code=_EXIT_CODES.get(status or "", 0))
             importlib.import_module("wandb").teardown()  # which waits for its files to be closed
-        self._health.check_faults()
+        self._health.check_lasting_faults()
 
 
 def _converted(media: object, folder: Path) -> Any:
-    """Through files, as the SDK would rescale an image, and needs another package for sound."""
+    """The media as W&B's own type, or None for an empty histogram.
+
+    It goes through files: given arrays, the SDK rescales an image and needs a package for sound.
+    """
     sdk = importlib.import_module("wandb")
     if isinstance(media, Image):
         (path := folder / "image.png").write_bytes(png(media))
