@@ -47,7 +47,10 @@ class EventFile:
 
 
 class RemoteEventFile(EventFile):
-    """At a URL, through TensorBoard's file systems. A flush may upload the whole file again."""
+    """A file at a URL, written through TensorBoard's file systems.
+
+    A flush may upload the whole file again, so there is one only every `flush_secs`.
+    """
 
     def __init__(self, directory: str, suffix: str, flush_secs: float) -> None:
         from tensorboard.compat import tf
@@ -59,7 +62,8 @@ class RemoteEventFile(EventFile):
         self._due: Deadline | None = None
 
     def append(self, data: bytes | bytearray) -> None:
-        remote, self._remote = self._remote, None  # a failed write may be torn: never follow it
+        # A failed write may leave half a record, so the next call then starts a new file.
+        remote, self._remote = self._remote, None
         if remote is None:
             self._gfile.makedirs(self.directory)
             remote = self._gfile.GFile(f"{self.directory}/{_new_name(self._suffix)}", "wb")

@@ -31,9 +31,10 @@ from evbus.compat._scalars import (
 from evbus.sinks._tensorboard import tfevents
 
 _TIMEOUT_S: Final = 30.0
-_MAX_SERIES = 50_000  # a tag beyond these is encoded in the call, and not remembered
-_MAX_TAG: Final = 1_000  # characters, likewise
-_KEPT_OPEN: Final = 32
+# To bound memory, a further tag or a longer one is encoded in the call, and not remembered.
+_MAX_SERIES = 50_000
+_MAX_TAG: Final = 1_000  # characters
+_KEPT_OPEN: Final = 32  # files; any further local ones are closed after each write
 _DT_FLOAT, _DT_DOUBLE = 1, 2
 
 
@@ -45,7 +46,7 @@ class EventStream:
 
     def __init__(self, log_dir: str, directory: str, suffix: str, flush_secs: float) -> None:
         """`directory` is where `log_dir` led when the writer was made."""
-        self.is_copy = False
+        self.is_copy = False  # in a forked child, which must not write to the parent's files
         self.writers: dict[str, FileWriter] = {}
         self.post: Callable[[Any], object] = self._write_now
         self._log_dir, self._directory = log_dir, directory
@@ -55,7 +56,7 @@ class EventStream:
         self._bus = Bus._owned(print_alert)
         self._worker: Worker | None = None
         self._open_files: set[EventFile] = set()
-        self._inline = threading.RLock()
+        self._write_now_lock = threading.RLock()
         self._has_failed = False
         self._ending = endings.Ending(self._end, self._disown)
         self.main = self.writer("")
@@ -73,15 +74,14 @@ class EventStream:
                 raise
 
     def start(self) -> None:
-        if threading.main_thread().is_alive():  # or no exit handler may be left to drain them
-            dispatcher, worker = (
-                self._bus._dispatcher,
-                self._bus._new_worker("SummaryWriter", "event"),
-            )
+        # Once the main thread has ended, no exit handler may be left to drain a thread's queue.
+        if threading.main_thread().is_alive():
+            dispatcher = self._bus._dispatcher
+            worker = self._bus._new_worker("SummaryWriter", "event")
             dispatcher.attach(self._scalars)
             if is_url(self._directory):
-                dispatcher.subscribe(Tick, self._upload)
-                dispatcher.subscribe(Flush, self._upload)
+                dispatcher.subscribe(Tick, self._ask_for_upload)
+                dispatcher.subscribe(Flush, self._ask_for_upload)
             try:
                 dispatcher.start()
             except BaseException:
@@ -89,10 +89,10 @@ class EventStream:
                 raise
             self._worker, self.post = worker, dispatcher.post
             self._ending.watch()
-        self.post(Records(self.main.file, b"", 0))
+        self.post(Records(self.main.file, b"", 0))  # so that the file exists even with no events
 
     def writer(self, subpath: str) -> FileWriter:
-        """The one for `log_dir + subpath`."""
+        """The writer for `log_dir + subpath`. If two threads make one at once, the first stays."""
         log_dir = self._log_dir + subpath
         return self.writers.get(log_dir) or self.writers.setdefault(
             log_dir, self.new_writer(log_dir, self._directory + subpath, self._suffix)
@@ -130,6 +130,7 @@ class EventStream:
         self._ending.close("finished")
 
     def _offer(self, records: Records) -> None:
+        """Queue the records for the worker, or write them at once if there is none."""
         if worker := self._worker:
             nbytes = len(records.data) + 1
             worker.offer(
@@ -138,7 +139,7 @@ class EventStream:
             return
         try:
             self._write(records)
-            self._release(None)
+            self._release_files(None)
         except Exception as error:
             if not self._has_failed:
                 self._has_failed = True
@@ -146,11 +147,11 @@ class EventStream:
                 print_alert("sink_failed", f"SummaryWriter cannot write in {where}: {error}")
 
     def _write_now(self, item: Scalar | Records) -> None:
-        with self._inline:
+        with self._write_now_lock:
             self._scalars.handlers()[type(item)](item)
             self._scalars.send(Drained())
 
-    def _upload(self, event: Tick | Flush) -> None:
+    def _ask_for_upload(self, event: Tick | Flush) -> None:
         if self._worker and (isinstance(event, Flush) or not self._worker.is_failing):
             self._worker.offer(Job("flush", self._sync, isinstance(event, Flush), nbytes=1))
 
@@ -170,7 +171,7 @@ class EventStream:
         for file in self._open_files:
             file.sync(now=now)
 
-    def _release(self, _: object) -> None:
+    def _release_files(self, _: object) -> None:
         self._sync(True)
         for file in self._open_files:
             file.release()
@@ -181,7 +182,7 @@ class EventStream:
         deadline, dispatcher = Deadline(_TIMEOUT_S), self._bus._dispatcher
         self._bus._flush(deadline, [])
         dispatcher.stop(deadline)
-        worker.offer(Job("close", self._release, nbytes=0))
+        worker.offer(Job("close", self._release_files, nbytes=0))
         worker.finish(deadline)
         self._worker, self.post = None, self._write_now
         if lost := worker.dropped + dispatcher.discarded:

@@ -29,7 +29,7 @@ class Scalar:
     __slots__ = ("columns", "file", "step", "time", "value")
 
     file: Any
-    columns: list[Column]  # its tag's one
+    columns: list[Column]  # the tag's only column, in the list that a row needs
     value: float
     step: int
     time: float
@@ -73,6 +73,8 @@ class Records(NamedTuple):
 
 
 class Scalars:
+    """Collects scalars, and encodes them after each stretch of events, or before other records."""
+
     def __init__(self, write: Callable[[Records], None]) -> None:
         self._write = write
         self._writer = RowWriter()

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from evbus._values import scalars
-from evbus.compat._rarer_kinds import RarerKinds
+from evbus.compat._torch_encoded import TorchEncodedMethods
 
 if TYPE_CHECKING:
     from evbus.compat._event_stream import EventStream, FileWriter
@@ -19,11 +19,12 @@ if TYPE_CHECKING:
 W = TypeVar("W", bound="SummaryWriter")
 
 _opening = threading.RLock()
-# Of writers that were let go unclosed. Closing waits for threads, which `__del__` must not do.
+# The streams of writers that were let go unclosed. Closing waits for threads, which `__del__` must
+# not do, so the next writer that opens closes them.
 _abandoned: list[EventStream] = []
 
 
-class SummaryWriter(RarerKinds):
+class SummaryWriter(TorchEncodedMethods):
     """A drop-in for `torch.utils.tensorboard.SummaryWriter`. Scalars need no torch.
 
     Data reaches a local file within a second, so `flush_secs` matters only for a URL.
@@ -152,6 +153,7 @@ class SummaryWriter(RarerKinds):
         return self._open().main
 
     def _open(self, *, is_first: bool = False) -> EventStream:
+        """The stream. A new one is made at the start, after `close`, and in a forked child."""
         stream: EventStream | None = self._stream
         if stream is not None and not stream.is_copy:
             return stream

@@ -17,7 +17,7 @@ from evbus._core import checks, clock, text
 from evbus._core.clock import Deadline
 from evbus._core.streams import write_line
 from evbus._values import scalars
-from evbus.compat._scribe import Entry, Scribe, add_scalars
+from evbus.compat._background_writer import BackgroundWriter, Entry, add_scalars
 from evbus.sinks._files import AppendFile
 
 _HANDLER_WAIT_S: Final = 2.0
@@ -28,6 +28,8 @@ class TrainingTracker:
 
     `writer` stays the caller's: it is flushed, and never closed.
     """
+
+    _background: BackgroundWriter | None = None
 
     def __init__(
         self, *, writer: Any = None, log_file: str | os.PathLike[str] | None = None, rank: int = 0
@@ -41,19 +43,18 @@ class TrainingTracker:
         self._clock = clock.source()
         self._logged_at: dict[str, float] = {}
         self._failing: set[str] = set()
-        self._scribe: Scribe | None = None
         if self.rank == 0:
             if self.log_file:
                 self.log_file.parent.mkdir(parents=True, exist_ok=True)
-            self._scribe = None if writer is None else Scribe()
+            self._background = None if writer is None else BackgroundWriter()
 
     def print(self, message: object) -> None:
-        """A line for stderr and the log file. In a signal handler, it waits for the scalars."""
+        """Write to stderr and the log file. In a signal handler, also wait for the scalars."""
         if self.rank != 0:
             return
         self._write(text.printable(str(message)))
-        if self._scribe and _in_signal_handler():  # which may well end in `os._exit`
-            self._scribe.flush(Deadline(_HANDLER_WAIT_S))
+        if self._background and _in_signal_handler():  # which may well end in `os._exit`
+            self._background.flush(Deadline(_HANDLER_WAIT_S))
 
     def log_metrics(self, metrics: Mapping[str, Any], split: str) -> None:
         """One line, and a scalar `split/key` at `self.step` for each value that is a number."""
@@ -85,12 +86,12 @@ class TrainingTracker:
         try:
             yield
         finally:
-            if scribe := self._scribe:
-                scribe.close()
-                self._scribe = None
+            if background := self._background:
+                background.close()
+                self._background = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_scribe": None, "_logged_at": {}}
+        return {**self.__dict__, "_background": None, "_logged_at": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _failing=set())
@@ -98,7 +99,7 @@ class TrainingTracker:
     def _write(self, line: str) -> None:
         write_line(sys.stderr, line)
         if self.log_file:
-            with self._surviving("log_file"):
+            with self._reporting_failure("log_file"):
                 file = AppendFile(Path(self.log_file), of_lines=True)
                 try:
                     file.append(f"{line}\n".encode())
@@ -106,19 +107,20 @@ class TrainingTracker:
                     file.close()
 
     def _post(self, entry: Entry) -> None:
-        if self._scribe is None:
+        if self._background is None:
             with contextlib.suppress(RuntimeError):  # no thread starts while the interpreter exits
-                self._scribe = Scribe()
-        if (scribe := self._scribe) and scribe.is_open:
-            scribe.post(entry)
+                self._background = BackgroundWriter()
+        if (background := self._background) and background.is_open:
+            background.post(entry)
             return
-        # After the exit handlers, or in a forked child, where a flush would wait for ever.
-        with self._surviving("writer"):
+        # After the exit handlers, or in a forked child, there is no thread, so write here. Do not
+        # flush the writer, as that would wait for ever.
+        with self._reporting_failure("writer"):
             add_scalars(entry.writer, [entry])
 
     @contextlib.contextmanager
-    def _surviving(self, target: str) -> Iterator[None]:
-        """Reports the first failure of each stretch."""
+    def _reporting_failure(self, target: str) -> Iterator[None]:
+        """Swallow an error, and report it unless the last write to `target` failed too."""
         try:
             yield
             self._failing.discard(target)
@@ -143,6 +145,7 @@ def _capture(value: object) -> float | str:
 
 
 def _in_signal_handler() -> bool:
+    """Python has no flag for this, so look for a handler's code among the callers."""
     handlers = map(signal.getsignal, range(1, signal.NSIG))
     codes = [getattr(getattr(each, "func", each), "__code__", None) for each in handlers]
     frame: FrameType | None = sys._getframe()

@@ -8,7 +8,7 @@ import torch
 from torch.utils.tensorboard import SummaryWriter
 
 from evbus._bus import worker
-from evbus.compat import TrainingTracker, _scribe
+from evbus.compat import TrainingTracker, _background_writer
 from tests.children import programs, until
 from tests.tensorboard_readers import accumulator
 
@@ -80,7 +80,7 @@ def test_a_blocked_writer_holds_up_neither_the_loop_nor_the_file(tmp_path):
 
 def test_a_stuck_writer_is_bounded_and_given_up_on(monkeypatch, capsys):
     monkeypatch.setattr(worker, "_CAPACITY_BYTES", 1)
-    monkeypatch.setattr(_scribe, "_PATIENCE_S", 0.5)
+    monkeypatch.setattr(_background_writer, "_PATIENCE_S", 0.5)
     writer = Writer()
     writer.gate.clear()
     tracker = TrainingTracker(writer=writer)

@@ -19,7 +19,7 @@ def _encoder_class() -> Any:
     class Encoder(SummaryWriter):
         """torch's writer with no file and no thread: all it makes goes to `_get_file_writer`."""
 
-        def __init__(self, owner: RarerKinds) -> None:
+        def __init__(self, owner: TorchEncodedMethods) -> None:
             self._owner = owner
             base: Any = super()
             base.__init__("unused")
@@ -30,7 +30,7 @@ def _encoder_class() -> Any:
     return Encoder
 
 
-class RarerKinds:
+class TorchEncodedMethods:
     _encoder: Any = None
     _has_lost_embedding = False
 

@@ -18,7 +18,7 @@ from evbus._exit import endings
 
 _WAKE_EVERY_S: Final = 0.05  # entries that come faster wait for the bus's own tick
 _ENTRY_BYTES = 1342  # so that a worker's queue holds 50,000
-_ENTRY_LOAD: Final = 120
+_ENTRY_LOAD: Final = 120  # what an entry counts for towards the limit of the bus's own queue
 _PATIENCE_S = 30.0  # closing gives up on a writer that has not moved for this long
 
 
@@ -39,7 +39,7 @@ def add_scalars(writer: Any, entries: Iterable[Entry]) -> None:
             writer.add_scalar(tag, value, entry.step, **stamp)
 
 
-class Scribe:
+class BackgroundWriter:
     """Writes entries in order, until it is closed or the program ends."""
 
     def __init__(self) -> None:
@@ -78,11 +78,12 @@ class Scribe:
 
     def _deliver(self, entries: list[Entry]) -> None:
         writer = entries[0].writer
-        add_scalars(writer, self._watched(entries))
-        if hasattr(writer, "flush"):  # torch's own comes every two minutes
+        add_scalars(writer, self._noting_progress(entries))
+        if hasattr(writer, "flush"):  # by itself, torch's writer flushes only every two minutes
             writer.flush()
 
-    def _watched(self, entries: list[Entry]) -> Iterator[Entry]:
+    def _noting_progress(self, entries: list[Entry]) -> Iterator[Entry]:
+        """So that a slow writer with a long backlog is not taken for one that hangs."""
         for entry in entries:
             yield entry
             self._worker.moved_at = time.monotonic()
