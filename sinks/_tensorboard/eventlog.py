@@ -29,22 +29,26 @@ _MAX_MARKS = 64
 
 
 class EventLog:
-    """An *offset* counts the bytes of all files, one after another."""
+    """An *offset* counts the bytes of all files, one after another.
+
+    A *mark* gives, for an offset, the highest step that is shown before it. So the events from some
+    step on can be found without reading the files from their start.
+    """
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         self.file: _files.AppendFile | None = None
-        self._forget()
+        self._reset()
 
-    def _forget(self) -> None:
+    def _reset(self) -> None:
         self.size = 0
-        self.last_step: dict[str, int] = {}  # by tag; what `append` is given is not looked into
+        self.last_step: dict[str, int] = {}  # by tag; the caller of `append` must update it
         self._kinds = {tfevents.HPARAMS: "hparams"}  # by tag
         self._sizes: dict[str, int] = {}  # by file
-        self._marks = {0: -1}  # by offset, the highest step that is shown before it
+        self._marks = {0: -1}  # by offset
 
     def index(self) -> dict[str, Any]:
-        """What spares a later `load` from reading the files."""
+        """What is known of the files, for a later `load`, which then need not read them."""
         self._thin_marks()
         return {
             "sizes": self._sizes,
@@ -57,7 +61,7 @@ class EventLog:
         known = list(index["sizes"].items())
         found = [(path.name, path.stat().st_size) for path in self._paths()][: len(known)]
         if found and known and found[-1][0] == known[-1][0]:
-            found[-1] = min(found[-1], known[-1])
+            found[-1] = min(found[-1], known[-1])  # the last file may have grown
         if found != known:
             return False
         self._sizes, self._marks = dict(known), dict(index["marks"])
@@ -67,7 +71,7 @@ class EventLog:
         return True
 
     def scan(self) -> Iterator[Any]:
-        """Learn what the files hold besides, and give those events that have values."""
+        """Read the parts of the files that are not known yet, and give the events with values."""
         for path in self._paths():
             self._sizes.setdefault(path.name, 0)
             for start, end, event in tfevents.read(path, self._sizes[path.name]):
@@ -76,25 +80,28 @@ class EventLog:
                     self.last_step = {t: min(s, event.step - 1) for t, s in self.last_step.items()}
                 self._grow(path, end - start, event.step)
                 if tfevents.has_values(event):
-                    self._note(event, self.last_step)
+                    self._record_tags(event, self.last_step)
                     yield event
             self._grow(path, path.stat().st_size - self._sizes[path.name], -1)  # a torn end
 
     def tag(self, name: str, kind: str) -> str:
-        """A tag's first value fixes its kind, and the readers drop or garble any other."""
+        """The tag for a name, which has the kind added if the name is taken by another kind.
+
+        A tag's first value fixes its kind, and the readers drop or garble any other.
+        """
         other = f"{name} ({kind})"
         if self._kinds.get(other) == kind or self._kinds.setdefault(name, kind) != kind:
             return self.tag(other, kind)
         return name
 
     def append(self, records: bytes | bytearray, highest_step: int) -> None:
-        file = self._file()
+        file = self._current_file()
         file.append(records)  # which cuts off a failed write before the next one
         self._grow(file.path, len(records), highest_step)
 
     def append_event(self, event: Any) -> None:
         self.append(tfevents.framed(event), event.step)
-        self._note(event, self.last_step)
+        self._record_tags(event, self.last_step)
 
     def put_first(self, event: Any) -> None:
         """For hyperparameters, of which all readers keep the first that they meet."""
@@ -102,7 +109,7 @@ class EventLog:
         _files.replace(self.directory / _FIRST_FILE, [content], temporary=".new")
 
     def offset_of(self, step: int) -> int:
-        """Nothing before it is shown at `step` or later."""
+        """An offset before which nothing is shown at `step` or later."""
         return max(offset for offset, highest in self._marks.items() if highest < step)
 
     def shown(self, step: int, offset: int = 0) -> Iterator[Any]:
@@ -114,6 +121,7 @@ class EventLog:
             if tfevents.is_start_marker(event)
         }
         numbers = list(markers)
+        # An event is dropped by the lowest step among the markers that follow it.
         limits = [*itertools.accumulate([math.inf, *reversed(markers.values())], min)][::-1]
         for number, event in enumerate(self._read(offset, sizes)):
             is_shown = step <= event.step < limits[bisect.bisect(numbers, number)]
@@ -121,9 +129,9 @@ class EventLog:
                 yield event
 
     def insert(self, events: list[Any]) -> None:
-        """Work in events for steps that their tags have reached."""
+        """Insert events at steps that their tags have reached already."""
         step, highest = min(event.step for event in events), self._marks[self.size]
-        self._restart(step, _merged(self.shown(step), events))
+        self._rewrite_from(step, _merged(self.shown(step), events))
         self._marks[self.size] = max(highest, *(event.step for event in events))
         for event in events:  # one may be late for only some of its tags
             for value in event.summary.value:
@@ -133,8 +141,8 @@ class EventLog:
         """From `step` on, show only these events. Those that are `added` win."""
         tags = [tag for tag, last in self.last_step.items() if last >= step]
         last_step: dict[str, int] = {}
-        events = (self._note(event, last_step) for event in _merged(kept, added))
-        self._restart(step, events, tfevents.eraser(step, tags))
+        events = (self._record_tags(event, last_step) for event in _merged(kept, added))
+        self._rewrite_from(step, events, tfevents.eraser(step, tags))
         self.last_step |= dict.fromkeys(tags, step - 1) | last_step
         self._marks[self.size] = max([self._marks[self.size], *last_step.values()])
 
@@ -143,15 +151,15 @@ class EventLog:
         self.close()
         for path in list(self.directory.glob("*tfevents*")):
             _files.rename(path, path.with_name(path.name.replace("tfevents", "superseded")))
-        self._forget()
+        self._reset()
 
     def close(self) -> None:
         if self.file is not None:
             self.file.close()
             self.file = None
 
-    def _restart(self, step: int, events: Iterable[Any], *before: Any) -> None:
-        """All at once, as a marker without what follows it would lose history."""
+    def _rewrite_from(self, step: int, events: Iterable[Any], *before: Any) -> None:
+        """Write a marker and `events` all at once, as a marker alone would lose history."""
         start = [*before, tfevents.start_marker(step)]
         records, first = map(tfevents.framed, itertools.chain(start, events)), bytearray()
         for record in records:
@@ -166,7 +174,7 @@ class EventLog:
     def _drop_from(self, step: int) -> None:
         self._marks = {offset: min(highest, step - 1) for offset, highest in self._marks.items()}
 
-    def _note(self, event: Any, last_step: dict[str, int]) -> Any:
+    def _record_tags(self, event: Any, last_step: dict[str, int]) -> Any:
         for value in event.summary.value:
             last_step[value.tag] = event.step
             if value.tag not in self._kinds:
@@ -194,8 +202,12 @@ class EventLog:
         found = self.directory.glob("*tfevents*")
         return sorted(path for path in found if path.name != _FIRST_FILE and path.is_file())
 
-    def _file(self) -> _files.AppendFile:
-        """One that was removed comes back with what it held, if it is still open."""
+    def _current_file(self) -> _files.AppendFile:
+        """The file to append to.
+
+        One that was removed while it is open comes back with what it held. If it was closed, it
+        comes back empty, so that its name is not used again, and a new file is started.
+        """
         file = self.file
         if file is not None and (file.is_open or file.path.exists() or file.append(b"")):
             return file
@@ -206,8 +218,9 @@ class EventLog:
         stamps = [_STAMP.search(path.name) for path in self.directory.glob("*")]
         stamp = max([int(time.time()), *(int(match[1]) + 1 for match in stamps if match)])
         path = self.directory / f"events.out.tfevents.{stamp:010}.evbus.{os.getpid()}"
-        # The Python server ignores a run's first marker, so that one must be harmless.
-        head = [tfevents.file_header(), *[tfevents.start_marker(0)] * (not self.size)]
+        head = [tfevents.file_header()]
+        if not self.size:  # the Python server ignores a run's first marker, so give it a spare one
+            head.append(tfevents.start_marker(0))
         self.directory.mkdir(parents=True, exist_ok=True)
         content = itertools.chain(map(tfevents.framed, head), records)
         _files.replace(path, content, temporary=".new")
@@ -218,7 +231,10 @@ class EventLog:
 
 
 def _merged(events: Iterable[Any], added: list[Any]) -> Iterator[Any]:
-    """Each tag's steps rise, as they do in `events`. An added point replaces one at its step."""
+    """`events`, with the `added` points put in so that each tag's steps still rise.
+
+    An added point replaces one that its tag has at the same step.
+    """
     points: dict[str, dict[int, Any]] = defaultdict(dict)
     for event in added:
         for value in event.summary.value:

@@ -1,4 +1,4 @@
-"""A run's event files over its attempts, kept level with what `evbus.read` shows.
+"""A run's event files over its attempts, kept in agreement with what `evbus.read` shows.
 
 An index holds what must be known of the files, and the time up to which they are right. Opening
 them reads only what came after it. After a kill, that part is made again from `metrics.jsonl`.
@@ -34,26 +34,28 @@ class Folder:
         self._log = self._writer.log
         self._index = directory / _files.INDEX / "tensorboard.json"
         self._spacing = _files.Spacing(_INDEX_EVERY_BYTES)
-        self._is_whole = True  # no wrapper has changed the rows, so the record can stand in
+        # No wrapper has thinned or changed the rows, so lost ones can come from `metrics.jsonl`.
+        self._gets_all_rows = True
         self._earlier_config: Mapping[str, Any] = {}
         self._catch_up(directory, attempt)
         self.configure(config)
-        self._log.append(b"", -1)
+        self._log.append(b"", -1)  # so that this attempt's file exists from the start
         self._save_index(self._writer.newest)
         self._writer.may_resume = attempt > 1
-        self._opened_at = self._log.size
-        self._began = math.inf  # the time of this attempt's first row
+        self._start_offset = self._log.size
+        self._first_row_time = math.inf
 
     def write(self, rows: Sequence[Row]) -> None:
-        if self._writer.may_resume or self._began == math.inf:
-            self._began = min([self._began, *times(rows)])
-            self._writer.may_resume &= self._log.size - self._opened_at < _UNDECIDED_BYTES
-        if self._is_whole and not are_as_recorded(rows):
-            self._is_whole = False
-            self._save_index(self._newest_indexed)
+        if self._writer.may_resume or self._first_row_time == math.inf:
+            self._first_row_time = min([self._first_row_time, *times(rows)])
+            self._writer.may_resume &= self._log.size - self._start_offset < _UNDECIDED_BYTES
+        if self._gets_all_rows and not are_as_recorded(rows):
+            self._gets_all_rows = False
+            self._save_index(self._newest_at_last_save)
         self._writer.write(rows)
-        if self._spacing.is_due(self._log.size) and self._writer.is_settled:
-            self._save_index(self._newest_indexed)  # as a row can come after a newer one
+        if self._spacing.is_due(self._log.size) and self._writer.is_up_to_date:
+            # A row can come after a newer one, so the files are sure only up to the last save.
+            self._save_index(self._newest_at_last_save)
 
     def configure(self, config: Mapping[str, Any]) -> None:
         self._config = config
@@ -61,12 +63,13 @@ class Folder:
 
     def resume(self, step: int) -> None:
         """Hide what earlier attempts have from `step` on. This attempt's own points stay."""
-        own = (e for e in self._log.shown(step, self._opened_at) if e.wall_time >= self._began)
+        since_opening = self._log.shown(step, self._start_offset)
+        own = (event for event in since_opening if event.wall_time >= self._first_row_time)
         if step:
             self._writer.cut(step, own)
         else:
             self._writer.restart(list(own))
-            self._earlier_config, self._opened_at = {}, 0
+            self._earlier_config, self._start_offset = {}, 0
             self._spacing = _files.Spacing(_INDEX_EVERY_BYTES)
             self.configure(self._config)
         self._writer.may_resume = False
@@ -76,7 +79,7 @@ class Folder:
         self._writer.cut(step, (e for e in self._log.shown(step) if e.wall_time >= time), time)
 
     def flush(self) -> None:
-        self._writer.settle()
+        self._writer.insert_late()
 
     def close(self) -> None:
         try:
@@ -86,14 +89,15 @@ class Folder:
             self._log.close()
 
     def _catch_up(self, directory: Path, attempt: int) -> None:
+        """Add the rows and the cuts of earlier attempts that the files lack, as after a kill."""
         writer, log = self._writer, self._log
         is_indexed = self._load_index()
         steps: list[int] = []  # from which the files may be wrong
         for event in filter(tfevents.is_scalar, log.scan()):
             if not is_indexed:
                 writer.newest = max(writer.newest, event.wall_time)
-            elif self._is_whole and event.wall_time > writer.newest + _ROUNDING_S:
-                steps = [min([event.step, *steps])]
+            elif self._gets_all_rows and event.wall_time > writer.newest + _ROUNDING_S:
+                steps.append(event.step)
         if attempt == 1:
             return
         since = writer.newest + _ROUNDING_S
@@ -101,13 +105,15 @@ class Folder:
         self._earlier_config, writer.config = recorded.config, writer.shown_config
 
         def stays(event: Any) -> bool:
-            comes_again = self._is_whole and event.wall_time > since and tfevents.is_scalar(event)
-            return recorded.shows(event.step, event.wall_time) and not comes_again
+            if self._gets_all_rows and event.wall_time > since and tfevents.is_scalar(event):
+                return False  # it is written again below
+            return recorded.shows(event.step, event.wall_time)
 
-        if steps := steps + [step for step, _ in recorded.cuts]:
+        steps += [step for step, _ in recorded.cuts]
+        if steps:
             writer.cut(min(steps), filter(stays, log.shown(min(steps))))
         rows = recorded.rows()
-        while self._is_whole and (batch := list(itertools.islice(rows, _BATCH_ROWS))):
+        while self._gets_all_rows and (batch := list(itertools.islice(rows, _BATCH_ROWS))):
             writer.write(batch)
         writer.finish()
         writer.newest = max([writer.newest, *(time + _ROUNDING_S for _, time in recorded.cuts)])
@@ -115,7 +121,7 @@ class Folder:
     def _load_index(self) -> bool:
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
             index = orjson.loads(self._index.read_bytes())
-            self._is_whole = bool(index["is_whole"])
+            self._gets_all_rows = bool(index["is_whole"])
             newest, config = float(index["time"]), dict(index["config"])
             if self._log.load(index):
                 self._writer.newest, self._writer.shown_config = newest, config
@@ -124,9 +130,9 @@ class Folder:
 
     def _save_index(self, right_until: float) -> None:
         writer = self._writer
-        writer.share_steps()
-        self._newest_indexed = writer.newest
-        own = {"time": right_until, "is_whole": self._is_whole, "config": writer.shown_config}
+        writer.update_last_steps()
+        self._newest_at_last_save = writer.newest
+        own = {"time": right_until, "is_whole": self._gets_all_rows, "config": writer.shown_config}
         content = orjson.dumps(self._log.index() | own, default=str)
         self._spacing.saved(self._log.size, len(content))
         with contextlib.suppress(OSError):  # it only saves time

@@ -23,7 +23,7 @@ class Recorded:
         self.config: dict[str, Any] = {}
         self.cuts: list[tuple[int, float]] = []  # each hides what is older, from its step on
         self._directory, self._attempt, self._since = directory, attempt, since
-        self._drafts: list[Path] = []
+        self._unfinished_files: list[Path] = []
         with contextlib.suppress(*_DAMAGE):  # the run itself reports that
             manifest = json.loads((directory / "run.json").read_bytes())
             self.config = dict(manifest["config"])
@@ -32,21 +32,23 @@ class Recorded:
                     self.cuts.append((int(each["replaces_from"]), float(each["started"])))
                 self.cuts += [(int(c["step"]), float(c["time"])) for c in each.get("rollbacks", [])]
                 if each["status"] == "killed":
-                    self._drafts.append(directory / f"unfinished-{number}.jsonl")
+                    self._unfinished_files.append(directory / f"unfinished-{number}.jsonl")
         self.cuts = [(step, time - 1e-6) for step, time in self.cuts if time > since]
 
     def shows(self, step: int, time: float) -> bool:
         return not any(step >= first and time < until for first, until in self.cuts)
 
     def rows(self) -> Iterator[Row]:
-        """Those that `evbus.read` shows. A later one replaces the points of an earlier one."""
-        for path in *self._drafts, self._directory / "metrics.jsonl":
-            for _, entry in Scan(path, self._start(path), warns=False).entries(live=False):
+        """The rows that `evbus.read` shows. A later one replaces the points of an earlier one."""
+        for path in *self._unfinished_files, self._directory / "metrics.jsonl":
+            for _, entry in Scan(path, self._offset_before_new_lines(path), warns=False).entries(
+                live=False
+            ):
                 row = self._row(entry)
                 if row and row.time > self._since and self.shows(row.step, row.time):
                     yield row
 
-    def _start(self, path: Path) -> int:
+    def _offset_before_new_lines(self, path: Path) -> int:
         """An offset before the new lines, found without reading the many old ones."""
         with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
             size, distance = file.seek(0, 2), _FIRST_LOOK_BYTES

@@ -29,7 +29,7 @@ class TensorBoard(Sink):
 
     def open(self, info: RunInfo) -> None:
         self._folder = None
-        info.extra_notes.add("tick" if self._fault else "flush")
+        info.extra_notes.add("tick" if self._fault else "flush")  # a tick gets the fault reported
         if info.directory is not None and self._new_folder:
             self._folder = self._new_folder(info.directory, info.config, info.attempt)
 
@@ -38,7 +38,7 @@ class TensorBoard(Sink):
             self._folder.write(rows)
 
     def note(self, note: Note) -> None:
-        if fault := self._fault:  # said here, and once: an `open` that raises is tried again
+        if fault := self._fault:  # raised here, as an `open` that raises would be tried again
             self._fault = None
             raise ImportError(
                 "no event files are written, as tensorboard cannot be imported; run `pip install "

@@ -1,4 +1,9 @@
-"""Rows into an `EventLog`: appended while they come in order, and worked in when they are late."""
+"""Writes rows into an `EventLog`.
+
+A point is late if its tag has reached its step already. Other points are simply appended. To insert
+a late one, everything from its step on must be written again, so late points may wait and go in
+together.
+"""
 
 from __future__ import annotations
 
@@ -14,10 +19,10 @@ from evbus.sinks._tensorboard import summaries, tfevents
 from evbus.sinks._tensorboard.eventlog import EventLog
 from evbus.sinks._tensorboard.scalars import ScalarEncoder, Tag
 
-# Late points wait once they have cost this much, plus as much as was written in order.
+# Inserting late points may rewrite this much, plus as much as was appended. Then they have to wait.
 _REWRITE_BYTES = 16 * 1024 * 1024
-_CHEAP_BYTES = 256 * 1024  # what they may cost without waiting even then
-_HELD_BYTES: Final = 16 * 1024 * 1024
+_CHEAP_BYTES = 256 * 1024  # a point that rewrites no more than this need not wait even then
+_MOST_LATE_BYTES: Final = 16 * 1024 * 1024  # when more is waiting, all of it goes in
 
 
 class Writer:
@@ -25,63 +30,64 @@ class Writer:
         self.log = EventLog(directory)
         self.config = config
         self.shown_config: Mapping[str, Any] = {}
-        self.may_resume = False  # then late points wait, as they may not be late afterwards
+        # While a resume may still come, late points wait, since it may hide what makes them late.
+        self.may_resume = False
         self.newest = 0.0  # the latest time of a row
         self._encoder = ScalarEncoder(self._new_tag)
-        self._allowance = _REWRITE_BYTES
-        self._held: list[Any] = []  # late events
-        self._held_bytes = 0
+        self._rewrite_allowance = _REWRITE_BYTES
+        self._late: list[Any] = []  # the events that wait
+        self._late_bytes = 0
 
     @property
-    def is_settled(self) -> bool:
-        return not (self._held or self.may_resume)
+    def is_up_to_date(self) -> bool:
+        return not (self._late or self.may_resume)
 
     def write(self, batch: Sequence[Row]) -> None:
         self._write_config()
-        held = len(self._held)
+        late_before = len(self._late)
         if rows := step_rows(batch):
             self._write_scalars(rows)
         for row in media_rows(batch):
             event = summaries.event_of(row, self.log.tag)
             if all(row.step > self.log.last_step.get(v.tag, -1) for v in event.summary.value):
                 self.log.append_event(event)
-                self._allowance += event.ByteSize()
+                self._rewrite_allowance += event.ByteSize()
             else:
-                self._hold([event])
-        if self._held_bytes > _HELD_BYTES:
-            self._insert(self._held, [])
-        elif not self.may_resume and (self._allowance > 0 or len(self._held) > held):
-            self.settle()
+                self._add_late([event])
+        if self._late_bytes > _MOST_LATE_BYTES:
+            self._insert(self._late, [])
+        elif not self.may_resume and (self._rewrite_allowance > 0 or len(self._late) > late_before):
+            self.insert_late()
 
-    def settle(self) -> None:
-        """Work in the late points, as far as that keeps the whole cost within about twice."""
+    def insert_late(self) -> None:
+        """Insert the late points that are affordable, so that the files at most about double."""
         now: list[Any] = []
         later: list[Any] = []
-        for event in self._held:
+        for event in self._late:
             cost = self.log.size - self.log.offset_of(event.step)
-            (now if self._allowance > 0 or cost <= _CHEAP_BYTES else later).append(event)
+            (now if self._rewrite_allowance > 0 or cost <= _CHEAP_BYTES else later).append(event)
         self._insert(now, later)
 
     def cut(self, step: int, kept: Iterable[Any], since: float = -math.inf) -> None:
         """From `step` on, show only the `kept` events, and the late ones that are not older."""
-        self.share_steps()
-        added = [event for event in self._held if event.step >= step and event.wall_time >= since]
+        self.update_last_steps()
+        added = [event for event in self._late if event.step >= step and event.wall_time >= since]
         self.log.cut(step, kept, added)
         self._encoder = ScalarEncoder(self._new_tag)
-        self._keep([event for event in self._held if event.step < step])
+        self._set_late([event for event in self._late if event.step < step])
 
     def restart(self, kept: list[Any]) -> None:
-        """Likewise from the first step, in files of their own."""
+        """Set the old files aside, and `cut` at the first step in new ones."""
         self.log.set_aside()
         self._encoder, self.shown_config = ScalarEncoder(self._new_tag), {}
         self.cut(0, kept)
 
     def finish(self) -> None:
         self._write_config()
-        self._insert(self._held, [])
+        self._insert(self._late, [])
 
-    def share_steps(self) -> None:
-        """The log does not look inside what it is given to append."""
+    def update_last_steps(self) -> None:
+        """Tell the log each tag's last step, since it does not decode the scalars that it gets."""
         tags = self._encoder.tags.values()
         self.log.last_step.update({tag.name: tag.last for tag in tags if tag.last >= 0})
 
@@ -94,25 +100,25 @@ class Writer:
             self._encoder.forget_last()
             raise
         self._encoder.keep_last()
-        self._allowance += len(records)
+        self._rewrite_allowance += len(records)
         self.newest = max(self.newest, self._encoder.latest_time)
         if late:
-            self._hold(tfevents.parse(self._encoder.encode(late, None)))
+            self._add_late(tfevents.parse(self._encoder.encode(late, None)))
 
     def _insert(self, now: list[Any], later: list[Any]) -> None:
         if now:
             size = self.log.size
             self.log.insert(now)
-            self._allowance -= self.log.size - size
-            self._keep(later)
+            self._rewrite_allowance -= self.log.size - size
+            self._set_late(later)
 
-    def _hold(self, events: list[Any]) -> None:
-        self._held += events
-        self._held_bytes += sum(event.ByteSize() for event in events)
+    def _add_late(self, events: list[Any]) -> None:
+        self._late += events
+        self._late_bytes += sum(event.ByteSize() for event in events)
 
-    def _keep(self, events: list[Any]) -> None:
-        self._held, self._held_bytes = [], 0
-        self._hold(events)
+    def _set_late(self, events: list[Any]) -> None:
+        self._late, self._late_bytes = [], 0
+        self._add_late(events)
 
     def _new_tag(self, name: str) -> Tag:
         tag = self.log.tag(name, "scalar")
