@@ -2,6 +2,9 @@
 
 `layers/` series come by the hundred, and would thin the loss to nothing. So the other names share
 the budget as if they were alone, and the layers get what those leave.
+
+A point is `vital`, a `spike` or `ordinary` (see `Held`), and each kind has its own share. Ordinary
+points are paid for with tokens, which are earned evenly over time.
 """
 
 from __future__ import annotations
@@ -29,6 +32,8 @@ class Queue:
         self.curve = curve
         self.points = points
         self.going = 0  # how many of them go now
+        # It is crowded if it had more ordinary points than its share. It is stuck once a point has
+        # found no room, as those behind that one must wait too.
         self.is_crowded = self.is_stuck = False
         # A fast loop has thousands of ordinary points, and few of the other kinds.
         self._special = [held for held in self.points if held.kind != "ordinary"]
@@ -88,7 +93,7 @@ class Budget:
         self._per_minute = per_minute
         self._spent: deque[tuple[float, list[int]]] = deque()
         self._used = [0, 0, 0]  # this minute, by kind
-        self._tokens = math.inf
+        self._tokens = math.inf  # one for each ordinary point that may go
         self._spare = math.inf  # tokens for `layers/` series
         self._filled_at = -math.inf
 
@@ -128,7 +133,8 @@ class Budget:
             for queue in queues:
                 queue.going = len(queue.points)
         else:
-            # A spike without room yields at once. Vital points wait, up to a minute's worth.
+            # A spike with no room becomes ordinary at once. Vital points wait, up to a minute's
+            # worth.
             _keep(queues, "spike", limits[1] // 2)
             _keep(queues, "vital", max(self._per_minute, 2 * names))
             _squeeze(queues, limits[2])
@@ -155,6 +161,7 @@ class Budget:
         self._spend(queues, [0, 0, going], now)
 
     def _close(self, queues: list[Queue], kept: int, now: float) -> None:
+        """Let all go that fits, but leave room for `kept` further points."""
         room = self._per_minute - sum(self._used) - kept
         if sum(len(queue.points) for queue in queues) > room:
             ending = [queue for queue in queues if queue.points[-1] is queue.curve.newest]

@@ -21,11 +21,13 @@ _LEARNING_RATE: Final = re.compile(r"(?<![a-z])(lrs?|learning.?rate)(?![a-z])", 
 # Each block of a name's values is the baseline of the next, which takes one short sort.
 _BLOCK: Final = 32
 _TRIMMED: Final = 2  # from each end of a block, so that one spike does not hide the next
-_SPREADS: Final = 4.0  # about eleven standard deviations of normal noise
-_LEAST_SHARE: Final = 0.02  # of the median
+# A spike is further from the median than this many times the block's range, which is about eleven
+# standard deviations of normal noise, and further than this share of the median itself.
+_SPREADS: Final = 4.0
+_LEAST_SHARE: Final = 0.02
 _LEAST_SHARE_IF_FLAT: Final = 0.25
-_GROWTH: Final = 1.5
-_RETURN: Final = 0.85
+_GROWTH: Final = 1.5  # a value is sudden if it is this many times as far out as the one before
+_RETURN: Final = 0.85  # the next value has turned back if it is less than this share as far out
 
 
 @cython.no_gc  # a fast loop makes thousands, which would set off the garbage collector
@@ -44,6 +46,7 @@ class Held(Point):
     kind: str
 
     def is_apart(self) -> bool:
+        """Whether it goes out as it is, and is not reduced with its neighbours."""
         return self.is_alone or self.kind != "ordinary"
 
     def absorb(self, later: Held) -> None:
@@ -110,7 +113,10 @@ class Spikes:
 
 
 class Curve:
-    """Its newest point is never reduced, as that may yet be revised or prove to be the last."""
+    """One name's unsent points.
+
+    The newest is never reduced, as it may yet be revised or prove to be the last.
+    """
 
     def __init__(self, name: str) -> None:
         self.is_measured = name.startswith(_MEASURED)
@@ -160,7 +166,7 @@ class Curve:
         return [*self.ready, newest] if goes else self.ready
 
     def sent_first(self, queue: list[Held], count: int) -> None:
-        """`count` of `queue` have gone: what `due` gave, as the budget has reduced it."""
+        """The first `count` of `queue` have gone. It is what `due` gave, reduced by the budget."""
         self.ready = queue[count:]
         if queue[-1] is self.newest:
             self.is_newest_sent = not self.ready
@@ -181,6 +187,7 @@ class Curve:
         self._step_before = math.inf  # so the next point is a first one
 
     def _judge(self, held: Held, following: Point, most_out_of_turn: float) -> None:
+        """Set the point's kind. While no point follows it, `following` is the point itself."""
         is_good, is_last = is_finite(held.value), following.step < held.step
         recovers = not is_good and is_finite(following.value)  # or it would spoil the next mean
         if held.step < self._step_before:

@@ -1,4 +1,8 @@
-"""A throttle in front of any sink."""
+"""A throttle in front of any sink.
+
+Each method of that sink may be a `def` or an `async def`. To have the logic only once, it is in
+generators that yield what each call of the sink returns, and `_run` awaits that where it must.
+"""
 
 from __future__ import annotations
 
@@ -15,8 +19,8 @@ from evbus._bus.worker import LeftOut
 from evbus.sinks._base import Note, Row, RunInfo, Sink
 from evbus.sinks._throttle.throttle import Throttle
 
-_Calls = Generator[object, None, None]  # yields what each call to the sink returns
-_OWN_NOTES: Final = ("tick", "flush")
+_Calls = Generator[object, None, None]
+_OWN_NOTES: Final = ("tick", "flush")  # the extra notes that the throttle itself needs
 
 
 class Throttled(Sink):
@@ -65,7 +69,7 @@ class Throttled(Sink):
 
     def write(self, rows: Sequence[Row]) -> Any:
         if rows is not self._failed:  # or it is a retry, and the throttle has these rows
-            self._post(self._throttle.take(rows))
+            self._enqueue(self._throttle.take(rows))
         return _run(self._send(rows))
 
     def note(self, note: Note) -> Awaitable[None] | None:
@@ -92,13 +96,13 @@ class Throttled(Sink):
             self._throttle.cut(note.step)
         if note.kind in (*_OWN_NOTES, "resume", "rollback", "end"):
             # At a flush only what is due goes, or a loop that flushes often would not be thinned.
-            self._post(self._throttle.drain() if note.kind == "end" else self._throttle.due())
+            self._enqueue(self._throttle.drain() if note.kind == "end" else self._throttle.due())
             yield from self._send()
         is_only_ours = note.kind in _OWN_NOTES and note.kind not in self._wanted
         if self._sink.note is not None and not is_only_ours:
             yield self._sink.note(note)
 
-    def _post(self, rows: Sequence[Row]) -> None:
+    def _enqueue(self, rows: Sequence[Row]) -> None:
         if self._failed is not None:  # the run has given that write up, and counted it
             self._failed = None
             self._outbox.popleft()
@@ -106,6 +110,11 @@ class Throttled(Sink):
             self._outbox.append(rows)
 
     def _send(self, taken: Sequence[Row] | None = None) -> _Calls:
+        """Give the sink all that is waiting. `taken` are the rows of the `write` that asks.
+
+        Rows that fail stay in the outbox for another try, with two exceptions: the sink has taken
+        part of them, or they fail for good outside a `write`, where the run would not give them up.
+        """
         self._failed = None
         while self._outbox:
             try:
@@ -119,7 +128,7 @@ class Throttled(Sink):
             self._outbox.popleft()
 
     def _close(self) -> _Calls:
-        self._post(self._throttle.drain())
+        self._enqueue(self._throttle.drain())
         try:
             yield from self._send()
         finally:

@@ -1,4 +1,9 @@
-"""Thinning a stream of rows, name by name. It does no I/O and starts no thread."""
+"""Thinning a stream of rows, name by name. It does no I/O and starts no thread.
+
+`intervals.py` puts each point in an interval. `curve.py` reduces one name's points to one for each
+interval, but lets those that matter go *out of turn*, at their own steps. `budget.py` then says how
+many of the points that are due fit into this minute.
+"""
 
 from __future__ import annotations
 
@@ -51,7 +56,7 @@ class Throttle:
         self._budget = Budget(per_minute) if per_minute else None
         self._clock = clock
         self._curves: dict[str, Curve] = {}
-        self._layers = 0  # of the curves
+        self._layers = 0  # how many of the curves are `layers/` series
         self._most_out_of_turn = math.inf  # for one name
 
     def take(self, rows: Sequence[Row]) -> Sequence[Row]:
@@ -77,11 +82,13 @@ class Throttle:
             curve.cut(step)
 
     def _fit_per_name(self) -> None:
+        """Widen the intervals and limit the points out of turn, to stay within `per_name`."""
         per_name, total = self._per_name, self.total_steps
         if per_name and total and total >= per_name:
             stride = math.ceil(total / max(per_name * _INTERVALS_SHARE - 3, 1))
             self._intervals.stride = stride
-            # Each costs two, as it splits its interval. The first and last points cost one each.
+            # A point out of turn costs two, as it splits its interval. The first and last points
+            # cost one each.
             self._most_out_of_turn = (per_name - math.ceil(total / stride) - 2) // 2
 
     def _hold(self, rows: list[StepRow], now: float) -> None:
