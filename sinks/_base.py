@@ -74,7 +74,7 @@ class TextSink(Sink):
     """A sink that only shows text."""
 
     def write(self, rows: Sequence[Row]) -> None:
-        """Nothing, so the run does not wake a sink that keeps this method for its rows."""
+        """Do nothing. The run sends no rows to a sink that has not overridden this."""
 
 
 def is_for_people(note: Note) -> bool:
@@ -83,6 +83,6 @@ def is_for_people(note: Note) -> bool:
 
 
 def is_loss(note: Note) -> bool:
-    """The run prints these on stderr itself, so that none goes unseen."""
+    """Whether it tells of lost data. The run prints those on stderr itself, so none goes unseen."""
     alert = note.data.get("kind") if note.kind == "alert" else None
     return note.kind == "losses" or alert in ("dropped", "sink_failed", "sink_back")

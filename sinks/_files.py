@@ -15,10 +15,13 @@ INDEX: Final = ".index"  # in a run directory: files that only save time
 
 _FLAGS: Final = os.O_RDWR | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
 _COPY_BYTES: Final = 1 << 20
-_READING_S: Final = 1.0
-_REST_S = 10.0  # between two saves
-_MOST_BYTES: Final = 8 * 1024 * 1024  # of further growth, after which the rest is cut short
-_GROWTH: Final = 16  # times the small file's size, so that saving is a small part of all writing
+_RENAME_PATIENCE_S: Final = 1.0
+
+# For `Spacing`. Between two saves, the large file grows by this many times the small one's size, so
+# that saving is a small part of all writing.
+_GROWTH: Final = 16
+_REST_S = 10.0  # the least time between two saves
+_MOST_BYTES: Final = 8 * 1024 * 1024  # unless the large file has grown by this much more
 
 
 class AppendFile:
@@ -35,13 +38,15 @@ class AppendFile:
         before_open: Callable[[], None] = lambda: None,
         when_cut: Callable[[int], None] = lambda lost_bytes: None,
     ) -> None:
+        """`when_cut` is told how many bytes are gone if someone else has shortened the file."""
         self.path = path
         self._of_lines = of_lines
         self._before_open, self._when_cut = before_open, when_cut
-        self._end = 0  # of the last write
+        self._end = 0  # the file's size after the last write
         self._fd: int | None = None
         self._identity = 0, 0  # of the open file: its device and inode
-        self._torn: range | None = None  # the sizes that a failed write may have left the file at
+        # The sizes that the file may have after a failed write that could not be cut off.
+        self._torn_sizes: range | None = None
 
     @property
     def is_open(self) -> bool:
@@ -49,17 +54,18 @@ class AppendFile:
 
     def append(self, data: bytes | bytearray) -> int:
         """Write all of `data` and give its offset, or raise with the file as it was."""
-        fd, start = self._current()
-        # A remote file's size may be an old one.
-        if start < self._end and (start := os.lseek(fd, 0, os.SEEK_END)) < self._end:
+        fd, start = self._open_at_path()
+        if start < self._end:  # on a network file system, `stat` may give an old size
+            start = os.lseek(fd, 0, os.SEEK_END)
+        if start < self._end:
             lost, self._end = self._end - start, start
             self._when_cut(lost)
         try:
             write_all(fd, data)
         except OSError:
             if not _truncate(fd, start):
-                self._torn = range(start, start + len(data) + 1)
-            self.close()  # a stale handle stays stale
+                self._torn_sizes = range(start, start + len(data) + 1)
+            self.close()  # a stale handle stays stale, so the next try opens the file anew
             raise
         self._end = start + len(data)
         return start
@@ -75,7 +81,7 @@ class AppendFile:
             with contextlib.suppress(OSError):
                 os.close(fd)
 
-    def _current(self) -> tuple[int, int]:
+    def _open_at_path(self) -> tuple[int, int]:
         """A descriptor of the file that is at `path` now, and the file's size."""
         if self._fd is not None:
             with contextlib.suppress(OSError):
@@ -86,19 +92,20 @@ class AppendFile:
         self._before_open()
         fd = os.open(self.path, _FLAGS, 0o666)
         try:
-            self._mend(fd)
+            self._repair(fd)
             held = os.fstat(fd)
         except OSError:
             os.close(fd)
             raise
         self.close()
-        self._fd, self._torn, self._identity = fd, None, (held.st_dev, held.st_ino)
+        self._fd, self._torn_sizes, self._identity = fd, None, (held.st_dev, held.st_ino)
         return fd, held.st_size
 
-    def _mend(self, fd: int) -> None:
+    def _repair(self, fd: int) -> None:
+        """In a file that was just opened, cut off a failed write, or put back what was removed."""
         size = os.fstat(fd).st_size
-        if self._torn and size in self._torn:
-            os.ftruncate(fd, self._torn.start)
+        if self._torn_sizes and size in self._torn_sizes:
+            os.ftruncate(fd, self._torn_sizes.start)
         elif self._fd is not None and not size:
             try:
                 for chunk in self._content(self._fd):
@@ -140,8 +147,8 @@ def replace(
 
 
 def rename(draft: Path, path: Path) -> None:
-    """Windows refuses while anyone reads either file, which takes a moment."""
-    patience = Deadline(_READING_S if os.name == "nt" else 0)
+    """Windows refuses a rename while anyone reads either file, so there it is tried again."""
+    patience = Deadline(_RENAME_PATIENCE_S if os.name == "nt" else 0)
     while not patience.passed:
         with contextlib.suppress(PermissionError):
             return os.replace(draft, path)
@@ -150,9 +157,10 @@ def rename(draft: Path, path: Path) -> None:
 
 
 class Spacing:
-    """When to save a small file that spares a reader the start of a growing one.
+    """Says when to save a small file, such as an index, that sums up a large and growing one.
 
-    A save costs as much as appending hundreds of rows, so a quick loop saves by the clock.
+    A save costs as much as appending hundreds of rows. So it waits until the large file has grown
+    enough, and in a quick loop also until enough time has passed.
     """
 
     def __init__(self, least_bytes: int, due: int = 0) -> None:
@@ -167,7 +175,10 @@ class Spacing:
 
 
 def thinned(offsets: list[int]) -> list[int]:
-    """Of rising offsets, the first, the last, and ever fewer between as they get older."""
+    """Of rising offsets, keep the oldest for each power of two in the distance from the last.
+
+    That leaves the first, the last, and ever fewer between as they get older.
+    """
     oldest = {(offsets[-1] - offset).bit_length(): offset for offset in reversed(offsets)}
     return sorted(oldest.values())
 

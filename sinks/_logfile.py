@@ -18,6 +18,7 @@ class LogFile(TextSink):
         names: The values to show, as for `Console`.
     """
 
+    # Set here too, for a subclass whose `__init__` does not call ours.
     _file: AppendFile | None = None
     _patterns: list[str] | None = None
 

@@ -68,11 +68,12 @@ def are_as_recorded(rows: Sequence[Row]) -> bool:
 
 
 def times(rows: Sequence[Row]) -> list[float]:
-    """With no `Row` built for them."""
+    """Each row's time, without the cost of building a `Row` for it."""
     return [row.time for row in (rows._rows if isinstance(rows, Rows) else rows)]
 
 
 def media_rows(rows: Sequence[Row]) -> list[Row]:
+    """The rows that have media. `Rows` hold only scalars, so they need not be built to see that."""
     return [] if isinstance(rows, Rows) else [row for row in rows if row.media]
 
 

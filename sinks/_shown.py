@@ -1,7 +1,13 @@
 """Putting values into a progress line, the live display and the summary.
 
 The run words these notes for the names that it thinks matter most. Their `data` has all the names,
-so that a sink with `names=` can word them again for its own choice.
+so that a sink with `names=` can word them again for its own choice. The keys of `data` are:
+
+    numbers     each name's value
+    worded      ready-made text, for the names whose number alone would not do
+    split       the split whose prefix is left off the names
+    head, tail  the text before and after the values
+    best        in a summary, the text for each name's best value
 """
 
 from __future__ import annotations
@@ -22,8 +28,10 @@ _JOINER: Final = "\N{NO-BREAK SPACE}"  # keeps a name with its value while wrapp
 
 
 def checked_patterns(names: object) -> list[str] | None:
-    if names is None or isinstance(names, str):
-        return None if names is None else [names]
+    if names is None:
+        return None
+    if isinstance(names, str):
+        return [names]
     patterns: list[Any] = list(names) if isinstance(names, Iterable) else [names]
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise TypeError(f"names={names!r} is no list of names; pass one, such as ['loss', 'val/*']")
@@ -41,7 +49,7 @@ def reworded(note: Note, patterns: Sequence[str] | None) -> str:
 
 
 def chosen(data: Data, patterns: Sequence[str]) -> list[str]:
-    """In the order of the patterns."""
+    """The names that match a pattern, in the order of the patterns."""
     found = (name for each in patterns for name in data["numbers"] if text.matches(name, [each]))
     return list(dict.fromkeys(found))
 
@@ -56,10 +64,10 @@ def pairs(data: Data, names: Iterable[str]) -> list[tuple[str, str]]:
 
 
 def line(data: Data, names: Sequence[str], most: int) -> str:
-    return "  ".join(filter(None, [data["head"], *_first(data, names, most), data["tail"]]))
+    return "  ".join(filter(None, [data["head"], *_first_values(data, names, most), data["tail"]]))
 
 
-def _first(data: Data, names: Sequence[str], most: int) -> list[str]:
+def _first_values(data: Data, names: Sequence[str], most: int) -> list[str]:
     shown = [f"{name} {value}" for name, value in pairs(data, names[:most])]
     return shown + _more(len(names) - most)
 
@@ -69,7 +77,7 @@ def _more(count: int) -> list[str]:
 
 
 def summary(data: Data, names: Sequence[str], most: int, best_of: Iterable[str]) -> str:
-    recent = section("recent", _first(data, names, most))
+    recent = section("recent", _first_values(data, names, most))
     best = [data["best"][name] for name in best_of if name in data["best"]]
     best = best[:_MOST_BEST] + _more(len(best) - _MOST_BEST)
     return "\n".join(filter(None, [data["head"], recent, section("best", best), data["tail"]]))

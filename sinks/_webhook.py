@@ -64,7 +64,8 @@ class Webhook(Sink):
             self._post()
         elif note.kind == "tick" and time.monotonic() >= self._next_post:
             self._post()
-        elif note.kind == "tick" and self._outage:  # or the run would take the sink to be back
+        elif note.kind == "tick" and self._outage:
+            # A tick that returns would tell the run that the outage is over.
             raise ConnectionError(self._outage)
 
     def close(self) -> None:
@@ -83,9 +84,9 @@ class Webhook(Sink):
             status = _send(self._url, _message(self._run, self._waiting, self._more))
             is_busy = status in (408, 429) or status >= 500
             self._outage = f"the webhook answered {status}" if is_busy else None
-        except TimeoutError:  # one while connecting is wrapped
+        except TimeoutError:  # while waiting for the answer; urllib wraps one while connecting
             self._outage = f"the webhook gave no answer in {_TIMEOUT_S:g} s, so a post may repeat"
-        except Exception as error:  # whose text may have the address
+        except Exception as error:  # its text may have the address, so only its type is shown
             cause = getattr(error, "reason", error)
             cause = cause if isinstance(cause, Exception) else error
             self._outage = f"the webhook cannot be reached ({type(cause).__name__})"
@@ -101,7 +102,7 @@ def _message(run: str, events: list[dict[str, Any]], more: int) -> dict[str, Any
     lines = [f"evbus: {run}", *(f"[{e['kind']}] step {e['step']:,}: {e['text']}" for e in events)]
     if more:
         lines.append(f"Alerts left out: {more:,}. They are in alerts.jsonl.")
-    text = "\n".join(map(_inert, lines))
+    text = "\n".join(map(_harmless, lines))
     return {
         # For Slack, where a mention or a link is between angle brackets.
         "text": html.escape(text, quote=False),
@@ -114,7 +115,7 @@ def _message(run: str, events: list[dict[str, Any]], more: int) -> dict[str, Any
     }
 
 
-def _inert(line: str) -> str:
+def _harmless(line: str) -> str:
     """One short line, which neither mentions anyone nor ends a code block."""
     line = " ".join(line.encode(errors="backslashreplace").decode().split())
     line = re.sub("[@`]", rf"\g<0>{_ZERO_WIDTH_SPACE}", line)

@@ -32,40 +32,42 @@ class Console(TextSink):
 
     def __init__(self, *, names: str | Iterable[str] | None = None) -> None:
         self._patterns = _shown.checked_patterns(names)
-        self._candidate: Terminal | None = None
-        self._terminal: Terminal | None = None  # the candidate, between `open` and `close`
-        self._live = False
+        self._prepared: Terminal | None = None
+        self._terminal: Terminal | None = None  # the same, between `open` and `close`
+        self._is_live = False  # the display may be drawn, which ends with the summary
         self._fd = _terminal_fd()
         if self._fd is not None:
             # rich loads here, since an import on the worker thread could race the program's
             # own imports, or a fork.
             from evbus.sinks._console import terminal
 
-            self._candidate = terminal.Terminal(sys.stdout.encoding)
+            self._prepared = terminal.Terminal(sys.stdout.encoding)
 
     def open(self, info: RunInfo) -> None:
-        if self._candidate and self._fd is not None and not self._terminal and os.isatty(self._fd):
-            self._candidate.open(self._fd)
-            self._terminal, self._live = self._candidate, True
+        if self._prepared and self._fd is not None and not self._terminal and os.isatty(self._fd):
+            self._prepared.open(self._fd)
+            self._terminal, self._is_live = self._prepared, True
             info.extra_notes.add("status")
 
     def note(self, note: Note) -> None:
-        if note.kind == "status" and self._terminal and self._live:
+        if note.kind == "status" and self._terminal and self._is_live:
             self._terminal.draw(self._with_chosen_values(note.data))
         if note.kind == "error" or is_loss(note) or not is_for_people(note):
             return  # Python prints a traceback itself, and the run its losses
         stream = sys.stderr if note.kind == "alert" else sys.stdout
         terminal, said = self._terminal, printable(_shown.reworded(note, self._patterns))
         if terminal and note.kind == "summary":
-            self._live = False
+            self._is_live = False
             terminal.remove()
-        if not (terminal and terminal.is_behind(stream)):
+        if not (terminal and terminal.receives(stream)):
             write_line(stream, said)
-        elif not (note.kind == "progress" and self._live and terminal.claim()):
+        elif note.kind == "progress" and self._is_live and terminal.claim():
+            return  # the display shows the progress
+        else:
             terminal.print(note.kind, said)
 
     def close(self) -> None:
-        terminal, self._terminal, self._live = self._terminal, None, False
+        terminal, self._terminal, self._is_live = self._terminal, None, False
         if terminal:
             terminal.close()
 

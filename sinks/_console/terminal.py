@@ -65,7 +65,7 @@ class Terminal:
         with suppress(OSError):
             self._file.close()
 
-    def is_behind(self, stream: object) -> bool:
+    def receives(self, stream: object) -> bool:
         """Whether what is written to `stream` comes straight here."""
         try:
             raw = raw_file(stream)
