@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Final
 
-from tensorboard.compat.proto.event_pb2 import Event, SessionLog, TaggedRunMetadata
+from tensorboard.compat.proto.event_pb2 import Event, TaggedRunMetadata
 from tensorboard.compat.proto.summary_pb2 import Summary
 
 from evbus._bus import retry
@@ -229,4 +229,4 @@ class FileWriter:
 
     def _purge(self, step: int) -> None:
         self.add_event(Event(step=step, file_version="brain.Event:2"))
-        self.add_event(Event(step=step, session_log=SessionLog(status=SessionLog.START)))
+        self.add_event(tfevents.start_marker(step))
