@@ -82,7 +82,7 @@ def is_for_people(note: Note) -> bool:
     return note.kind not in ("config", "end", "tick", "status", "flush")
 
 
-def is_loss(note: Note) -> bool:
-    """Whether it tells of lost data. The run prints those on stderr itself, so none goes unseen."""
+def tells_of_lost_data(note: Note) -> bool:
+    """The run prints these on stderr itself, so that none goes unseen."""
     alert = note.data.get("kind") if note.kind == "alert" else None
     return note.kind == "losses" or alert in ("dropped", "sink_failed", "sink_back")

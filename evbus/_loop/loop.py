@@ -11,7 +11,7 @@ from typing import Any, Final
 
 from evbus._bus.compact import BatchEnded, Compact, Logged, LoopInfo, StepBegan, stamp
 from evbus._bus.internal import Break, LoopEnded, LoopStarted
-from evbus._loop import backward, compiling, gradients, mistakes, owner
+from evbus._loop import autograd, compiling, mistakes, owner
 from evbus._loop.device_times import timer_for
 from evbus._loop.state import RunState, Timeline
 from evbus._values import rules
@@ -93,8 +93,8 @@ def _warn_if_it_moves_a_loop(driver: Timeline, step: int) -> None:
 
 
 def _first_scope(state: RunState) -> Scope:
-    if backward.is_in_backward():
-        scope = _of_run(backward.callers_context().get(_last_scope), state)
+    if autograd.is_in_backward():
+        scope = _of_run(autograd.callers_context().get(_last_scope), state)
         if scope is None and state.driver is not None:
             scope = state.driver.scope
         if scope is not None:
@@ -185,7 +185,7 @@ class Scope:
     def prefix_for_call(self, prefix: Prefix) -> Prefix:
         """A `train` call is an evaluation's if it is in a pass or a pause, or gradients are off."""
         in_break = self.in_pass is not None or (self.pause is not None and self.pause.is_open)
-        is_evaluating = prefix.split == "train" and (in_break or gradients.are_off())
+        is_evaluating = prefix.split == "train" and (in_break or autograd.gradients_are_off())
         return self.state.names.not_training if is_evaluating else prefix
 
     def weigh_in_doubt(self) -> None:
@@ -277,7 +277,7 @@ class Loop(Scope):
 
     def look_at_gradients(self) -> None:
         """Gradients that are off suggest an evaluation only if the run has trained with them on."""
-        if self.info.drives and not gradients.are_off():
+        if self.info.drives and not autograd.gradients_are_off():
             self.state.has_trained, self.may_evaluate = True, False
         else:
             self.may_evaluate = self.state.has_trained and not self.info.is_pass

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Final
 
 from evbus._core.warn import warn
-from evbus._loop import backward
-from evbus._loop.state import RunState
+from evbus._loop import autograd
+from evbus._loop.state import LastPass, RunState
 from evbus._values.points import Column
 
 _MAX_SPLITS: Final = 1_000
@@ -39,7 +39,7 @@ def look_for_strays(state: RunState, split: str, calls: list[list[Column]]) -> N
 
 
 def look_for_recomputing(state: RunState, sums: list[Column]) -> None:
-    if not backward.is_in_backward():
+    if not autograd.is_in_backward():
         state.forward_sums.update(sums)
     elif (twice := [c for c in sums if c in state.forward_sums]) and _is_first(state, "twice"):
         warn(
@@ -68,9 +68,9 @@ def watch_without_loop(state: RunState) -> None:
 
 def look_for_stale_meter(state: RunState, name: str) -> None:
     """It has no point at the current step. A read at a later step is taken for a display's."""
-    for split, step in state.last_pass.copy().items():
-        calls = state.last_calls.get(split, ()) if step == state.step else ()
-        is_stale = calls and any(each.series.name == name for call in calls for each in call)
+    for step, calls in state.last_pass.copy().values():
+        names = (column.series.name for call in calls for column in call)
+        is_stale = step == state.step and name in names
         if is_stale and not state.dispatcher.is_stopped and _is_first(state, "meter"):
             warn(
                 f"meters[{name!r}] does not have the pass at step {step} yet; to decide by that "
@@ -91,9 +91,8 @@ def note_pass(state: RunState, split: str, step: int, calls: list[list[Column]])
     last_pass = state.last_pass
     if split not in last_pass and len(last_pass) >= _MAX_SPLITS:
         return
-    previous, last_pass[split] = last_pass.get(split), step
-    state.last_calls[split] = calls
-    if previous == step and _is_first(state, f"second pass: {split}"):
+    previous, last_pass[split] = last_pass.get(split), LastPass(step, calls)
+    if previous is not None and previous.step == step and _is_first(state, f"second pass: {split}"):
         warn(
             f"a second {split!r} pass at step {step} replaces the first one's times, and its "
             "points of the same names (of several ranks, only this one's share); chain the loaders "

@@ -8,7 +8,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 from evbus._bus import caller
 from evbus._bus.compact import Compact, stamp
@@ -20,6 +20,7 @@ from evbus._loop import owner
 from evbus._loop.axes import Axes
 from evbus._loop.feedback import Feedback
 from evbus._values.names import Names
+from evbus._values.points import Column
 
 try:
     import cython
@@ -32,6 +33,11 @@ if not cython.compiled:  # compiled code gets the same clock from the .pxd, with
 # The first few `run.step = k` declare that k steps are done, as a resume does. Later ones that go
 # forward only count steps.
 _DECLARING_SETS: Final = 4
+
+
+class LastPass(NamedTuple):
+    step: int
+    calls: list[list[Column]]  # of its last batch; empty once the program has asked for the result
 
 
 class RunState:
@@ -54,8 +60,7 @@ class RunState:
         self.driver: Timeline | None = None  # the one that last moved the step
         self.axes = Axes()
         self.loop_numbers = itertools.count(1)
-        self.last_pass: dict[str, int] = {}  # its step, by split
-        self.last_calls: dict[str, list[Any]] = {}  # the columns that it logged at that step
+        self.last_pass: dict[str, LastPass] = {}  # by split
         self.lost_values = 0  # that never arrived from a device
         self.merges_all_ranks = False  # so the parts of a DTensor add up to the whole
         self.look_for_ranks: Callable[[], None] = lambda: None
@@ -152,7 +157,8 @@ class RunState:
             self._left.append(self.step)
         self.step = self._jumped_to = step
         self._was_loaded, self.has_evaluated = is_loaded, False
-        self.last_pass = {split: at for split, at in self.last_pass.copy().items() if at <= step}
+        passes = self.last_pass.copy().items()
+        self.last_pass = {split: each for split, each in passes if each.step <= step}
         self.dispatcher.post(StepSet(step, is_declared))
 
 

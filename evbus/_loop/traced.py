@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from evbus._core.media import Media
-from evbus._loop import backward, compiling
+from evbus._loop import autograd, compiling
 from evbus._values.vector import Vector
 
 _serials = itertools.count()
@@ -96,7 +96,7 @@ def _run(tensors: list[Any], numbers: list[int], plan: str) -> None:
         )
         return
     method, packed, names = _parsed(plan)
-    if not backward.is_in_backward():
+    if not autograd.is_in_backward():
         _forward_names.update(names)
     elif not _forward_names.isdisjoint(names):  # checkpointing is running the forward pass again
         return

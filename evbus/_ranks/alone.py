@@ -10,7 +10,7 @@ from evbus._core.cause import Cause
 from evbus._core.clock import Deadline
 from evbus._core.events import Alert
 from evbus._ranks.link import Link
-from evbus._ranks.wire import Totals
+from evbus._ranks.wire import LoopTotals
 from evbus._subscribers.events import Line, MergedRows, RankRows, RowsGoOn
 from evbus._subscribers.lines import alert_line
 from evbus._values.rows import StepRow
@@ -85,7 +85,9 @@ class Alone:
         """After `flush`: whether the points have left this process."""
         return True
 
-    def result(self, loop: LoopInfo, totals: Totals, deadline: Deadline) -> dict[str, float] | None:
+    def result(
+        self, loop: LoopInfo, totals: LoopTotals, deadline: Deadline
+    ) -> dict[str, float] | None:
         """The loop's totals over all ranks. None if there are no others."""
         return None
 

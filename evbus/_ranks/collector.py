@@ -14,7 +14,7 @@ from evbus._core.clock import Deadline
 from evbus._ranks import wire
 from evbus._ranks.job import Job
 from evbus._ranks.link import BLANK, SESSIONS, Link, Outcome, RunId, key
-from evbus._ranks.wire import Letter, Place, Totals
+from evbus._ranks.wire import Letter, LoopTotals, Place
 
 JOIN_S: Final = 10.0  # after which a rank that has opened no run is not expected to
 
@@ -39,7 +39,7 @@ class Peer:
     beat: int = 0  # 0 until it has joined
     ack: int = 0
     place: Place = field(default_factory=Place)
-    asks: dict[str, Totals] = field(default_factory=dict)
+    asks: dict[str, LoopTotals] = field(default_factory=dict)
     system: bytes = b""
     has_ended: bool = False
     has_left: bool = False
@@ -93,7 +93,7 @@ class Collector(Link):
     def agree(
         self,
         question: str,
-        merge: Callable[[Mapping[int, Totals]], dict[str, float]],
+        merge: Callable[[Mapping[int, LoopTotals]], dict[str, float]],
         deadline: Deadline,
     ) -> Outcome:
         """Wait for the others' totals, and give every rank what `merge` makes of them."""

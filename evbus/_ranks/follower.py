@@ -17,7 +17,7 @@ from evbus._ranks import wire
 from evbus._ranks.link import STUCK_S, Outcome, RunId
 from evbus._ranks.member import Member
 from evbus._ranks.sender import Sender
-from evbus._ranks.wire import Letter, Place, Totals
+from evbus._ranks.wire import Letter, LoopTotals, Place
 from evbus._subscribers.events import MergedRows
 from evbus._subscribers.position import Position
 from evbus._values.points import Series
@@ -160,7 +160,7 @@ class Follower(Member):
             )
         return self.link.has_job
 
-    def _agree(self, question: str, totals: Totals, deadline: Deadline) -> Outcome:
+    def _agree(self, question: str, totals: LoopTotals, deadline: Deadline) -> Outcome:
         outcome = self.link.agree(question, totals, deadline)
         if outcome.get("is_alone"):
             warn(

@@ -23,7 +23,7 @@ from evbus._ranks.pace import Pace
 from evbus._ranks.roster import Roster
 from evbus._ranks.stacks import Traces
 from evbus._ranks.undriven import Undriven
-from evbus._ranks.wire import NEVER, Letter, Place, Totals
+from evbus._ranks.wire import NEVER, Letter, LoopTotals, Place
 from evbus._subscribers.alerts.limit import KINDS, AlertGate
 from evbus._subscribers.events import MergedRows, RankRows, RowsGoOn
 from evbus._subscribers.position import Position
@@ -161,8 +161,8 @@ class Leader(Member):
     def _has_company(self) -> bool:
         return self.link.has_company if self._has_parted else self.link.has_job
 
-    def _agree(self, question: str, totals: Totals, deadline: Deadline) -> Outcome:
-        def merge(others: Mapping[int, Totals]) -> dict[str, float]:
+    def _agree(self, question: str, totals: LoopTotals, deadline: Deadline) -> Outcome:
+        def merge(others: Mapping[int, LoopTotals]) -> dict[str, float]:
             everyone = {0: totals, **others}.items()
             return combine_totals({rank: each for rank, each in everyone if self._counts(rank)})
 

@@ -10,7 +10,7 @@ from evbus._bus.internal import Emit
 from evbus._core.clock import Deadline
 from evbus._ranks.alone import Alone
 from evbus._ranks.link import AttentiveClock, Link, Outcome, RanksMissing
-from evbus._ranks.wire import ERA_SHIFT, MAX_ERA, Place, Totals
+from evbus._ranks.wire import ERA_SHIFT, MAX_ERA, LoopTotals, Place
 from evbus._subscribers.position import Position
 
 
@@ -25,7 +25,9 @@ class Member(Alone):
         self._results: Counter[str] = Counter()  # by split
         self._has_parted = False
 
-    def result(self, loop: LoopInfo, totals: Totals, deadline: Deadline) -> dict[str, float] | None:
+    def result(
+        self, loop: LoopInfo, totals: LoopTotals, deadline: Deadline
+    ) -> dict[str, float] | None:
         """The ranks' k-th calls for one split belong together, whatever their steps."""
         if loop.agreed is not None:
             return dict(loop.agreed)
@@ -49,7 +51,7 @@ class Member(Alone):
     def _has_company(self) -> bool:
         raise NotImplementedError
 
-    def _agree(self, question: str, totals: Totals, deadline: Deadline) -> Outcome:
+    def _agree(self, question: str, totals: LoopTotals, deadline: Deadline) -> Outcome:
         raise NotImplementedError
 
     def _next_era(self) -> None:

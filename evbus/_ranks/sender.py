@@ -12,7 +12,7 @@ from evbus._core.clock import Deadline
 from evbus._ranks import wire
 from evbus._ranks.job import Job
 from evbus._ranks.link import SESSIONS, Link, Outcome, RunId, key, peek
-from evbus._ranks.wire import Letter, Mailbox, Reply, Totals
+from evbus._ranks.wire import Letter, LoopTotals, Mailbox, Reply
 
 _MAILBOX_BYTES: Final = 4 * 1024 * 1024  # the store drops a client that sends over 8 MiB
 _ALL_MAILBOXES_BYTES: Final = 64 * 1024 * 1024
@@ -31,7 +31,7 @@ class Sender(Link):
         self.posted_bytes = self.acknowledged_bytes = 0
         self.system = b""
         self._heard = self._acked_at = self.now()
-        self._asks: dict[str, Totals] = {}  # replaced, never changed
+        self._asks: dict[str, LoopTotals] = {}  # replaced, never changed
         self._is_leaving = False
 
     def post(self, letter: Letter) -> None:
@@ -55,7 +55,7 @@ class Sender(Link):
         """Whether no further letter will ever reach rank 0."""
         return self.is_dismissed or (self.error is not None and not self.is_running)
 
-    def agree(self, question: str, totals: Totals, deadline: Deadline) -> Outcome:
+    def agree(self, question: str, totals: LoopTotals, deadline: Deadline) -> Outcome:
         """Rank 0 gives the values, once it has every rank's totals."""
 
         def has_ended() -> bool:

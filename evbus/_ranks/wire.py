@@ -28,7 +28,7 @@ ERA_SHIFT: Final = MAX_STEP.bit_length()
 MAX_ERA: Final = 1_000
 NEVER: Final = 2**63 - 1
 
-Totals = dict[str, tuple[int, float, float]]  # of a loop: each name's rule's code, value and weight
+LoopTotals = dict[str, tuple[int, float, float]]  # each name's rule's code, value and weight
 
 # A row is 8-byte words: its moment, time, kind and size, and how many labels follow. Then come the
 # labels, and a value and a weight for each point. The kind's lowest bit says that the row is
@@ -102,7 +102,7 @@ class Mailbox(NamedTuple):
 
     beat: int
     letters: list[Letter]  # once decoded, those that are not acknowledged are joined into one
-    asks: dict[str, Totals]  # for `result()`
+    asks: dict[str, LoopTotals]  # for `result()`
     has_left: bool
     system: bytes = b""  # its newest sample: a state, so it is no news
 
@@ -270,7 +270,7 @@ def _moment(value: Any) -> int:
     return min(max(int(value), -1), NEVER)
 
 
-def _totals(totals: dict[str, Any]) -> Totals:
+def _totals(totals: dict[str, Any]) -> LoopTotals:
     return {
         name: (rules.ALL[rule].code, float(value), float(weight))
         for name, (rule, value, weight) in totals.items()

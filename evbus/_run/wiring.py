@@ -20,7 +20,7 @@ from evbus._loop.recorder import Recorder
 from evbus._loop.state import RunState
 from evbus._loop.whereabouts import whereabouts
 from evbus._ranks.ranks import Ranks
-from evbus._ranks.wire import Totals
+from evbus._ranks.wire import LoopTotals
 from evbus._run.accounts import Accounts
 from evbus._run.closing import Closing
 from evbus._run.meter import MeterView
@@ -189,12 +189,13 @@ class Parts:
     def result(
         self, loop: LoopInfo, local: bool, deadline: Deadline, timeout_s: float
     ) -> dict[str, float]:
-        def add_up() -> Totals:
+        def add_up() -> LoopTotals:
             if not self._dispatcher.is_stopped:
                 self._ranks.review()
             return {name: (p.rule.code, p.value, p.weight) for name, p in totals_of(loop).items()}
 
-        self.state.last_calls.pop(loop.split, None)  # the program does not decide by a meter
+        if (last := self.state.last_pass.get(loop.split)) is not None:
+            last.calls.clear()  # the program does not decide by a meter, so a stale one is no fault
         self._ranks.look_for_job()
         is_stopped = self._dispatcher.is_stopped
         totals = add_up() if is_stopped else answer(self._dispatcher.ask(add_up), deadline)

@@ -8,7 +8,7 @@ from evbus._bus.internal import Handlers
 from evbus._bus.worker import Job, Worker
 from evbus._core.streams import write_line
 from evbus._core.text import printable
-from evbus.sinks._base import Note, is_loss
+from evbus.sinks._base import Note, tells_of_lost_data
 
 
 class LossesToStderr:
@@ -22,7 +22,7 @@ class LossesToStderr:
         self.worker.offer(Job("write", _print, line, nbytes=256 + len(line)))
 
     def _note(self, note: Note) -> None:
-        if is_loss(note):
+        if tells_of_lost_data(note):
             self.say(note.text)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from evbus._core.warn import warn
 from evbus._device import backends
-from evbus._loop import backward, compiling
+from evbus._loop import autograd, compiling
 from evbus._loop.in_graph import in_graph
 from evbus._loop.state import RunState
 from evbus._values import scalars
@@ -65,7 +65,7 @@ class Outputs:
             self._seen[name] = number
         # Activation checkpointing runs a module again in the backward pass. Its selective form
         # needs the same operations both times, so there they are run and their results dropped.
-        is_repeat = backward.is_in_backward()
+        is_repeat = autograd.is_in_backward()
         if is_repeat and not torch._C._len_torch_dispatch_stack():
             return
         given, tensor = tensor, _readable(tensor)

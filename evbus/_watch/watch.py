@@ -21,7 +21,7 @@ from torch.optim.optimizer import (
 )
 
 from evbus._core import checks, text
-from evbus._loop import backward, compiling, mistakes
+from evbus._loop import autograd, compiling, mistakes
 from evbus._loop.loop import current
 from evbus._loop.spans import open_pause
 from evbus._loop.state import RunState
@@ -185,12 +185,12 @@ class Watch:
 
     @_guarded
     def _begin_forward(self) -> None:
-        if not backward.is_in_backward():
+        if not autograd.is_in_backward():
             self._forward_span.begin()
 
     @_guarded
     def _end_forward(self, output: object) -> None:
-        if backward.is_in_backward():
+        if autograd.is_in_backward():
             return
         self._forward_span.end()
         self._depths.clear()

@@ -293,9 +293,7 @@ class Driver:
             if self._weights_step is not None:
                 return self._weights_step
         elif (training := self._loops.get("train")) and training.in_step and not training.in_batch:
-            return (
-                self._last_done_step
-            )  # gradients are accumulating, so the weights are still those
+            return self._last_done_step  # gradients are accumulating, so no weight has changed
         return self.run.step
 
     def _new_loop(self, split: str, total: int | None, step: int | None) -> Loop:
@@ -321,9 +319,8 @@ class Driver:
         earlier = self._earlier_points() if self._is_after_training else None
 
         def is_free(name: str, at: int | None) -> bool:
-            return (name, step) not in self._logged_results and not (
-                earlier and earlier.has(name, at)
-            )
+            is_on_record = earlier is not None and earlier.has(name, at)
+            return not is_on_record and (name, step) not in self._logged_results
 
         if not is_free(name, step if is_step_known else None):
             name = next(each for each in later_names(name) if is_free(each, step))

@@ -15,9 +15,7 @@ from evbus.integrations._lightning_axis import Axis
 from evbus.integrations._lightning_base import _Adapter, _Callback, unused_callbacks
 
 
-class EvbusCallback(_Adapter, _Callback):
-    """Records times, the loss and `self.log` at every step, and never waits for the device."""
-
+class _CallbackHooks(_Adapter, _Callback):
     def __init__(self, run: Target, **arguments: Any) -> None:
         super().__init__(run, **arguments)
         self._reader = state.SelfLogReader()
@@ -97,10 +95,8 @@ class EvbusCallback(_Adapter, _Callback):
         if not self._axis.gap:
             self._axis = Axis(step=done, own=done)
         self._driver.train_from(self._axis.step)
-        self._lightning_total, self._expected_steps = (
-            int(total) if math.isfinite(total) else None,
-            0,
-        )
+        self._lightning_total = int(total) if math.isfinite(total) else None
+        self._expected_steps = 0
         self._update_expected_steps()
         self._wrap_save_checkpoint(trainer)
 

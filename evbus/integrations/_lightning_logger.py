@@ -22,9 +22,7 @@ from evbus.integrations._lightning_base import TRAINERS, _Adapter, _Logger, unus
 _HOOKS_AFTER_THE_STEP: Final = ("on_train_epoch_end", "on_train_end", "on_fit_end", "teardown")
 
 
-class EvbusLogger(_Adapter, _Logger):
-    """Records the hyperparameters, and what Lightning sends every `log_every_n_steps`."""
-
+class _LoggerMethods(_Adapter, _Logger):
     def __init__(self, run: Target, **arguments: Any) -> None:
         super().__init__(run, **arguments)
         self._waiting_configs: list[object] = []  # until the run opens

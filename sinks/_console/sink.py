@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from evbus._core.streams import raw_file, write_line
 from evbus._core.text import printable
 from evbus.sinks import _shown
-from evbus.sinks._base import Note, RunInfo, TextSink, is_for_people, is_loss
+from evbus.sinks._base import Note, RunInfo, TextSink, is_for_people, tells_of_lost_data
 
 if TYPE_CHECKING:
     from evbus.sinks._console.terminal import Terminal
@@ -52,7 +52,7 @@ class Console(TextSink):
     def note(self, note: Note) -> None:
         if note.kind == "status" and self._terminal and self._is_live:
             self._terminal.draw(self._with_chosen_values(note.data))
-        if note.kind == "error" or is_loss(note) or not is_for_people(note):
+        if note.kind == "error" or tells_of_lost_data(note) or not is_for_people(note):
             return  # Python prints a traceback itself, and the run its losses
         stream = sys.stderr if note.kind == "alert" else sys.stdout
         terminal, said = self._terminal, printable(_shown.reworded(note, self._patterns))

@@ -41,9 +41,8 @@ class Recorded:
     def rows(self) -> Iterator[Row]:
         """The rows that `evbus.read` shows. A later one replaces the points of an earlier one."""
         for path in *self._unfinished_files, self._directory / "metrics.jsonl":
-            for _, entry in Scan(path, self._offset_before_new_lines(path), warns=False).entries(
-                live=False
-            ):
+            scan = Scan(path, self._offset_before_new_lines(path), warns=False)
+            for _, entry in scan.entries(live=False):
                 row = self._row(entry)
                 if row and row.time > self._since and self.shows(row.step, row.time):
                     yield row

@@ -1,5 +1,5 @@
 cimport cython
-from evbus._subscribers.diagnosis.phases cimport Phases, Place, Places
+from evbus._subscribers.diagnosis.phases cimport Phases, PhaseAt, Places
 from evbus._values.rows cimport ByRank, StepRow
 
 cdef Py_ssize_t _GAPS_PER_ROW
@@ -15,5 +15,5 @@ cdef class LineUp:
     cpdef take(self, Py_ssize_t rank, list[StepRow] rows, Py_ssize_t world)
     @cython.locals(by_rank=ByRank, gaps=Py_ssize_t)
     cdef _add(self, dict waiting, Py_ssize_t rank, StepRow row)
-    @cython.locals(column=Py_ssize_t, line=Py_ssize_t, row=StepRow, place=Place)
+    @cython.locals(column=Py_ssize_t, line=Py_ssize_t, row=StepRow, place=PhaseAt)
     cdef _fill(self, double[:, :, ::1] table, double[:, ::1] ends, list[ByRank] steps, list ranks, bint on_device)

@@ -18,14 +18,14 @@ cdef class Phases:
     cpdef Phase of(self, Series series)
 
 @cython.final
-cdef class Place:
+cdef class PhaseAt:
     cdef readonly Py_ssize_t index, number
 
 @cython.final
 cdef class Places:
     cdef list columns
-    cdef list[Place] on_host, on_device
-    @cython.locals(index=Py_ssize_t, phase=Phase, places=list[Place])
+    cdef list[PhaseAt] on_host, on_device
+    @cython.locals(index=Py_ssize_t, phase=Phase, places=list[PhaseAt])
     cdef _find(self, Phases phases, list[Column] columns)
 
 @cython.final
@@ -48,4 +48,4 @@ cdef class Typical:
     cdef dict _ranks
     @cython.locals(host=RankTimes, device=RankTimes)
     cpdef take(self, rank, list[StepRow] rows)
-    cdef _add(self, RankTimes times, StepRow row, list[Place] places)
+    cdef _add(self, RankTimes times, StepRow row, list[PhaseAt] places)

@@ -61,7 +61,7 @@ class Phases:
         return Phase(self.names.index(name) if is_phase else -1, source == "device")
 
 
-class Place:
+class PhaseAt:
     """Where in a row one phase's time is."""
 
     def __init__(self, index: int, number: int) -> None:
@@ -74,8 +74,8 @@ class Places:
 
     def __init__(self, phases: Phases, columns: list[Column]) -> None:
         self.columns = columns
-        self.on_host: list[Place] = []
-        self.on_device: list[Place] = []
+        self.on_host: list[PhaseAt] = []
+        self.on_device: list[PhaseAt] = []
         self._find(phases, columns)
 
     def _find(self, phases: Phases, columns: list[Column]) -> None:
@@ -84,7 +84,7 @@ class Places:
             phase = None if column.rule.is_logged else phases.of(column.series)
             if phase is not None and phase.number >= 0:
                 places = self.on_device if phase.on_device else self.on_host
-                places.insert(len(places) if phase.number else 0, Place(index, phase.number))
+                places.insert(len(places) if phase.number else 0, PhaseAt(index, phase.number))
         for places in (self.on_host, self.on_device):
             if places and places[0].number != 0:
                 places.clear()
@@ -153,7 +153,7 @@ class Typical:
             if times[on_device].steps > 1
         }
 
-    def _add(self, times: RankTimes, row: StepRow, places: list[Place]) -> None:
+    def _add(self, times: RankTimes, row: StepRow, places: list[PhaseAt]) -> None:
         if not places or row.step == times.last_step:
             return
         times.last_step = row.step
