@@ -45,11 +45,15 @@ class Follower(Member):
         keep_own: Callable[[str], bool],
         *,
         is_certain: bool,
+        has_sinks: bool,
     ) -> None:
-        """`keep_own` opens this rank's own files. It is told why, and says if that worked."""
+        """`keep_own` opens this rank's own files. It is told why, and says if that worked.
+
+        It `has_sinks` already if the run opened before anything said that this is not rank 0.
+        """
         super().__init__(emit, position, last_done)
         self.link: Sender = Sender(run)
-        self._keep_own, self._is_certain = keep_own, is_certain
+        self._keep_own, self._is_certain, self._has_sinks = keep_own, is_certain, has_sinks
         # None until this rank needs a record of its own. Then, whether that could be opened.
         self._keeps_own: bool | None = None
         self._rows: list[StepRow] = []  # for the next letter
@@ -64,20 +68,28 @@ class Follower(Member):
         self._withheld = 0  # points that rank 0 has not been told it lacks
 
     def take(self, rows: list[StepRow]) -> None:
-        super().take(rows)  # for this rank's meters, and its own record if it has one
-        self._rows += rows
-        self._points += count_points(rows)
-        if self._points > _LETTER_POINTS:  # never within a batch, as `_fall_back` replays letters
-            self._seal(self._sent_place)
+        """A letter's worth at a time, since sealing one may open this rank's own record.
+
+        That gets the sealed letters, and must get the rows after them from here.
+        """
+        first = 0
+        for end, row in enumerate(rows, 1):
+            self._points += row.size
+            if self._points > _LETTER_POINTS or end == len(rows):
+                super().take(rows[first:end])  # for this rank's meters, and any record of its own
+                self._rows += rows[first:end]
+                first = end
+            if self._points > _LETTER_POINTS:
+                self._seal(self._sent_place)
 
     def alert(self, alert: Alert) -> None:
         self._note(str(alert.kind), alert.step, str(alert.text)[:_NOTE_CHARACTERS])
-        if self._keeps_own is not None:  # until then, `_fall_back` would say it again
+        if self._has_sinks:  # else `_fall_back` says it, if it opens any
             super().alert(alert)
 
     def error(self, step: int, trace: str) -> None:
         self._note("", step, trace[-_NOTE_CHARACTERS:])
-        if self._keeps_own is not None:
+        if self._has_sinks:
             super().error(step, trace)
 
     def set_step(self, step: int, *, declared: bool, is_rewind: bool) -> None:
@@ -222,7 +234,8 @@ class Follower(Member):
         self._keeps_own = self._keep_own(reason or self._trouble())
         if self._keeps_own:
             self.replay(lambda rows: self._emit(MergedRows(rows, is_repeat=True)))
-        for letter in self.link.outbox.copy():
+        has_said, self._has_sinks = self._has_sinks, True
+        for letter in [] if has_said else self.link.outbox.copy():
             for kind, step, said in letter.notes:
                 if kind:
                     super().alert(Alert(kind=kind, step=step, text=said))

@@ -200,7 +200,7 @@ class Merger:
             if lacking and standing.has_company:
                 row.ranks = max(len(done) - lacking, 1)
             if row.kind == "current" and row.step < self._highest:
-                row.kind, row.is_revision = "late", True
+                row.kind = "late"
         return rows
 
     def _keep(self, step: int) -> None:

@@ -70,15 +70,16 @@ class Ranks:
     def handlers(self) -> Handlers:
         return {
             OwnRows: self._take,
-            Alert: lambda alert: self.role.alert(alert),
-            Traceback: lambda event: self.role.error(event.step, event.text),
+            Alert: self._alert,
+            Traceback: self._error,
             StepSet: self._set_step,
             Tick: self._tick,
             Flush: self._flush,
         }
 
     def start(self) -> None:
-        if self.rank == 0:
+        self._opened_at_start = self.rank == 0
+        if self._opened_at_start:
             self._output.open(self._directory, self._world, is_main=True)
         if self._identity:
             self._take_role(is_certain=self._identity.is_certain)
@@ -104,7 +105,7 @@ class Ranks:
         if not isinstance(earlier, Follower if found.rank else Leader):
             self._take_role(is_certain=True)
             if isinstance(earlier, Follower):
-                self._output.open(self._directory, self._world, is_main=True)
+                self._open_as_rank_0()
                 earlier.replay(self.role.take)
             elif isinstance(self.role, Leader):
                 self.role.remember(self._early)
@@ -120,6 +121,14 @@ class Ranks:
             self._early.append(row.with_points(row.points[: self._early_room]))
             self._early_room -= row.size
         self.role.take(event.rows)
+
+    def _alert(self, alert: Alert) -> None:
+        self.review()
+        self.role.alert(alert)
+
+    def _error(self, event: Traceback) -> None:
+        self.review()
+        self.role.error(event.step, event.text)
 
     def _set_step(self, event: StepSet) -> None:
         if is_rewind := self._position.was_set_back:
@@ -137,9 +146,19 @@ class Ranks:
     def _take_role(self, *, is_certain: bool) -> None:
         shared = self._emit, self._position, self._last_done, self._run
         if self.rank:
-            self.role = Follower(*shared, self._keep_own, is_certain=is_certain)
+            self.role = Follower(
+                *shared, self._keep_own, is_certain=is_certain, has_sinks=self._opened_at_start
+            )
         else:
             self.role = Leader(*shared, self._report, self._names, self._chosen)
+
+    def _open_as_rank_0(self) -> None:
+        """The launcher's variables gave that rank to another process, which may hold the files."""
+        try:
+            self._output.open(self._directory, self._world, is_main=True)
+        except (OSError, RuntimeError, ValueError) as error:
+            said = "rank 0 records nothing, as the launcher's variables gave it another rank"
+            print_alert("dropped", text.one_line(f"{said}: {error}"))
 
     def _keep_own(self, reason: str) -> bool:
         if self._is_on_its_own():

@@ -163,8 +163,6 @@ class Meters:
                     window = Window(column, row.step, self.size)
                     window.add(column, row.step, value, weight)
                     windows[column.index] = window
-                elif row.is_revision and row.step < window.last_step():
-                    continue  # the step is counted already
                 else:
                     window.add(column, row.step, value, weight)
                 window.time = row.time

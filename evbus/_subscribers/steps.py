@@ -260,6 +260,7 @@ class Steps(Taker):
             if (news := row.news(self._writer)) is not None:
                 news.is_partial = row is self._current and self._position.in_step
                 self._finished.append(news)
+                self._finished_points += news.size
             row.mark_sent()
 
     def _finish(self, row: OpenRow, next_step: int) -> None:

@@ -19,7 +19,7 @@ cdef class StepRow:
     cdef Py_ssize_t start
     cdef public int ranks
     cdef readonly bint is_finite, is_pass
-    cdef public bint is_partial, is_provisional, is_revision
+    cdef public bint is_partial, is_provisional
     cpdef double value(self, Py_ssize_t place) noexcept
     cpdef double weight(self, Py_ssize_t place) noexcept
     @cython.locals(point=Point)

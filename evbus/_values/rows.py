@@ -43,7 +43,7 @@ class StepRow:
 
     __slots__ = (
         *("block", "columns", "is_finite", "is_partial", "is_pass", "is_provisional"),
-        *("is_revision", "kind", "ranks", "size", "start", "step", "time"),
+        *("kind", "ranks", "size", "start", "step", "time"),
     )
 
     step: int
@@ -58,7 +58,6 @@ class StepRow:
     ranks: int  # how many ranks are in it if some are lacking, else 0
     is_partial: bool  # `flush` sent it in the middle of its step
     is_provisional: bool  # `flush` sent it while it was waiting for other ranks
-    is_revision: bool  # it adds a late rank's points to a step that has gone out
 
     def value(self, place: int) -> float:
         return self.block.values[self.start + place]
@@ -88,7 +87,6 @@ class StepRow:
         row.ranks = self.ranks
         row.is_partial = self.is_partial
         row.is_provisional = self.is_provisional
-        row.is_revision = self.is_revision
         return row
 
 
@@ -156,7 +154,7 @@ class RowWriter:
         row.start = self._block.used
         row.is_finite = self._is_finite
         row.ranks = 0
-        row.is_partial = row.is_provisional = row.is_revision = False
+        row.is_partial = row.is_provisional = False
         self._block.used += self._size
         return row
 

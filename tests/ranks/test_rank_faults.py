@@ -185,7 +185,6 @@ def stopped_rank_revises_the_rows_exactly(jobs):
         wait_for("stopped")
         go(run, 5)
         wait_for("revised")
-        mark(f"counted{rank}", run.meters["time/train/step"].count if run.flush() else None)
         """
     )
     job.ranks[1].send(SIGSTOP)
@@ -198,7 +197,6 @@ def stopped_rank_revises_the_rows_exactly(jobs):
     job.mark("revised")
     job.succeeds()
     assert (loss(job), lacking(job)) == (expected(1, 10, 50), {})
-    assert job.marked("counted0") == 10
     assert not has_own_record(job)
 
 
@@ -695,6 +693,50 @@ def own_record_has_an_earlier_alert_once(jobs):
         """
     job = jobs.start(source, 1, variables=lambda *_: {"SLURM_PROCID": 1, "SLURM_NTASKS": 2})
     assert job.succeeds().log().count("[nonfinite]") == 1
+
+
+@scenario
+def letters_stay_small_however_many_rows_come_at_once(jobs):
+    source = """
+        from evbus._ranks.sender import Sender
+        follower._LETTER_POINTS, sizes, post = 200, [], Sender.post
+        Sender.post = lambda self, letter: (sizes.append(len(letter.body)), post(self, letter))
+        with start() as run:
+            go(run, 3000)
+        mark("largest", max(sizes))
+        """
+    job = jobs.start(source, 1, variables=lambda *_: {"RANK": 1, "WORLD_SIZE": 2}).succeeds()
+    assert 200 * 16 < job.marked("largest") < 200 * 64
+
+
+@scenario
+def alert_just_after_a_late_group_reaches_both_logs(jobs):
+    source = """
+        run = evbus.Run(f"run{rank}")
+        address = f"tcp://127.0.0.1:{os.environ['TEST_PORT']}"
+        dist.init_process_group("gloo", address, rank=rank, world_size=2)
+        if rank:
+            run.publish(evbus.Alert(kind="mine", text="look", step=0))
+        go(run, 5).result()
+        run.close()
+        """
+    job = jobs.start(source, variables=lambda *_: {}).succeeds()
+    assert job.log("run0").count("rank 1: look") == job.log("run1").count("look") == 1
+
+
+@scenario
+def rank_0_that_was_told_another_rank_says_that_it_records_nothing(jobs):
+    source = """
+        run = start()
+        mark(f"opened{rank}")
+        wait_for(f"opened{1 - rank}")
+        address = f"tcp://127.0.0.1:{os.environ['TEST_PORT']}"
+        dist.init_process_group("gloo", address, rank=rank, world_size=2)
+        go(run, 5).result()
+        run.close()
+        """
+    job = jobs.start(source, variables=lambda r, _: {"SLURM_PROCID": 1 - r, "SLURM_NTASKS": 2})
+    assert "rank 0 records nothing" in job.succeeds().ranks[0].err
 
 
 @scenario
