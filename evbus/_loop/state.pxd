@@ -14,6 +14,7 @@ cdef class RunState:
     cdef readonly dict last_pass
     cdef public long long step, bare_logs, lost_values
     cdef public object bare_steps, look_for_ranks
+    cdef public double watch_s
     cdef public Timeline driver
     cdef public bint merges_all_ranks, has_trained, has_evaluated, may_count_from_0
     cdef readonly set mistakes, forward_sums

@@ -61,6 +61,7 @@ class RunState:
         self.axes = Axes()
         self.loop_numbers = itertools.count(1)
         self.last_pass: dict[str, LastPass] = {}  # by split
+        self.watch_s = 0.0  # spent in the hooks of `watch`
         self.lost_values = 0  # that never arrived from a device
         self.merges_all_ranks = False  # so the parts of a DTensor add up to the whole
         self.look_for_ranks: Callable[[], None] = lambda: None

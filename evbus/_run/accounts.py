@@ -49,8 +49,8 @@ class Accounts:
         return "; ".join(filter(None, losses))
 
     def overhead_s(self) -> float:
-        """The CPU time of the bus and the sinks, and an estimate for the calls."""
+        """The CPU time of the bus and the sinks, an estimate for the calls, and `watch`'s time."""
         dispatcher, link = self.state.dispatcher, self.ranks.role.link
         threads_s = dispatcher.cpu_s + self.sampler.cpu_s + (link.cpu_s if link else 0.0)
         sinks_s = sum(outlet.worker.cpu_s for outlet in self.sinks.outlets.copy().values())
-        return dispatcher.calls_s() + threads_s + sinks_s
+        return dispatcher.calls_s() + self.state.watch_s + threads_s + sinks_s

@@ -40,6 +40,7 @@ def _guarded(method: F) -> F:
     @functools.wraps(method)
     def guarded(self: Watch, *arguments: Any) -> Any:
         if self._is_on and not self._state.dispatcher.is_stopped:
+            began = self._state.clock()
             try:
                 return method(self, *arguments)
             except Warning:  # the program has asked for warnings to be raised
@@ -47,6 +48,8 @@ def _guarded(method: F) -> F:
             except Exception as error:
                 self._is_on = False  # torch may be going through the hooks, so they stay
                 self._state.lose(0, f"watch ends here: {text.located(error)}")
+            finally:
+                self._state.watch_s += self._state.clock() - began
         return None
 
     return cast(F, guarded)

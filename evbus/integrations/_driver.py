@@ -26,7 +26,7 @@ Target = Run | str | os.PathLike[str]
 # Drivers that name one directory share its run, and the last of them to close ends it.
 _runs_by_directory: dict[str, Run] = {}
 _driver_counts: Counter[Run] = Counter()
-_guards: dict[Run, Driver] = {}  # the driver that last called `guard`, until it closes
+_guards: dict[Run | None, Driver] = {}  # the driver that last called `guard`, until it closes
 
 
 class Driver:
@@ -66,6 +66,9 @@ class Driver:
         """A directory is opened at first use, when the framework has made its ranks."""
         if not isinstance(self._target, Run) and not _is_open(self._run):
             key = str(self.directory)
+            trainer = _guards.get(_runs_by_directory.get(key))
+            if trainer is not None and trainer._earlier_error is not outcome.last_printed():
+                trainer._close_as_crashed(outcome.last_printed())  # as in a notebook's earlier cell
             if not _is_open(_runs_by_directory.get(key)):
                 _runs_by_directory[key] = Run(self._target, **self._arguments)
             self._run = _runs_by_directory[key]
@@ -237,8 +240,15 @@ class Driver:
 
         If the program exits, or the run is guarded again, before `close`, that training has failed.
         """
+        earlier_run = self._run
         if crashed := _guards.get(self.run):
             crashed._close_as_crashed(outcome.last_printed())
+            if crashed is not self and earlier_run is not None and not _is_open(earlier_run):
+                warn(
+                    "the last training in this directory never ended, so a watch, config or "
+                    "subscriber that you have just added went to its attempt; add them once "
+                    "training has begun, or open each try's evbus.Run in a `with` block"
+                )
         _guards[self.run], self._earlier_error = self, outcome.last_printed()
         # Such a child may skip `atexit`. Runs close at priority 1000, and this must come first.
         if multiprocessing.parent_process():

@@ -224,6 +224,8 @@ class EvbusCallback(TrainerCallback):
 def _config(args: Any, state: Any, model: Any, batch_size: int | None) -> dict[str, Any]:
     config: Any = getattr(model, "config", None)
     described = {"model_config": config.to_dict()} if hasattr(config, "to_dict") else {}
+    if adapters := getattr(model, "peft_config", None):  # such as LoRA's rank
+        described["peft_config"] = adapters
     trial = {"trial_params": state.trial_params} if state.trial_params else {}
     return {**args.to_dict(), "train_batch_size": batch_size, **described, **trial}
 

@@ -4,8 +4,10 @@ import os
 import pickle
 import runpy
 import socket
+import sys
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -180,6 +182,60 @@ def test_a_caught_crash_fails_and_a_resume_replaces_its_last_steps(tmp_path):
     assert [*curve(tmp_path, "train/loss")] == [1, 2, 4, 5]
     assert [*curve(tmp_path, "time/train/step")] == [1, 2, 3, 4, 5]
     assert statuses(tmp_path) == ["failed", "finished"]
+
+
+def callback_of(trainer):
+    [callback] = [c for c in trainer.callback_handler.callbacks if isinstance(c, EvbusCallback)]
+    return callback
+
+
+def crash_and_prepare_again(folder, note_error):
+    first = make(folder)
+    first.fails_at = 4
+    with pytest.raises(RuntimeError, match="broke") as raised:
+        first.train()
+    note_error(raised.value)
+    second = make(folder)
+    callback_of(second).run.watch(second.model, every=1)
+    callback_of(second).run.update_config({"rank": 4})
+    return second
+
+
+def test_a_cell_that_is_run_again_after_a_crash_keeps_its_watch_and_config(tmp_path, monkeypatch):
+    def print_as_a_notebook(error):
+        monkeypatch.setattr(sys, "last_value", error, raising=False)
+
+    crash_and_prepare_again(tmp_path, print_as_a_notebook).train()
+    assert [*curve(tmp_path, "train/grad_norm_total")] == [1, 2, 3, 4, 5]
+    assert evbus.read(tmp_path).config["rank"] == 4
+    assert statuses(tmp_path) == ["failed", "finished"]
+
+
+def test_a_watch_that_went_to_a_caught_crashs_attempt_gets_a_warning(tmp_path):
+    second = crash_and_prepare_again(tmp_path, lambda error: None)
+    with pytest.warns(RuntimeWarning, match="went to its attempt"):
+        second.train()
+
+
+def test_an_evaluations_forward_time_is_not_trainings(tmp_path, clock):
+    class Watches(TrainerCallback):
+        def on_train_begin(self, args, state, control, model, optimizer, **kwargs):
+            callback_of(trainer).run.watch(model, optimizer)
+
+    trainer = make(tmp_path, eval_strategy="epoch")
+    trainer.add_callback(Watches())
+    trainer.model.bert.register_forward_hook(lambda *_: clock.sleep(1))
+    trainer.train()
+    spans = json.loads((tmp_path / "run.json").read_text())["diagnosis"]["spans"]
+    assert (spans["forward"], spans["forward (outside steps)"]) == pytest.approx((5, 2))
+
+
+def test_the_config_has_the_settings_of_peft(tmp_path):
+    trainer = make(tmp_path)
+    trainer.model.peft_config = {"default": SimpleNamespace(r=4, target_modules={"v", "k", "q"})}
+    trainer.train()
+    settings = evbus.read(tmp_path).config["peft_config"]
+    assert settings == {"default": {"r": 4, "target_modules": ["k", "q", "v"]}}
 
 
 def test_a_trainer_that_crashed_evaluates_at_its_step_after_another_has_trained(tmp_path):

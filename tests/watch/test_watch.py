@@ -749,3 +749,14 @@ def test_ranks_that_watch_different_weights_get_one_alert(jobs):  # noqa: F811
         assert (alert.kind, alert.step) == ("rank_apart", 1)
         assert alert.text.startswith("ranks 0 and 1 watch different weights")
     assert not job.read("replicas").alerts
+
+
+def test_the_time_of_measuring_counts_as_evbus_own(clock, make_run, monkeypatch):
+    run, model, stack = make_run(), Net(), torch.stack
+    monkeypatch.setattr(torch, "stack", lambda tensors: clock.sleep(100) or stack(tensors))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    run.watch(model, optimizer, every=2)
+    for tokens in run.steps(batches(4)):
+        loss_of(model, tokens).backward()
+        optimizer.step()
+    assert run.stats()["overhead_s"] == pytest.approx(400, abs=5)  # weights and gradients, twice

@@ -175,7 +175,11 @@ class Diagnoser:
         for name in self._meters.names():
             short = name.removeprefix("span/").removeprefix("train/")
             if name.startswith("span/") and short not in paused:
-                spans[short] = spans.get(short, 0.0) + self._meters.total(name)
+                if name == f"span/{short}" and self._meters.count(f"span/train/{short}"):
+                    short += (
+                        " (outside steps)"  # such as the forward pass of a trainer's evaluation
+                    )
+                spans[short] = self._meters.total(name)
         return spans
 
     def _divide_as_on_device(
