@@ -48,7 +48,9 @@ class Driver:
         self._target, self._arguments = run, arguments
         self._run = run if isinstance(run, Run) else None
         self._loops: dict[str, Loop] = {}
-        self._earlier_error: BaseException | None = None  # the last one printed before `guard`
+        # While it is guarded, these are as they were at the training's last sign of life.
+        self._earlier_error: BaseException | None = None  # the last one that Python has printed
+        self._attached: tuple[int, ...] | None = None
         self._last_done_step = 0  # the step before the one that is being trained
         # These describe the time from `evaluate_at` until `train_from`.
         self._is_after_training = False
@@ -189,6 +191,8 @@ class Driver:
         if split not in self._loops or self._loops[split].is_closed:
             self.start(split)
         loop = self._loops[split]
+        if self.is_guarded:
+            self._earlier_error, self._attached = outcome.last_printed(), _attached_to(self.run)
         if loop.in_batch:  # the framework skipped the hook for its end
             self.end(split)
         if loop.info.drives and not loop.in_step:
@@ -240,10 +244,10 @@ class Driver:
 
         If the program exits, or the run is guarded again, before `close`, that training has failed.
         """
-        earlier_run = self._run
-        if crashed := _guards.get(self.run):
+        if crashed := _guards.get(run := self.run):
+            has_additions = crashed._attached not in (None, _attached_to(run))
             crashed._close_as_crashed(outcome.last_printed())
-            if crashed is not self and earlier_run is not None and not _is_open(earlier_run):
+            if has_additions and not _is_open(run):
                 warn(
                     "the last training in this directory never ended, so a watch, config or "
                     "subscriber that you have just added went to its attempt; add them once "
@@ -261,7 +265,7 @@ class Driver:
             self.stop(split)
         if self._run is not None and self.is_guarded:
             del _guards[self._run]
-        self._earlier_error = self._earlier = None
+        self._earlier_error = self._attached = self._earlier = None
         endings.take_signals()  # Lightning has reset them, and the run may stay open
         if isinstance(self._target, Run) or (run := self._run) is None:
             return
@@ -418,6 +422,11 @@ def unrecorded_run() -> Run:
 def rank() -> int:
     group = sys.modules.get("torch.distributed")
     return int(group.get_rank()) if group and group.is_available() and group.is_initialized() else 0
+
+
+def _attached_to(run: Run) -> tuple[int, ...]:
+    """This changes when the run gets a watch, new config or a subscriber."""
+    return id(run._watch), id(run._config), len(run._bus._subscriptions)
 
 
 def _is_open(run: Run | None) -> bool:

@@ -82,6 +82,7 @@ class EvbusHook(Hook):
             own = Driver(os.path.join(runner.work_dir, "evbus"), **self._arguments)
             if self._driver_if_known is None or self._driver_if_known.directory != own.directory:
                 self._driver_if_known = own
+        self._driver.guard()  # there is no hook for an exception
         self._paces.clear()
         self._is_timer = not any(isinstance(hook, IterTimerHook) for hook in runner.hooks)
         if not any(getattr(hook, "resume", None) == self._pause.close for hook in runner.hooks):

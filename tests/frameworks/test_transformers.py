@@ -5,7 +5,7 @@ import pickle
 import runpy
 import socket
 import sys
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -215,6 +215,34 @@ def test_a_watch_that_went_to_a_caught_crashs_attempt_gets_a_warning(tmp_path):
     second = crash_and_prepare_again(tmp_path, lambda error: None)
     with pytest.warns(RuntimeWarning, match="went to its attempt"):
         second.train()
+
+
+def test_a_retry_gets_that_warning_only_if_it_has_added_something(tmp_path):
+    trainer = make(tmp_path)
+    trainer.fails_at = 4
+    for adds in (False, False, True):
+        if adds:
+            callback_of(trainer).run.watch(trainer.model)
+        assert callback_of(trainer).run.step in (0, 4)
+        said = pytest.warns(RuntimeWarning, match="went to its attempt") if adds else nullcontext()
+        with said, pytest.raises(RuntimeError, match="broke"):
+            trainer.train()
+    trainer.fails_at = None
+    trainer.train()
+
+
+def test_an_unrelated_error_does_not_end_a_live_training(tmp_path, monkeypatch):
+    class Side(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            if state.global_step == 2:
+                monkeypatch.setattr(sys, "last_value", KeyError("elsewhere"), raising=False)
+            if state.global_step == 4:
+                side = EvbusCallback(tmp_path)
+                side.run.log({"/side": 1})
+                side._driver.close()
+
+    make(tmp_path, before=[Side()]).train()
+    assert statuses(tmp_path) == ["finished"]
 
 
 def test_an_evaluations_forward_time_is_not_trainings(tmp_path, clock):

@@ -151,7 +151,7 @@ def test_a_loss_word_does_not_turn_a_score_round():
 
 def test_names_in_camel_case_have_a_best_value():
     names = ["MulticlassAccuracy", "BinaryF1Score", "mIoU", "MeanSquaredError", "DiceCoefLoss"]
-    names += ["RewardStd", "FPs", "topK"]  # which have none
+    names += ["gloss_count", "num_glosses", "RewardStd", "FPs", "topK"]  # which have none
     with evbus.Run(None, sinks=[sink := CaptureSink()]) as run:
         for step in 1, 2:
             run.log(dict.fromkeys(names, step), step)
