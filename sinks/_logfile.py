@@ -39,6 +39,10 @@ class LogFile(TextSink):
         if self._file:
             self._file.close()
 
+    def __getstate__(self) -> dict[str, object]:
+        """A copy, as for a spawned process, opens its own file."""
+        return {**vars(self), "_file": None}
+
     def _line(self, line: str) -> None:
         if self._file:
             stamp = time.strftime("%Y-%m-%d %H:%M:%S  ")

@@ -106,6 +106,7 @@ class EventLog:
     def put_first(self, event: Any) -> None:
         """For hyperparameters, of which all readers keep the first that they meet."""
         content = tfevents.framed(tfevents.file_header()) + tfevents.framed(event)
+        self.directory.mkdir(parents=True, exist_ok=True)
         _files.replace(self.directory / _FIRST_FILE, [content], temporary=".new")
 
     def offset_of(self, step: int) -> int:

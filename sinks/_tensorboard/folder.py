@@ -36,6 +36,7 @@ class Folder:
         self._spacing = _files.Spacing(_INDEX_EVERY_BYTES)
         # No wrapper has thinned or changed the rows, so lost ones can come from `metrics.jsonl`.
         self._gets_all_rows = True
+        self._is_wrapped = False  # one has in this attempt
         self._earlier_config: Mapping[str, Any] = {}
         self._catch_up(directory, attempt)
         self.configure(config)
@@ -49,8 +50,8 @@ class Folder:
         if self._writer.may_resume or self._first_row_time == math.inf:
             self._first_row_time = min([self._first_row_time, *times(rows)])
             self._writer.may_resume &= self._log.size - self._start_offset < _UNDECIDED_BYTES
-        if self._gets_all_rows and not are_as_recorded(rows):
-            self._gets_all_rows = False
+        if not (self._is_wrapped or are_as_recorded(rows)):
+            self._is_wrapped, self._gets_all_rows = True, False
             self._save_index(self._newest_at_last_save)
         self._writer.write(rows)
         if self._spacing.is_due(self._log.size) and self._writer.is_up_to_date:
@@ -70,6 +71,7 @@ class Folder:
         else:
             self._writer.restart(list(own))
             self._earlier_config, self._start_offset = {}, 0
+            self._gets_all_rows = not self._is_wrapped
             self._spacing = _files.Spacing(_INDEX_EVERY_BYTES)
             self.configure(self._config)
         self._writer.may_resume = False

@@ -60,3 +60,7 @@ class TensorBoard(Sink):
     def close(self) -> None:
         if self._folder:
             self._folder.close()
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy, as for a spawned process, opens its own files."""
+        return {**vars(self), "_folder": None}

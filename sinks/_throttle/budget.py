@@ -173,10 +173,12 @@ class Budget:
             _keep(others, "spike", pairs - _count(others, "vital"))
             _squeeze(others, room - 2 * (_count(others, "vital") + _count(others, "spike")))
             _let_go(others, "ordinary", room)
+            for queue, last in zip(ending, lasts, strict=True):
+                _take_in(last, queue.points[queue.going :])
+                queue.points[queue.going :] = [last]
+                queue.going += 1
             for queue in others:
                 del queue.points[queue.going :]
-            for queue, last in zip(ending, lasts, strict=True):
-                queue.points.append(last)
         for queue in queues:
             queue.going = len(queue.points)
         self._spend(queues, [sum(queue.going for queue in queues), 0, 0], now)
@@ -194,6 +196,14 @@ class Budget:
         if any(counts):
             self._used = [used + count for used, count in zip(self._used, counts, strict=True)]
             self._spent.append((now, counts))
+
+
+def _take_in(last: Held, rest: list[Held]) -> None:
+    """A sum or an extreme takes in the points that have no room. A mean or a result stays exact."""
+    if rest and not (last.rule.is_mean or last.is_evaluation()):
+        for held in [*rest[1:], last]:
+            rest[0].absorb(held)
+        last.value, last.weight = rest[0].value, rest[0].weight
 
 
 def _count(queues: list[Queue], kind: str) -> int:

@@ -16,6 +16,7 @@ from typing import Any, Final
 
 from evbus._bus.retry import may_pass
 from evbus._bus.worker import LeftOut
+from evbus._core import text
 from evbus.sinks._base import Note, Row, RunInfo, Sink
 from evbus.sinks._throttle.throttle import Throttle
 
@@ -94,13 +95,21 @@ class Throttled(Sink):
     def _note(self, note: Note) -> _Calls:
         if note.kind == "rollback":  # a resume supersedes only earlier attempts
             self._throttle.cut(note.step)
+        fault = None
         if note.kind in (*_OWN_NOTES, "resume", "rollback", "end"):
             # At a flush only what is due goes, or a loop that flushes often would not be thinned.
             self._enqueue(self._throttle.drain() if note.kind == "end" else self._throttle.due())
-            yield from self._send()
+            try:
+                yield from self._send()
+            except Exception as error:
+                if may_pass(error) and note.kind != "end":
+                    raise  # and the note comes again
+                fault = None if may_pass(error) else error  # `close` tries those rows once more
         is_only_ours = note.kind in _OWN_NOTES and note.kind not in self._wanted
         if self._sink.note is not None and not is_only_ours:
             yield self._sink.note(note)
+        if fault is not None:
+            raise fault
 
     def _enqueue(self, rows: Sequence[Row]) -> None:
         if self._failed is not None:  # the run has given that write up, and counted it
@@ -131,6 +140,10 @@ class Throttled(Sink):
         self._enqueue(self._throttle.drain())
         try:
             yield from self._send()
+        except Exception as error:
+            if unsent := sum(map(len, self._outbox)):
+                raise LeftOut(unsent, text.describe(error)) from error
+            raise
         finally:
             if self._sink.close is not None:
                 yield self._sink.close()

@@ -2,6 +2,8 @@
 
 import json
 import math
+import pickle
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -153,3 +155,44 @@ def test_a_tensorboard_that_cannot_be_imported_costs_one_alert(tmp_path):
     assert "pip install -U tensorboard" in alert.text
     assert "gencode 6.33" in alert.text
     assert done.stderr.count("evbus [") == 1
+
+
+def test_tensorboard_comes_back_if_the_config_changes_after_a_removal(tmp_path):
+    run = evbus.Run(tmp_path, sinks=[evbus.sinks.TensorBoard()])
+    for step in run.steps(range(1, 7)):
+        run.log({"loss": 1.0})
+        if step == 3:
+            run.flush()
+            shutil.rmtree(tmp_path)
+            run.update_config({"lr": 2})
+    run.close()
+    assert run.stats()["dropped"] == 0
+    assert len(accumulator(tmp_path / "tensorboard")["train/loss"]) == 6
+
+
+def test_a_restart_forgets_that_an_earlier_training_was_thinned(tmp_path):
+    def train(sink, state=None):
+        with evbus.Run(tmp_path, sinks=[sink]) as run:
+            if state:
+                run.load_state_dict(state)
+            for _ in run.steps(range(50)):
+                run.log({"loss": 1.0})
+            return run.state_dict()
+
+    train(evbus.sinks.Throttled(evbus.sinks.TensorBoard(), every_steps=10))
+    state = train(evbus.sinks.TensorBoard())
+    shutil.rmtree(tmp_path / "tensorboard")
+    train(evbus.sinks.TensorBoard(), state)
+    assert len(accumulator(tmp_path / "tensorboard")["train/loss"]) == 100
+
+
+def test_sinks_that_are_in_use_can_be_pickled_for_another_run(tmp_path):
+    sinks = evbus.sinks.defaults()
+    with evbus.Run(tmp_path / "a", sinks=sinks) as run:
+        run.log({"loss": 1.0})
+        run.flush()
+        copies = pickle.loads(pickle.dumps(sinks))
+    with evbus.Run(tmp_path / "b", sinks=copies) as run:
+        run.log({"other": 2.0})
+    assert "other 2" in (tmp_path / "b" / "train.log").read_text()
+    assert "other" in accumulator(tmp_path / "b" / "tensorboard")

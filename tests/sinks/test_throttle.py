@@ -510,3 +510,31 @@ def test_the_peak_of_a_spike_that_takes_several_steps_goes_out(make_run):
         for step in range(1, 301):
             run.log({"loss": hump.get(step, 1 + step % 3 / 10)}, step)
     assert sink.points("loss")[155] == 100
+
+
+@pytest.mark.parametrize(("per_minute", "names"), [(60, 20), (60, 25), (600, 250)])
+def test_sums_add_up_even_if_the_close_has_no_room(per_minute, names):
+    sink = CaptureSink()
+    with evbus.Run(None, sinks=[Throttled(sink, per_minute=per_minute)]) as run:
+        for step in range(1, 1001):
+            run.log(dict.fromkeys(map(str, range(names)), 1.0), step, reduce="sum")
+            if step % 100 == 0:
+                run.flush()
+    assert {sum(sink.points(str(name)).values()) for name in range(names)} == {1000}
+
+
+@pytest.mark.parametrize("fault", [ValueError, ConnectionError])
+def test_the_end_is_told_and_the_loss_counted_if_the_last_rows_fail(fault):
+    class Failing(CaptureSink):
+        def write(self, rows):
+            if rows[-1].step == 50:
+                raise fault("refused")
+            super().write(rows)
+
+    sink = Failing()
+    with evbus.Run(None, sinks=[Throttled(sink, every_steps=100)]) as run:
+        for step in range(1, 51):
+            run.log({"loss": 1.0}, step)
+    assert [note.kind for note in sink.notes].count("end") == 1
+    counts = run.stats()["sinks"]["Throttled(Failing)"]
+    assert counts["errors"] if fault is ValueError else counts["dropped"] == 2
