@@ -225,3 +225,22 @@ def test_a_later_result_is_at_its_weights_step_and_replaces_nothing(make_runner,
     later = history["val/later/toy/error"]
     assert (later.steps, later.values) == ([3, 6], pytest.approx(results))
     assert history["time/val/later/step"].steps == [3, 6]
+
+
+def test_a_training_after_a_caught_crash_is_a_new_attempt(make_runner, tmp_path):
+    class Breaks(Hook):
+        def after_train_iter(self, runner, **kwargs):
+            if runner.iter == 4:
+                raise RuntimeError("broke")
+
+    loop = {"by_epoch": False, "max_iters": 8, "val_interval": 100}
+    with pytest.raises(RuntimeError, match="broke"):
+        make_runner(dict(loop), hooks=[Breaks()])[0].train()
+    runner, _ = make_runner(loop)
+    runner.train()
+
+    history = evbus.read(tmp_path / "run")
+    assert list(history["train/loss"].steps) == list(range(1, 9))
+    assert list(history["train/loss"].values) == pytest.approx(hub(runner, "train/loss"))
+    attempts = json.loads((tmp_path / "run" / "run.json").read_text())["attempts"]
+    assert [attempt["status"] for attempt in attempts] == ["failed", "finished"]

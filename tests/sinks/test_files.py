@@ -158,7 +158,7 @@ def test_a_tensorboard_that_cannot_be_imported_costs_one_alert(tmp_path):
 
 
 def test_tensorboard_comes_back_if_the_config_changes_after_a_removal(tmp_path):
-    run = evbus.Run(tmp_path, sinks=[evbus.sinks.TensorBoard()])
+    run = evbus.Run(tmp_path, config={"lr": 1}, sinks=[evbus.sinks.TensorBoard()])
     for step in run.steps(range(1, 7)):
         run.log({"loss": 1.0})
         if step == 3:
