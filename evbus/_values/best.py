@@ -27,14 +27,15 @@ _ENDS_IN_A_SCORE: Final = re.compile(
 _NO_RESULT: Final = frozenset({"scale", "weight", "coef", "std", "norm"})  # as in `loss_scale`
 _KIND_OF_LOSS: Final = re.compile(r"(?<![^/])[a-z]+_loss$")  # but `scale_loss` is a loss
 # Alone it is a GAN's generator loss, but in `gloss_acc` it is a word of sign language.
-_GLOSS: Final = re.compile(r"(?<![a-z])gloss(es|(?=[-_. ]))", re.IGNORECASE)
+_GLOSS: Final = re.compile(r"(?<![a-z])gloss(es)?(?![a-z])", re.IGNORECASE)
 _MEASURED: Final = ("time/", "rate/", "span/", "device/", "system/", "layers/")
 
 
 @lru_cache(maxsize=MAX_NAMES)
 def direction(name: str) -> Literal["min", "max"] | None:
     """By the words in the name. None where they don't tell, as for a learning rate."""
-    name = _GLOSS.sub("", name)
+    if _GLOSS.search(name) and (way := direction(_GLOSS.sub("", name))):
+        return way
     words = re.findall("[a-z]+", name.lower())
     about = re.findall("[a-z]+", _KIND_OF_LOSS.sub("", name.lower()))
     if name.startswith(_MEASURED) or not _NO_RESULT.isdisjoint(about):

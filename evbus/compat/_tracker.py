@@ -6,7 +6,6 @@ import contextlib
 import os
 import signal
 import sys
-import threading
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -22,10 +21,6 @@ from evbus.compat._background_writer import BackgroundWriter, Entry, add_scalars
 from evbus.sinks._files import AppendFile
 
 _HANDLER_WAIT_S: Final = 2.0
-
-# The writers of trackers that were let go outside `live`. Closing waits for threads, which
-# `__del__` must not do, so the next tracker closes them.
-_abandoned: list[BackgroundWriter] = []
 
 
 class TrainingTracker:
@@ -51,8 +46,7 @@ class TrainingTracker:
         if self.rank == 0:
             if self.log_file:
                 self.log_file.parent.mkdir(parents=True, exist_ok=True)
-            if writer is not None:
-                self._start_background()
+            self._background = None if writer is None else BackgroundWriter()
 
     def print(self, message: object) -> None:
         """Write to stderr and the log file. In a signal handler, also wait for the scalars."""
@@ -112,21 +106,10 @@ class TrainingTracker:
                 finally:
                     file.close()
 
-    def _start_background(self) -> None:
-        while _abandoned:
-            _abandoned.pop().close()
-        # Once the main thread has ended, no exit handler may be left to drain a thread's queue.
-        if threading.main_thread().is_alive():
-            with contextlib.suppress(RuntimeError):  # no thread could be started
-                self._background = BackgroundWriter()
-
-    def __del__(self) -> None:
-        if self._background is not None:
-            _abandoned.append(self._background)
-
     def _post(self, entry: Entry) -> None:
         if self._background is None:
-            self._start_background()
+            with contextlib.suppress(RuntimeError):  # no thread starts while the interpreter exits
+                self._background = BackgroundWriter()
         if (background := self._background) and background.is_open:
             background.post(entry)
             return

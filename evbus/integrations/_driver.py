@@ -7,6 +7,7 @@ import math
 import multiprocessing.util
 import os
 import sys
+import threading
 from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -51,6 +52,7 @@ class Driver:
         # While it is guarded, these are as they were at the training's last sign of life.
         self._earlier_error: BaseException | None = None  # the last one that Python has printed
         self._attached: tuple[int, ...] | None = None
+        self._thread: int | None = None  # that called `guard`
         self._last_done_step = 0  # the step before the one that is being trained
         # These describe the time from `evaluate_at` until `train_from`.
         self._is_after_training = False
@@ -69,8 +71,8 @@ class Driver:
         if not isinstance(self._target, Run) and not _is_open(self._run):
             key = str(self.directory)
             trainer = _guards.get(_runs_by_directory.get(key))
-            if trainer is not None and trainer._earlier_error is not outcome.last_printed():
-                trainer._close_as_crashed(outcome.last_printed())  # as in a notebook's earlier cell
+            if trainer is not None and trainer._has_crashed():
+                trainer._close_as_crashed(outcome.last_printed())
             if not _is_open(_runs_by_directory.get(key)):
                 _runs_by_directory[key] = Run(self._target, **self._arguments)
             self._run = _runs_by_directory[key]
@@ -249,11 +251,12 @@ class Driver:
             crashed._close_as_crashed(outcome.last_printed())
             if has_additions and not _is_open(run):
                 warn(
-                    "the last training in this directory never ended, so a watch, config or "
-                    "subscriber that you have just added went to its attempt; add them once "
+                    "the last training in this directory never ended, so any watch, config or "
+                    "subscriber that was added since went to its attempt; add them once "
                     "training has begun, or open each try's evbus.Run in a `with` block"
                 )
         _guards[self.run], self._earlier_error = self, outcome.last_printed()
+        self._thread = threading.get_ident()
         # Such a child may skip `atexit`. Runs close at priority 1000, and this must come first.
         if multiprocessing.parent_process():
             multiprocessing.util.Finalize(None, _at_exit, exitpriority=1001)
@@ -352,6 +355,11 @@ class Driver:
             return split
         others = (name.removesuffix("/") for name in later_names(f"{split}/"))
         return next(each for each in others if is_free(each, step))
+
+    def _has_crashed(self) -> bool:
+        """Whether this thread's training was followed by an error, as in a notebook's last cell."""
+        is_here = self._thread == threading.get_ident()
+        return is_here and self._earlier_error is not outcome.last_printed()
 
     def _close_as_crashed(self, error: BaseException | None) -> None:
         """End a guarded training that was never closed.

@@ -82,28 +82,28 @@ class EvbusHook(Hook):
             own = Driver(os.path.join(runner.work_dir, "evbus"), **self._arguments)
             if self._driver_if_known is None or self._driver_if_known.directory != own.directory:
                 self._driver_if_known = own
-        self._driver.guard()  # there is no hook for an exception
-        self._paces.clear()
         self._is_timer = not any(isinstance(hook, IterTimerHook) for hook in runner.hooks)
         if not any(getattr(hook, "resume", None) == self._pause.close for hook in runner.hooks):
             runner.register_hook(_AfterSaving(self._pause.close))
-        self.run.update_config(runner.cfg.to_dict())
 
     def after_run(self, runner: Any) -> None:
         self._pause.close()
-        self._driver.close()
-        self._driver.evaluate_at(None)
+        if not self._is_training():  # else a hook has called `runner.test()`
+            self._driver.close()
+            self._driver.evaluate_at(None)
 
     def after_load_checkpoint(self, runner: Any, checkpoint: Mapping[str, Any]) -> None:
         # The weights are loaded only after this hook, so their step is remembered later.
         self._loaded_steps = [checkpoint.get("meta", {}).get("iter")]
 
     def before_save_checkpoint(self, runner: Any, checkpoint: Mapping[str, Any]) -> None:
-        if "train" in self._paces:
+        if self._is_training():
             self._pause.close()
             self._pause.enter_context(self.run.paused("checkpoint"))
 
     def before_train(self, runner: Any) -> None:
+        self._driver.guard()  # there is no hook for an exception
+        self.run.update_config(runner.cfg.to_dict())
         self._loaded_steps.clear()
         self._driver.train_from()
         self.run.step = runner.iter
@@ -117,6 +117,9 @@ class EvbusHook(Hook):
         _weights.remember(runner.model, runner.iter)
         del self._paces["train"]
 
+    def _is_training(self) -> bool:
+        return "train" in self._paces and self._driver.is_guarded
+
     def _before_epoch(self, runner: Any, mode: str = "train") -> None:
         self._pause.close()
         loop = getattr(runner, f"{mode}_loop")
@@ -125,7 +128,8 @@ class EvbusHook(Hook):
         else:
             total = _length(loop)
             self._paces[mode] = _Pace(total)
-            if "train" not in self._paces:
+            if not self._is_training() or self._loaded_steps:
+                self.run.update_config(runner.cfg.to_dict())
                 if self._loaded_steps:
                     _weights.remember(runner.model, self._loaded_steps.pop())
                 self._driver.evaluate_at(_weights.step_of(runner.model))

@@ -199,8 +199,9 @@ class Budget:
 
 
 def _take_in(last: Held, rest: list[Held]) -> None:
-    """A sum or an extreme takes in the points that have no room. A mean or a result stays exact."""
-    if rest and not (last.rule.is_mean or last.is_evaluation()):
+    """A sum takes in the earlier points that have no room, so that its points still add up."""
+    rest = [held for held in rest if held.step < last.step]
+    if rest and last.rule.reduce == "sum" and not last.is_evaluation():
         for held in [*rest[1:], last]:
             rest[0].absorb(held)
         last.value, last.weight = rest[0].value, rest[0].weight

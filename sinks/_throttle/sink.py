@@ -62,9 +62,10 @@ class Throttled(Sink):
         self._throttle = self._new_throttle()
         self._outbox: deque[Sequence[Row]] = deque()  # out of the throttle, not yet in the sink
         self._failed: Sequence[Row] | None = None  # what `write` had when it last raised
+        self._end: Note | None = None  # while it waits behind rows that fail
 
     def open(self, info: RunInfo) -> Awaitable[None] | None:
-        self._throttle, self._failed = self._new_throttle(), None
+        self._throttle, self._failed, self._end = self._new_throttle(), None, None
         self._outbox.clear()
         return _run(self._open(info))
 
@@ -95,6 +96,7 @@ class Throttled(Sink):
     def _note(self, note: Note) -> _Calls:
         if note.kind == "rollback":  # a resume supersedes only earlier attempts
             self._throttle.cut(note.step)
+        self._end = note if note.kind == "end" else self._end
         fault = None
         if note.kind in (*_OWN_NOTES, "resume", "rollback", "end"):
             # At a flush only what is due goes, or a loop that flushes often would not be thinned.
@@ -102,9 +104,11 @@ class Throttled(Sink):
             try:
                 yield from self._send()
             except Exception as error:
-                if may_pass(error) and note.kind != "end":
+                if may_pass(error):
                     raise  # and the note comes again
-                fault = None if may_pass(error) else error  # `close` tries those rows once more
+                fault = error
+        if note is self._end:
+            self._end = None
         is_only_ours = note.kind in _OWN_NOTES and note.kind not in self._wanted
         if self._sink.note is not None and not is_only_ours:
             yield self._sink.note(note)
@@ -144,6 +148,13 @@ class Throttled(Sink):
             if unsent := sum(map(len, self._outbox)):
                 raise LeftOut(unsent, text.describe(error)) from error
             raise
+        finally:
+            yield from self._close_sink()
+
+    def _close_sink(self) -> _Calls:
+        try:
+            if self._end is not None and self._sink.note is not None:
+                yield self._sink.note(self._end)
         finally:
             if self._sink.close is not None:
                 yield self._sink.close()

@@ -197,13 +197,3 @@ def test_points_reach_the_disk_while_the_program_runs(tmp_path):
         with tracker.live():
             tracker.log_metrics({"loss": 1.0}, "train")
             until(lambda: accumulator(tmp_path))
-
-
-def test_trackers_that_are_let_go_leave_no_threads_behind():
-    writer, before = Writer(), threading.active_count()
-    for _ in range(20):
-        TrainingTracker(writer=writer).log_metrics({"loss": 1.0}, "train")
-    with TrainingTracker(writer=writer).live():
-        pass
-    assert len(writer.points) == 20
-    until(lambda: threading.active_count() <= before)

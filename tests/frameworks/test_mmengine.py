@@ -244,3 +244,24 @@ def test_a_training_after_a_caught_crash_is_a_new_attempt(make_runner, tmp_path)
     assert list(history["train/loss"].values) == pytest.approx(hub(runner, "train/loss"))
     attempts = json.loads((tmp_path / "run" / "run.json").read_text())["attempts"]
     assert [attempt["status"] for attempt in attempts] == ["failed", "finished"]
+
+
+@pytest.mark.parametrize("has_its_own_runner", [False, True])
+def test_a_test_after_each_epoch_is_part_of_training(make_runner, tmp_path, has_its_own_runner):
+    loop = {"by_epoch": True, "max_epochs": 2}
+
+    class Tests(Hook):
+        priority = "LOW"
+
+        def after_train_epoch(self, runner):
+            (make_runner(dict(loop))[0] if has_its_own_runner else runner).test()
+
+    make_runner(dict(loop), hooks=[Tests()])[0].train()
+
+    history = evbus.read(tmp_path / "run")
+    assert list(history["train/loss"].steps) == list(range(1, 11))
+    assert list(history["time/val/step"].steps) == [5, 10]
+    tests = [name for name in history if name.startswith("test/") and name.endswith("error")]
+    assert [step for name in tests for step in history[name].steps] == [5, 10]
+    attempts = json.loads((tmp_path / "run" / "run.json").read_text())["attempts"]
+    assert [attempt["status"] for attempt in attempts] == ["finished"]

@@ -141,7 +141,13 @@ def test_a_loss_word_does_not_turn_a_score_round():
     best |= dict.fromkeys(["loss_dice", "loss_f1", "f1_loss", "variance_loss", "neg_loss"], "1")
     best |= {"train/std_loss": "1", "cv/neg_mean_squared_error": "2", "negative_mse": "2"}
     best |= dict.fromkeys(["neg_recon_error", "pos_neg_mse"], "1")
-    best |= {"val/gloss_acc": "2", "gloss_bleu": "2", "GLoss": "1", "logloss": "1"}
+    best |= {
+        "val/gloss_acc": "2",
+        "val/acc_gloss": "2",
+        "gloss_bleu": "2",
+        "GLoss": "1",
+        "logloss": "1",
+    }
     with evbus.Run(None, sinks=[sink := CaptureSink()]) as run:
         for step in 1, 2:
             run.log(dict.fromkeys(best, step), step)
@@ -151,7 +157,7 @@ def test_a_loss_word_does_not_turn_a_score_round():
 
 def test_names_in_camel_case_have_a_best_value():
     names = ["MulticlassAccuracy", "BinaryF1Score", "mIoU", "MeanSquaredError", "DiceCoefLoss"]
-    names += ["gloss_count", "num_glosses", "RewardStd", "FPs", "topK"]  # which have none
+    names += ["RewardStd", "FPs", "topK"]  # which have none
     with evbus.Run(None, sinks=[sink := CaptureSink()]) as run:
         for step in 1, 2:
             run.log(dict.fromkeys(names, step), step)

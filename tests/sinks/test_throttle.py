@@ -538,3 +538,24 @@ def test_the_end_is_told_and_the_loss_counted_if_the_last_rows_fail(fault):
     assert [note.kind for note in sink.notes].count("end") == 1
     counts = run.stats()["sinks"]["Throttled(Failing)"]
     assert counts["errors"] if fault is ValueError else counts["dropped"] == 2
+
+
+def test_the_end_follows_last_rows_that_needed_a_second_try():
+    class FailsOnce(CaptureSink):
+        has_failed = False
+
+        def write(self, rows):
+            if rows[-1].step == 50 and not self.has_failed:
+                self.has_failed = True
+                raise ConnectionError("refused")
+            super().write(rows)
+
+        def note(self, note):
+            if note.kind == "end":
+                at_the_end.append(max(self.points("loss")))
+
+    at_the_end = []
+    with evbus.Run(None, sinks=[Throttled(FailsOnce(), every_steps=100)]) as run:
+        for step in range(1, 51):
+            run.log({"loss": 1.0}, step)
+    assert at_the_end == [50]
