@@ -92,8 +92,8 @@ def step_s_of(attempt: Attempt) -> float | None:
 
 
 def latest_step_s(attempts: Sequence[Attempt]) -> float | None:
-    """The step time of the latest attempt that stored one."""
-    stored = map(step_s_of, reversed(attempts))
+    """The step time of the latest attempt that stored one, unless a restart has hidden it."""
+    stored = map(step_s_of, reversed(since_restart(attempts)))
     return next((seconds for seconds in stored if seconds is not None), None)
 
 

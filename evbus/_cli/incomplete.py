@@ -8,13 +8,16 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from pathlib import Path
 from typing import Final
 
 from evbus._cli import loading
 from evbus._core import text
 from evbus._core.events import Alert
+from evbus._core.scan import Scan
+from evbus._rundir import lines
 from evbus._rundir.history import History
-from evbus._values.points import EVALUATION_PREFIXES
+from evbus._subscribers.prominence import names_an_evaluation
 
 MARK: Final = "cut short"
 
@@ -33,28 +36,41 @@ class Incomplete:
         history = self._history
         if name not in history:
             return False
-        if name.startswith(EVALUATION_PREFIXES) and step in history._series.partial(name):
+        split = _split_of(history, name)
+        if split == "train" or (split is None and not names_an_evaluation(name)):
+            return False
+        if step in history._series.partial(name):
             return True
-        return any(_is_about(alert, history, name) for alert in self._alerts.get(step, ()))
+        return any(_is_about(alert, history, name, split) for alert in self._alerts.get(step, ()))
 
     def mark(self, name: str, step: int) -> str:
         """The words to put after a value or its name. They are empty for a complete value."""
         return f" ({MARK})" if self.has(name, step) else ""
 
 
-def _is_about(alert: Alert, history: History, name: str) -> bool:
-    """Whether the name's point at the alert's step comes from the pass that the alert names."""
-    if f"{text.pass_at(_split_of(history, name), alert.step)} " not in alert.text:
+def may_have(directory: Path, step: int) -> bool:
+    """Whether there is an alert or an unfinished row at that step. It reads only small files."""
+    paths = [directory / lines.ALERTS, *directory.glob(lines.draft_name("*"))]
+    entries = (each for path in paths for _, each in Scan(path, warns=False).entries(live=True))
+    return any(each.get("step", each.get("_step")) == step for each in entries)
+
+
+def _is_about(alert: Alert, history: History, name: str, split: str | None) -> bool:
+    """Whether the name's point at the alert's step comes from the pass that the alert names.
+
+    A name of no pass's split, such as `val_loss`, may come from any pass.
+    """
+    if split is not None and f"{text.pass_at(split, alert.step)} " not in alert.text:
         return False
     steps, times, _ = loading.arrays(history, name)
     return bool((times[steps == alert.step] <= _end_of_pass(history, alert)).any())
 
 
-def _split_of(history: History, name: str) -> str:
+def _split_of(history: History, name: str) -> str | None:
     """The longest timed split that the name begins with, as `val/coco` may stand beside `val`."""
     prefixes = [name[:end] for end, character in enumerate(name) if character == "/"]
     timed = [prefix for prefix in prefixes if f"time/{prefix}/step" in history]
-    return timed[-1] if timed else name.partition("/")[0]
+    return timed[-1] if timed else None
 
 
 def _end_of_pass(history: History, alert: Alert) -> float:

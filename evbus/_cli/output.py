@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import BinaryIO, Final
 
 from evbus._cli.errors import CommandError
+from evbus._core.streams import write_line
 from evbus._core.text import one_line
 
 _OWN_FILE: Final = re.compile(
@@ -59,7 +60,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def say(line: str) -> None:
-    print(one_line(line))
+    write_line(sys.stdout, one_line(line))
 
 
 def discard_stdout() -> None:

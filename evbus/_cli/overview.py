@@ -78,6 +78,8 @@ class Overview:
             return self._until_killed_s(attempt)
         newest = max((p.time for p in self.last.values() if math.isfinite(p.time)), default=None)
         started, ended = attempt.get("started"), attempt.get("ended", newest)
+        if started and "ended" not in attempt:  # it may have hung after its newest point
+            return max((ended or 0) - started, diagnosis_of(attempt).wall_s) or None
         return float(ended - started) if started and ended and started <= ended else None
 
     def _until_killed_s(self, attempt: Attempt) -> float:

@@ -11,9 +11,9 @@ from typing import Final
 from evbus._cli import choosing, families
 from evbus._core import text
 from evbus._rundir.many import Entry
+from evbus._subscribers.prominence import names_an_evaluation
 from evbus._values import best
 
-_EVALUATED: Final = re.compile(r"val(?!ue)|eval|test")
 # Words of names that count or time something, such as `eval/runtime`. Those are no results.
 _AMOUNT: Final = re.compile(
     r"(run)?time|(second|step|epoch|episode|token|sample)s?|n|num|size|len(gth)?|lr"
@@ -26,8 +26,8 @@ def key_results(names: list[str]) -> list[str]:
     results = [name for name in singles if best.direction(name)]
     if not results:
         return singles + families.members(found)
-    results.sort(key=lambda name: not _EVALUATED.match(name))
-    if not _EVALUATED.match(results[0]):
+    results.sort(key=lambda name: not names_an_evaluation(name))
+    if not names_an_evaluation(results[0]):
         # The real result may be an evaluation's value whose name is no known loss or score.
         others = [*(next(iter(family.members)) for family in found), *singles]
         if candidate := next(filter(_may_be_result, others), None):
@@ -37,7 +37,7 @@ def key_results(names: list[str]) -> list[str]:
 
 def _may_be_result(name: str) -> bool:
     is_amount = any(map(_AMOUNT.fullmatch, text.words(name)))
-    return bool(_EVALUATED.match(name)) and not is_amount
+    return names_an_evaluation(name) and not is_amount
 
 
 def results_to_compare(names: list[str], runs: list[Entry], most: int) -> list[str]:

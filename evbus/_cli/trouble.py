@@ -22,8 +22,11 @@ _UNEXPLAINED: Final = {
 class Trouble(NamedTuple):
     kind: str  # `failed`, `interrupted`, `killed` or `diverged`
     text: str  # with the user's own text in it, not yet escaped
-    has_diverged: bool = False  # a run that failed may have diverged first
-    is_earlier: bool = False  # it ended the training, and an evaluation has finished since
+    others: tuple[str, ...] = ()  # the further kinds, as a run may diverge and then fail
+
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        return self.kind, *self.others
 
 
 def find(
@@ -35,19 +38,20 @@ def find(
 ) -> Trouble | None:
     """What went wrong, or None if nothing did. `last` has each name's last value."""
     diverged = _divergence(verdict_of(main_attempt(attempts)), last)
-    if diverged:
-        diverged += _origin_of_nan(alerts)
-    if ended := _ending(status, error):
-        said = f"{ended.text}\n{diverged}" if diverged else ended.text
-        return Trouble(ended.kind, said, has_diverged=bool(diverged))
-    if diverged:
-        return Trouble("diverged", diverged, has_diverged=True)
-    return _end_of_training(attempts) if status == "finished" else None
+    each = [
+        _ending(status, error),
+        Trouble("diverged", diverged + _origin_of_nan(alerts)) if diverged else None,
+        _end_of_training(attempts) if status not in ("running", "failed") else None,
+    ]
+    if not (found := [one for one in each if one]):
+        return None
+    kind, *others = [one.kind for one in found]
+    return Trouble(kind, "\n".join(one.text for one in found), tuple(others))
 
 
 def outcome(status: str, found: Trouble | None) -> str:
     """The status for people, in which `diverged` takes the place of `finished`."""
-    return found.kind if found and status == "finished" and not found.is_earlier else status
+    return "diverged" if found and status == "finished" and found.kind == "diverged" else status
 
 
 def _ending(status: str, error: cause.Cause | None) -> Trouble | None:
@@ -61,14 +65,13 @@ def _ending(status: str, error: cause.Cause | None) -> Trouble | None:
 
 
 def _end_of_training(attempts: Sequence[Attempt]) -> Trouble | None:
-    """An evaluation that has finished must not hide that the training before it did not."""
-    for number, each in reversed([*enumerate(attempts, 1)]):
-        if has_trained(each):
-            if ended := _ending(each.get("status", ""), cause.stored(each.get("error"))):
-                said = f"Attempt {number} was not resumed. {ended.text}"
-                return Trouble(ended.kind, said, is_earlier=True)
-            break
-    return None
+    """An evaluation must not hide that the training before it did not finish."""
+    trained = [number for number, each in enumerate(attempts, 1) if has_trained(each)]
+    if not trained or (number := trained[-1]) == len(attempts):
+        return None
+    attempt = attempts[number - 1]
+    ended = _ending(attempt.get("status", ""), cause.stored(attempt.get("error")))
+    return ended and Trouble(ended.kind, f"Attempt {number} was not resumed. {ended.text}")
 
 
 def _divergence(verdict: Verdict, last: Mapping[str, float]) -> str:

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
 _PREFIX_HINT = "names include their split's prefix"
+_DURATION = re.compile(r"time/(eta|.+/(data|model|step))|span/.+|device/.+/.+", re.DOTALL)
 # Control characters (bar newline and tab), bidirectional overrides and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
@@ -45,10 +46,15 @@ def strict(value: float) -> float | str:
     return "Infinity" if value > 0 else "-Infinity" if value < 0 else "NaN"
 
 
+def is_duration(name: str) -> bool:
+    """Whether it is a time that evbus measures. A program's own `time/fps` is not in seconds."""
+    return _DURATION.fullmatch(name) is not None
+
+
 def value_of(name: str, value: float) -> str:
     """A value of that series. The times and memory that evbus measures get their unit."""
     if 0 <= value < math.inf:
-        if name.startswith(("time/", "span/", "device/")):
+        if is_duration(name):
             return duration(value)
         if name.startswith("system/") and name.endswith("_bytes"):
             return memory(value)

@@ -167,8 +167,9 @@ class Record(Sink):
 
     def _note_packages(self) -> None:
         self._manifest["packages"] = found = provenance.packages()
-        if found != self.earlier.get("packages"):  # or hundreds of attempts would repeat them
-            self._entry["packages"] = found
+        self._entry["packages"] = found
+        if found == self.earlier.get("packages"):  # or hundreds of attempts would repeat them
+            self._entry.pop("packages", None)
 
     def _add_alert(self, note: Note) -> None:
         entry = {

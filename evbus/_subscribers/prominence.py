@@ -11,7 +11,7 @@ from typing import Final
 from evbus._core import text
 from evbus._values import best
 from evbus._values.names import MAX_NAMES
-from evbus._values.points import EVALUATION_PREFIXES, Column
+from evbus._values.points import Column
 
 HIDDEN_PREFIXES: Final = ("layers/", "system/gpu/")  # shown only to a sink that asks for them
 
@@ -20,7 +20,7 @@ _SCHEDULED: Final = re.compile(
     r"(time)?steps?|epochs?|it|iters?|iterations?|updates?|idx|index|seen|consumed|total|elapsed"
     r"|lrs?|learning|momentum|betas?|decay|wd|scaler?|temperature|eps|epsilon|coeff?|schedule"
 )
-_EVALUATIONS: Final = frozenset({"val", "valid", "validation", "test", "eval"})
+_EVALUATION: Final = re.compile(r"(val|valid|test|eval)(set|loss|acc)?|(valid|evalu)ation|testing")
 _MEASUREMENTS: Final = frozenset({"norm", "per", "ms", "time"})  # as in `grad_norm_total`
 
 
@@ -34,7 +34,7 @@ def is_score(name: str) -> bool:
 
 def is_evaluation(column: Column) -> bool:
     """By its pass, its split or its name."""
-    return column.is_evaluation or _names_an_evaluation(column.series.name)
+    return column.is_evaluation or names_an_evaluation(column.series.name)
 
 
 def is_training_loss(column: Column) -> bool:
@@ -46,8 +46,8 @@ def main_loss(names: Iterable[str]) -> str | None:
 
     def place(name: str) -> tuple[bool, bool, bool]:
         short = name.lower().removeprefix("train/")
-        is_whole = short in ("loss", "train_loss", "total_loss", "loss/total")
-        return name.startswith(EVALUATION_PREFIXES), not is_whole, not short.endswith("/loss")
+        is_whole = short in ("loss", "train_loss", "loss/train", "total_loss", "loss/total")
+        return names_an_evaluation(name), not is_whole, not short.endswith("/loss")
 
     return min(filter(is_loss, names), key=place, default=None)
 
@@ -66,9 +66,14 @@ def is_scheduled(name: str) -> bool:
 
 
 @lru_cache(maxsize=MAX_NAMES)
-def _names_an_evaluation(name: str) -> bool:
+def names_an_evaluation(name: str) -> bool:
     """As `val_acc` and `Accuracy/test` do, in a script that logs once an epoch."""
-    return not (name.startswith("train/") or _EVALUATIONS.isdisjoint(text.words(name)))
+    return not name.startswith("train/") and any(map(_EVALUATION.fullmatch, text.words(name)))
+
+
+def names_training(name: str) -> bool:
+    """As `train/loss`, `train_loss` and `Loss/train` do."""
+    return "train" in text.words(name) and not names_an_evaluation(name)
 
 
 @lru_cache(maxsize=8)
@@ -77,7 +82,7 @@ def ordered(names: tuple[str, ...], evaluations: frozenset[str]) -> list[str]:
     sizes = Counter(map(_family, names))
 
     def place(name: str) -> tuple[bool, ...]:
-        is_evaluation = name in evaluations or name.startswith(EVALUATION_PREFIXES)
+        is_evaluation = name in evaluations or names_an_evaluation(name)
         return (
             name.startswith(HIDDEN_PREFIXES),
             sizes[_family(name)] >= _LARGE_FAMILY,

@@ -7,12 +7,11 @@ from pathlib import Path
 
 from evbus._core import text
 from evbus._core.breakdown import MOST_LISTED, longest_first
-from evbus._subscribers import wording
+from evbus._subscribers import prominence, wording
 from evbus._subscribers.diagnosis.diagnoser import Diagnosis
 from evbus._subscribers.meters import Meters
 from evbus._values.best import Summary
 from evbus._values.names import STEP_TIME
-from evbus._values.points import EVALUATION_PREFIXES
 from evbus.sinks import _shown
 from evbus.sinks._base import Note
 
@@ -44,7 +43,7 @@ def summary_note(
     values = wording.latest(meters)
     head = f"Run {status} at step {step:,} after {text.duration(wall_s)}"
     best = _best(summaries)
-    results = [name for name in best if name.startswith(EVALUATION_PREFIXES)] or best
+    results = list(filter(prominence.names_an_evaluation, best)) or best
     data = {**values.data(""), "head": head, "best": best, "tail": "\n".join(lines)}
     said = _shown.summary(data, values.usual, wording.MOST_SHOWN, results)
     return Note("summary", step, said, data)

@@ -11,6 +11,7 @@ import runpy
 import shutil
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -446,3 +447,68 @@ def test_the_total_time_adds_up_the_attempts_since_training_began(command, runs)
     path.write_text(json.dumps({**json.loads(path.read_text()), "attempts": attempts}))
     assert "7m 30s in all" in command("show", runs / "long")[1]
     assert "7m 30s" in words_of(report(runs))
+
+
+def train(directory, losses, *, state=None, error=None):
+    """Gives the state at the end."""
+    with suppress(ValueError), evbus.Run(directory, sinks=[]) as run:
+        if state:
+            run.load_state_dict(state)
+        for loss in run.steps(losses):
+            run.log({"loss": loss})
+        state = run.state_dict()
+        if error:
+            raise error
+    return state
+
+
+@pytest.mark.parametrize(
+    ("training", "held_out"), [("Loss/train", "Loss/test"), ("ce_loss", "val_loss")]
+)
+def test_names_tell_training_from_evaluation_in_any_style(command, tmp_path, training, held_out):
+    write(tmp_path / "overfit", [{held_out: 0.9, training: 0.01}])
+    write(tmp_path / "good", [{held_out: 0.3, training: 0.2}])
+    write(tmp_path / "nan", [{held_out: 5, training: "NaN"}])
+    write(tmp_path / "healthy", [{held_out: "NaN", training: 0.5}])
+    out = command("ls", tmp_path)[1]
+    statuses = dict(row.split()[:2] for row in out.splitlines()[1:5])
+    assert [name for name, status in statuses.items() if status == "diverged"] == ["nan"]
+    assert out.endswith(f"Best {held_out}: 0.3, at step 1 of good\n")
+
+
+def test_a_programs_own_time_names_are_not_taken_for_seconds(command, tmp_path):
+    write(tmp_path / "ppo", [{"time/fps": 150, "time/train/step": 150}])
+    row = command("ls", tmp_path, "--names", "time/")[1].splitlines()[1]
+    assert row.split()[-3:] == ["2m", "30s", "150"]
+
+
+def test_best_keeps_its_mark_after_a_resume(command, tmp_path):
+    write(tmp_path / "other", [{"val_loss": 3}])
+    with suppress(KeyboardInterrupt), evbus.Run(tmp_path / "cut", sinks=[]) as run:
+        for _ in run.steps(range(5)):
+            run.log({"loss": 1.0})
+        for batch in run.steps(range(10), split="val"):
+            run.log({"/val_loss": 0.5})
+            if batch == 2:
+                raise KeyboardInterrupt
+    train(tmp_path / "cut", [1.0] * 5, state={"step": 5})
+    assert "at step 5 of cut, where the pass was cut short" in command("ls", tmp_path)[1]
+
+
+@pytest.mark.parametrize("later", [None, KeyboardInterrupt])
+def test_where_finds_a_run_by_all_that_went_wrong(command, tmp_path, later):
+    state = train(tmp_path / "run", [1.0] + [math.nan] * 20, error=ValueError("broke"))
+    with suppress(KeyboardInterrupt), evbus.Run(tmp_path / "run", sinks=[]) as run:
+        run.load_state_dict(state)
+        run.log({"test/acc": 0.1})
+        if later:
+            raise later
+    for status in "failed", "diverged":
+        assert "ValueError: broke" in command("ls", tmp_path, "--where", f"status={status}")[1]
+
+
+def test_sort_takes_yamls_exponents_for_numbers(command, tmp_path):
+    for lr in 0.1, "1e-3", 0.01, "1e-4":
+        write(tmp_path / str(lr), [{"loss": 1}], config={"lr": lr})
+    rows = command("ls", tmp_path, "--sort", "lr")[1].splitlines()[1:5]
+    assert [row.split()[0] for row in rows] == ["1e-4", "1e-3", "0.01", "0.1"]

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Final, NamedTuple
 
 from evbus._cli import choosing, configs, loading, pace, trouble
-from evbus._cli.attempts import latest_step_s
+from evbus._cli.attempts import latest_step_s, since_restart
 from evbus._cli.errors import CommandError
 from evbus._core import text
 from evbus._rundir import many, reader
@@ -32,7 +32,7 @@ class Listed(NamedTuple):
 
     @property
     def outcome(self) -> str:
-        return trouble.outcome(self.entry.status, self.trouble)
+        return str(self.fields["status"])
 
 
 def gather(directories: Sequence[str]) -> list[Listed]:
@@ -50,9 +50,9 @@ def gather(directories: Sequence[str]) -> list[Listed]:
     for entry, step_s, fields in zip(entries, paces, many.records(entries, _OWN_KEYS), strict=True):
         is_inside = len(folders) == 1 and entry.path != folders[0]
         title = str(entry.path.relative_to(folders[0]) if is_inside else entry.path)
-        fields |= {"path": title, "status": entry.status, "step": entry.step}
-        fields |= {"age": _age_s(entry, now), "pace": step_s}
         found = trouble.find(entry.status, entry.error, entry.attempts, entry.last)
+        fields |= {"path": title, "status": trouble.outcome(entry.status, found)}
+        fields |= {"step": entry.step, "age": _age_s(entry, now), "pace": step_s}
         runs.append(Listed(title, entry, found, fields))
     return runs
 
@@ -92,7 +92,7 @@ def names(runs: list[Listed], found: list[Listed], patterns: Sequence[str]) -> l
 
 
 def _age_s(entry: many.Entry, now: float) -> float | None:
-    started = entry.attempts[0].get("started") if entry.attempts else None
+    started = since_restart(entry.attempts)[0].get("started") if entry.attempts else None
     return max(now - started, 0.0) if started else None
 
 
@@ -124,7 +124,7 @@ def _has(run: Listed, key: str, wanted: str) -> bool:
     """
     if key == "status" and run.trouble:  # as the table shows it, or by its kind
         error = run.entry.error
-        shown = [run.trouble.kind, *([error["type"], error["signal"]] if error else [])]
+        shown = [*run.trouble.kinds, *([error["type"], error["signal"]] if error else [])]
         return wanted in (*shown, run.outcome)
     if key not in run.fields:
         return False
@@ -143,6 +143,8 @@ def _has(run: Listed, key: str, wanted: str) -> bool:
 
 def _sort_key(value: object) -> tuple[Any, ...]:
     """Numbers come before text. The key is empty for None and NaN, which have no place."""
+    if isinstance(value, str) and _EXPONENT.fullmatch(value):
+        value = float(value)
     if isinstance(value, int | float):
         return () if value != value else (0, value)
     if value is None:

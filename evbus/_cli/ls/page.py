@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, Final, NamedTuple
 
 from evbus._cli import configs, loading
-from evbus._cli.incomplete import Incomplete
+from evbus._cli.incomplete import Incomplete, may_have
 from evbus._cli.ls.listing import Listed
 from evbus._cli.results import best_run, best_value, results_to_compare
 from evbus._cli.screen import GAP, NO_VALUE, Screen, status_style
@@ -181,7 +181,7 @@ def _best(runs: list[Listed], name: str, screen: Screen) -> list[Line]:
 
 
 def _is_cut_short(entry: Entry, name: str, step: int) -> bool:
-    """This reads the run whole, so it looks only if the run ended early at that very step."""
-    if entry.status in ("finished", "running") or step != entry.step:
-        return False
-    return Incomplete(loading.load(entry.path)).has(name, step)
+    """This reads the run whole, so it looks only if something went wrong at that very step."""
+    ended_there = entry.status not in ("finished", "running") and step == entry.step
+    is_suspect = ended_there or may_have(entry.path, step)
+    return is_suspect and Incomplete(loading.load(entry.path)).has(name, step)

@@ -8,6 +8,7 @@ from typing import Any
 from evbus._cli.report.charts import Chart, Line
 from evbus._cli.report.markup import Html, cell, head, join, sortable, tag
 from evbus._core import text
+from evbus._subscribers.prominence import names_training
 
 _THINNED = "Each stretch of steps keeps its extremes, so zooming in shows no more detail."
 
@@ -79,7 +80,7 @@ def _legend(line: Line) -> Html:
 
 def best_of(line: Line) -> str:
     """The line's best value in words. Training has none, as that is merely its luckiest batch."""
-    if line.label == "train" or not (found := line.summary.best(line.name)):
+    if names_training(line.name) or not (found := line.summary.best(line.name)):
         return ""
     return f"best {text.value_of(line.name, found[0])} at step {found[1]:,}{line.best_mark}"
 

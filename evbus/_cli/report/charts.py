@@ -13,7 +13,7 @@ from evbus._cli import families, loading, pace
 from evbus._cli.incomplete import Incomplete
 from evbus._cli.report import thinning
 from evbus._core.events import Alert
-from evbus._core.text import one_line
+from evbus._core.text import is_duration, one_line
 from evbus._rundir import many, summary
 from evbus._rundir.history import History
 from evbus._values import best
@@ -215,7 +215,7 @@ def _place(name: str, splits: list[str]) -> tuple[_Place, str]:
     if head == "system" and rest:
         unit = "B" if rest.endswith("_bytes") else "s" if rest.endswith("_s") else ""
         return _Place(SYSTEM, rest, unit), ""
-    if head in _CLOCKS and split in splits and leaf:
+    if head in _CLOCKS and split in splits and is_duration(name):
         return _Place(SPEED, f"{split} {_CLOCKS[head]}", "s"), leaf
     if head == "span" and rest:
         return _Place(SPEED, "other spans", "s"), rest

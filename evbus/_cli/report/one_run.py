@@ -7,7 +7,7 @@ from datetime import datetime, timezone
 from typing import Final
 
 from evbus._cli import loading, overview, pace, trouble
-from evbus._cli.attempts import Verdict
+from evbus._cli.attempts import Verdict, since_restart
 from evbus._cli.report import axes, cards, charts, page, sections
 from evbus._cli.report.charts import METRICS, SPEED, SYSTEM, Chart
 from evbus._cli.report.markup import Html, join, tag
@@ -82,7 +82,7 @@ def _facts(history: History) -> Iterator[str]:
     attempts, shown = loading.all_attempts(history), history._shown
     is_whole = "attempts" in shown
     known = shown.get("environment", {})
-    if started := (attempts[0] if is_whole else shown).get("started"):
+    if started := (since_restart(attempts)[0] if is_whole else shown).get("started"):
         yield f"Started {datetime.fromtimestamp(started, timezone.utc):%d %b %Y, %H:%M} UTC"
     if len(attempts) > 1:
         which = "" if is_whole else f"attempt {shown.get('attempt')} of "

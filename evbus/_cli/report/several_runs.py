@@ -18,7 +18,7 @@ from evbus._cli.results import best_run, best_value, results_to_compare
 from evbus._core import text
 from evbus._core.events import Alert
 from evbus._rundir import many
-from evbus._subscribers.prominence import main_loss
+from evbus._subscribers.prominence import main_loss, names_training
 from evbus._values import best
 from evbus.sinks._config import flatten
 
@@ -106,7 +106,8 @@ def _read(
         return _Run(index, name, entry, page.Drawn(name, {}), "damaged", said)
     overlay.add(index, history)
     run = overview.Overview(name, history, [])
-    sound_until = _lowest_loss_at(entry) if run.trouble and run.trouble.has_diverged else None
+    has_diverged = run.trouble is not None and "diverged" in run.trouble.kinds
+    sound_until = _lowest_loss_at(entry) if has_diverged else None
     return _Run(
         index,
         name,
@@ -145,7 +146,7 @@ def _bests(runs: list[_Run], results: list[str]) -> Iterator[page.Figure]:
 
 def _has_best(name: str) -> bool:
     """The best point of a training curve is merely its luckiest batch, so it is not shown."""
-    return not name.startswith("train/")
+    return not names_training(name)
 
 
 def _problems(runs: list[_Run]) -> str:

@@ -92,9 +92,12 @@ def _all_steps(curves: Sequence[Curve]) -> Ints:
 
 
 def _compact(values: Floats) -> Any:
-    """As float32 if they all fit, which is half as long in JSON. Non-finite ones become null."""
+    """As float32 if they all fit, which is half as long in JSON. Non-finite ones become null.
+
+    A count of more than 2**24 does not fit, as the page prints all its digits.
+    """
     sizes = np.abs(values[np.isfinite(values) & (values != 0)])
-    fit = not len(sizes) or (sizes.min() > 1e-37 and sizes.max() < 1e38)
+    fit = not len(sizes) or (sizes.min() > 1e-37 and sizes.max() < 2**24)
     return np.ascontiguousarray(values, np.float32 if fit else np.float64)
 
 

@@ -19,6 +19,7 @@ from evbus._core.events import Alert
 from evbus._core.styles import BOLD, CYAN, DIM, GREEN, MAGENTA, PLAIN, RED, YELLOW, Line
 from evbus._core.text import counted, duration, value_of
 from evbus._rundir import summary
+from evbus._subscribers.prominence import names_an_evaluation
 from evbus._values import best
 from evbus._values.names import ETA, STEP_TIME
 
@@ -68,8 +69,9 @@ def _facts(run: Overview) -> list[str]:
         found.append(f"{duration(run.elapsed_s)} elapsed")
     if run.step_s is not None:
         found.append(f"{duration(run.step_s)} a step")
-    if run.status == "running" and ETA in run.last:
-        found.append(f"ETA {duration(run.last[ETA].value)}")
+    eta = run.last.get(ETA) if run.status == "running" else None
+    if eta and not eta.time < run.main_attempt.get("started", 0):  # else it is an earlier attempt's
+        found.append(f"ETA {duration(eta.value)}")
     world = run.main_attempt.get("environment", {}).get("world_size")
     if type(world) is int and world > 1:
         found.append(f"{world:,} ranks")
@@ -307,4 +309,4 @@ def _is_wide(screen: Screen) -> bool:
 def _color(name: str) -> str:
     if choosing.is_measured(name):
         return GREEN
-    return MAGENTA if name.startswith(("val/", "test/")) else CYAN
+    return MAGENTA if names_an_evaluation(name) else CYAN
