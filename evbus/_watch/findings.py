@@ -111,9 +111,13 @@ class Findings:
         self._state, self._is_trainable = state, is_trainable
         self._first = math.inf  # the number of the first step that was measured
         self._columns: dict[tuple[str, str, str], Column | None] = {}
-        self._number = -1  # of the step that the next two are for
+        self._number = -1  # of the step that the squares are for
         self._squares: dict[str, dict[Part, float]] = {}  # by family
+        self._outputs_at: tuple[int, int] | None = None  # the number and step of the next two
         self._outputs: dict[str, tuple[float, int, float]] = {}  # squares, elements and maximum
+        self._infinite: set[str] = set()  # the modules whose outputs have an infinity
+        # Those that had one at every earlier step too, as masked logits do. It is no fault.
+        self._masked: set[str] | None = None
         # Where a NaN was first seen, as `outputs` or `parameters`, and at which step.
         self._origin: tuple[str, int] | None = None
         self._finite_at: int | None = None  # the last step at which all weights were finite
@@ -146,11 +150,15 @@ class Findings:
         self, number: int, outputs: list[Output], measurement: Measurement
     ) -> dict[Column, float]:
         self._turn_to(number)
+        self._turn_outputs_to(number, measurement.step)
         values, first_bad = iter(measurement.values), None
         points: dict[Column, float] = {}
         for name, size in outputs:
             peak = max(abs(next(values)), abs(next(values)))  # a NaN is in both
-            if first_bad is None and not math.isfinite(peak):
+            if math.isinf(peak):
+                self._infinite.add(name)
+            is_mask = math.isinf(peak) and name in (self._masked or ())
+            if first_bad is None and not (math.isfinite(peak) or is_mask):
                 first_bad = name
             if size:
                 norm = next(values)
@@ -171,7 +179,16 @@ class Findings:
         """Start the sums afresh if this is a new step."""
         if number != self._number:
             self._first = min(self._first, number)
-            self._number, self._squares, self._outputs = number, {}, {}
+            self._number, self._squares = number, {}
+
+    def _turn_outputs_to(self, number: int, step: int) -> None:
+        """The step counts too, as a forward pass before a loop has the first step's number."""
+        if (number, step) != self._outputs_at:
+            if self._outputs_at is not None:
+                self._masked = (
+                    self._infinite if self._masked is None else self._masked & self._infinite
+                )
+            self._outputs_at, self._outputs, self._infinite = (number, step), {}, set()
 
     def _may_be_broken(self, number: int, step: int) -> bool:
         """Whether an update that nothing has checked came before this step."""

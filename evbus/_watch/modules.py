@@ -96,7 +96,7 @@ class Hooks:
         """`table` is a module's `_forward_hooks` or `_forward_pre_hooks`."""
         table[self._key] = hook
         # Both `copy` and `pickle` look for this on the object, and not only on its class.
-        table.__reduce_ex__ = lambda _: (OrderedDict, (_of_program(table),))
+        table.__reduce_ex__ = lambda _: (OrderedDict, (), None, None, iter(_of_program(table)))
         self._tables.append(table)
 
     def remove(self) -> None:

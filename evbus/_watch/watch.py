@@ -7,6 +7,7 @@ In this package, `step` is the run's step, at which points are recorded, and `nu
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Container, Iterable
 from typing import Any, TypeVar, cast
@@ -90,6 +91,9 @@ class Watch:
         self._optimizers = _checked_optimizers(optimizer)  # those that were passed to `watch`
         self._every = checks.whole("every", every, least=1)
         self._watched_modules = modules.matching(model, _checked_patterns(activations))
+        # By name, the model that each is part of. A container's own `training` tells nothing.
+        owners = {part: each for each in modules.entry_points(model) for part in each.modules()}
+        self._owners = {name: owners[module] for name, module in self._watched_modules.items()}
         if not isinstance(updates, bool):
             raise TypeError(f"updates={updates!r} is not True or False; pass one of them")
         self._state = state
@@ -134,6 +138,10 @@ class Watch:
         self._model_hooks.remove()
         while self._handles:
             self._handles.pop().remove()
+        # The run and the program may keep this handle, which must not keep the model in memory.
+        self._optimizers, self._watched_modules, self._owners = [], {}, {}
+        with contextlib.suppress(AttributeError):  # it was removed before
+            del self._model, self._parameters
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A trainer that keeps the handle can still be copied. The copy watches nothing."""
@@ -205,7 +213,7 @@ class Watch:
 
     @_guarded
     def _take_output(self, name: str, tensor: Tensor, has_gradients: bool) -> None:
-        if (has_gradients or self._model.training) and not self._is_in_pass_or_pause():
+        if (has_gradients or self._owners[name].training) and not self._is_in_pass_or_pause():
             number, driver = self._step_number(), self._state.driver
             # A call without gradients counts, as reentrant checkpointing makes such calls. But it
             # does not once the loop has ended, when it is something like `update_bn`.
@@ -319,7 +327,7 @@ class Watch:
 
     @_guarded
     def _end_update(self, optimizer: Optimizer) -> None:
-        if id(optimizer) not in self._under_way:  # a subclass's step has called its parent's
+        if id(optimizer) not in self._under_way:  # it began before the watching did
             return
         if self._is_timed(optimizer):
             self._optimizer_span.end()

@@ -43,9 +43,6 @@ class Tracker(Sink):
     _PER_NAME: ClassVar[int | None] = None  # the most points of one name
     # Whether the SDK ends a remote run that the program started before `atexit` handlers run.
     _ENDS_BEFORE_ATEXIT: ClassVar[bool] = True
-    # Whether merely connecting changes a remote run. If so, a later attempt does not connect until
-    # it is known to resume, since one that starts again must leave the old remote run alone.
-    _CONNECTING_CHANGES_RUN: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -100,9 +97,10 @@ class Tracker(Sink):
         self._unreported: Exception | None = None  # the first fault since the last tick
         self._remote_id = self._earlier_id()
         # There is a remote run to rejoin, but only training shows whether this attempt resumes.
+        # Merely connecting would change that run, which a new training must leave alone.
         self._may_start_again = self._remote_id is not None
         self._has_left_step_0 = False
-        if not (self._may_start_again and self._CONNECTING_CHANGES_RUN):
+        if not self._may_start_again:
             self._connect()
 
     def write(self, rows: Sequence[Row]) -> None:

@@ -25,11 +25,13 @@ def recall(path: Path, place: Place, attempt: int) -> str | None:
     """The id of the remote run in `place`, if there is one.
 
     None if a later attempt has trained from the start without replacing the entry, as happens while
-    the tracker is out of reach.
+    the tracker is out of reach. None too if each attempt so far has failed before its first step.
     """
     entry = _find(path, "place", place)
     with suppress(*_DAMAGE):
         earlier = json.loads(path.with_name("run.json").read_bytes())["attempts"][: attempt - 1]
+        if all((each.get("error") or {}).get("step") == 0 for each in earlier):
+            return None
         for number, each in enumerate(earlier, 1):
             if each.get("replaces_from") == 0 and number > entry.get("attempt", math.inf):
                 return None

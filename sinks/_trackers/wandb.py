@@ -34,7 +34,6 @@ class WandB(Tracker):
     _NAME = "wandb"
     _PER_MINUTE = 100_000
     _PER_NAME = 100_000
-    _CONNECTING_CHANGES_RUN = True
 
     def __init__(
         self,

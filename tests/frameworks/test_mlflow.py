@@ -267,3 +267,24 @@ def test_a_flush_sends_all_but_the_newest_point(client, make_run, monkeypatch):
             assert run.flush()
     [got] = runs(client)
     assert series(client, got, "a")[:5] == [(step, step) for step in range(5)]
+
+
+@pytest.mark.parametrize("fails_in_a_step", [False, True])
+def test_a_retry_after_an_early_crash_has_its_own_config(client, make_run, fails_in_a_step):
+    with suppress(MemoryError), make_run(config={"size": 512}, sinks=[MLflow("e")]) as run:
+        for _ in run.steps(range(fails_in_a_step)):
+            raise MemoryError
+        raise MemoryError
+    with make_run(config={"size": 64}, sinks=[MLflow("e")]) as run:
+        for _ in run.steps(range(3)):
+            run.log({"a": 1})
+    found = [(each.data.params["size"], each.info.status) for each in runs(client)]
+    assert found == [("512", "FAILED"), ("64", "FINISHED")]
+
+
+def test_a_restart_leaves_no_empty_run_if_the_old_one_was_deleted(client, make_run):
+    for _ in range(2):
+        with make_run(sinks=[MLflow("e")]) as run:
+            train(run, range(1, 20))
+        [only] = runs(client)
+        client.delete_run(only.info.run_id)

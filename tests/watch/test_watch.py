@@ -2,9 +2,11 @@
 
 import contextlib
 import copy
+import gc
 import io
 import math
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -760,3 +762,48 @@ def test_the_time_of_measuring_counts_as_evbus_own(clock, make_run, monkeypatch)
         loss_of(model, tokens).backward()
         optimizer.step()
     assert run.stats()["overhead_s"] == pytest.approx(400, abs=5)  # weights and gradients, twice
+
+
+def test_a_containers_model_in_eval_mode_and_a_dry_run_are_left_out(run, points):
+    model = nn.Sequential(nn.Identity(), nn.Linear(1, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    run.watch(nn.ModuleDict({"g": model}), optimizer, every=1, activations=["g.0"])
+    model(torch.full((1,), 50.0))
+    for _ in run.steps(range(2)):
+        model.train()(torch.ones(1)).backward()
+        optimizer.step()
+        with torch.no_grad():
+            model.eval()(torch.full((1,), 100.0))
+    found = points(run)["layers/activation_rms/g.0"]
+    assert [found[1], found[2]] == [1, 1]
+
+
+def test_a_masks_infinity_is_not_where_a_later_nan_began(run, tmp_path):
+    class Mask(nn.Module):
+        def forward(self, x):
+            return x.masked_fill(torch.tensor([True, False]), -math.inf)
+
+    model = nn.Sequential(Mask(), nn.Softmax(-1), nn.Linear(2, 1))
+    run.watch(model, activations=["*"])
+    for _ in run.steps(range(8)):
+        if run.step == 5:
+            model[2].bias.data.fill_(math.nan)
+        run.log({"loss": model(torch.ones(2))})
+    [said] = alerts_of(run, tmp_path)
+    assert said.endswith("at step 5; it began in the output of 2")
+
+
+def test_a_removed_watch_does_not_keep_its_model(run):
+    model = nn.Sequential(nn.Linear(1, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    watch = run.watch(model, optimizer, every=1, activations=["0"], updates=True)
+    for _ in run.steps(range(2)):
+        model(torch.ones(1)).backward()
+        optimizer.step()
+    watch.remove()
+    watch.remove()
+    run.flush()
+    weight = weakref.ref(model[0].weight)
+    del model, optimizer
+    gc.collect()
+    assert weight() is None
