@@ -9,7 +9,7 @@ from evbus._values.packed cimport pack
 from evbus._values.rules cimport Rule, parse
 from evbus._values.scalars cimport flatten, has_unread
 
-cdef object _MAX_STEP
+cdef object BatchEnd, Metric, StepStart, _MAX_STEP
 cdef Rule _MEAN
 cdef Py_ssize_t _EVENT_LOAD, _CALLS_TO_KEEP, _SUMS_TO_CHECK
 
