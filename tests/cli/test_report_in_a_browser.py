@@ -91,9 +91,10 @@ class Reader:
         return box["left"] + across * box["width"], box["bottom"] - up * box["height"]
 
     def zoom(self, title, start, end):
-        before = self.range(title, "x")
+        left, right = self.range(title, "x")
         self.tab.drag(self.place(title, *start), self.place(title, *end))
-        self.tab.wait_for(f"{self.plot(title)}.layout.xaxis.range[0] > {before[0]}")
+        shown = f"{self.plot(title)}.layout.xaxis.range"
+        self.tab.wait_for(f"{shown}[1] - {shown}[0] < {right - left}")
 
     def tooltip(self, x, y):
         self.ask("document.getElementById('tip').hidden = true")
