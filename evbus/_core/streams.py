@@ -10,6 +10,10 @@ from typing import TextIO
 
 from evbus._core.notebook import cell_context
 
+# A signal's handler is closing the runs. It may have interrupted a `print`, which holds the
+# stream's lock until the process ends.
+may_be_locked = False
+
 
 def write_line(stream: TextIO | None, text: str) -> None:
     """Write `text` and a newline, from any thread. A missing or broken stream is no error.
@@ -31,7 +35,8 @@ def _write(stream: TextIO, text: str) -> None:
         return
     # Bytes that a closed pipe refuses would stay in Python's buffer, fail again at exit, and
     # turn the exit status into 120. So ours go around the buffer, after what is already in it.
-    stream.flush()
+    if not may_be_locked:
+        stream.flush()
     write_all(raw, text.replace("\n", os.linesep).encode(encoding, "backslashreplace"))
 
 

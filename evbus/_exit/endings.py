@@ -57,8 +57,11 @@ class Ending:
 
     def close(self, status: str, error: BaseException | None = None) -> None:
         """The first call does it, and a call from another thread waits for that one."""
-        if self._is_done:
-            return
+        if not self._is_done:
+            with signals.child_handler_held():
+                self._close_once(status, error)
+
+    def _close_once(self, status: str, error: BaseException | None) -> None:
         claim = threading.get_ident(), object()
         self._claims.append(claim)  # with no lock, as a signal handler may call this
         if self._claims[0] is claim:
@@ -113,6 +116,7 @@ def _release_trap() -> None:
         _traps.pop().release()
 
 
+@signals.child_handler_held()
 def _terminate(number: int) -> None:
     global _signal
     _signal = _signal or number
@@ -132,6 +136,7 @@ def _obey_signal() -> None:
         _terminate(_signal)
 
 
+@signals.child_handler_held()
 def _at_exit() -> None:
     error = outcome.at_exit()
     for ending in _open[::-1]:

@@ -20,10 +20,11 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Final, NoReturn
 
-from evbus._core import descriptors
+from evbus._core import descriptors, streams
 from evbus._core.bell import Bell
 
 # What schedulers and closed terminals send.
@@ -64,6 +65,25 @@ def stop_holding() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, getattr(_forking, "held", ()))
 
 
+@contextmanager
+def child_handler_held() -> Iterator[None]:
+    """Run the program's SIGCHLD handler only after the block.
+
+    A `DataLoader`'s handler raises when a worker is killed, and a scheduler kills those too.
+    """
+    if not (NUMBERS and _is_main_thread() and callable(signal.getsignal(signal.SIGCHLD))):
+        yield
+        return
+    came: list[int] = []
+    handler = signal.signal(signal.SIGCHLD, lambda number, _: came.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGCHLD, handler)
+        if came:
+            signal.raise_signal(signal.SIGCHLD)
+
+
 class Trap:
     """Takes the free signals. It calls `on_signal`, on the main thread or else on its own."""
 
@@ -84,6 +104,7 @@ class Trap:
             self._thread.join(_HANDLER_GRACE_S)
 
     def _handle(self, number: int) -> None:
+        streams.may_be_locked = True
         self._handled.ring()
         self._on_signal(number)
 
@@ -96,6 +117,9 @@ class Trap:
             if os.read(heard, 1):
                 if not self._handled.wait(self._grace_s):
                     self._on_signal(numbers[heard])
+                for stream in sys.stdout, sys.stderr:  # only this thread can afford to wait
+                    with suppress(Exception):
+                        stream.flush()
                 return
             pipes.unregister(heard)  # `release` has closed the other end
             descriptors.close(heard)

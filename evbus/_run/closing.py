@@ -63,7 +63,7 @@ class Closing:
                 answer(files.worker.receipt(), Deadline(for_sinks.left_s / 2))
             self._close_sinks(for_sinks)
             self.bus._end_subscriptions(for_sinks)
-        except (KeyboardInterrupt, SystemExit):  # the program will wait no longer
+        except BaseException:  # from Ctrl-C or a signal's handler: the program will wait no longer
             deadline = Deadline(2 * _LAST_WORDS_S)
             dispatcher.give_up_at(Deadline(0))
             self._on_bus(lambda: self._end_all("interrupted", error), deadline)

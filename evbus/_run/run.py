@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import TracebackType
@@ -103,6 +104,7 @@ class Run(Calls):
         self._spans = {}
         self._number = compiling.NO_RUN
         self._watch: Watch | None = None
+        self._handled_at_start = id(sys.exc_info()[1])  # as for a retry within an `except`
         self._ending = endings.Ending(self._end, self._disown, path)
 
     @property
@@ -189,7 +191,13 @@ class Run(Calls):
         """Deliver everything and end the run as `finished`, `failed` or `interrupted`."""
         outcome.check_status(status)
         self._bus._refuse_own_workers("close")
+        error = None if status or self._state.dispatcher.is_stopped else sys.exc_info()[1]
         self._ending.close(status or "finished")
+        if outcome.status_after(error) == "failed" and id(error) != self._handled_at_start:
+            warn(
+                f"the run is recorded as finished, though close() came during a "
+                f"{type(error).__name__}; use a `with` block, or pass 'failed' or 'finished'"
+            )
 
     def __enter__(self: R) -> R:
         return self

@@ -6,6 +6,7 @@ import contextlib
 import os
 import signal
 import sys
+import threading
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -112,6 +113,8 @@ class TrainingTracker:
                 self._background = BackgroundWriter()
         if (background := self._background) and background.is_open:
             background.post(entry)
+            if _is_exiting():  # no exit handler may be left to drain the queue
+                background.flush(Deadline(_HANDLER_WAIT_S))
             return
         # After the exit handlers, or in a forked child, there is no thread, so write here. Do not
         # flush the writer, as that would wait for ever.
@@ -142,6 +145,11 @@ def _capture(value: object) -> float | str:
         return scalars.scalar(value)
     except Exception:
         return str(value) if isinstance(value, str) else scalars.brief(value)
+
+
+def _is_exiting() -> bool:
+    main = threading.main_thread()
+    return threading.current_thread() is main and not main.is_alive()
 
 
 def _in_signal_handler() -> bool:

@@ -284,7 +284,7 @@ class _CallbackHooks(_Adapter, _Callback):
         self._is_accumulating = self._adds_loss = False
         self._close(error)
         if self._driver_made_from is None:  # a `fast_dev_run` is over
-            self._driver.run.close()
+            self._driver.run.close("finished")  # which records nothing
             self._make_driver(self._target, self._arguments)
 
 

@@ -1,5 +1,7 @@
 import pickle
 import signal
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -197,3 +199,22 @@ def test_points_reach_the_disk_while_the_program_runs(tmp_path):
         with tracker.live():
             tracker.log_metrics({"loss": 1.0}, "train")
             until(lambda: accumulator(tmp_path))
+
+
+def test_what_a_last_exit_handler_logs_is_written():
+    program = """if True:
+        import atexit, time
+
+        class Slow:
+            def add_scalar(self, tag, value, step):
+                time.sleep(0.1)
+                print(tag, flush=True)
+
+        @atexit.register
+        def log():
+            TrainingTracker(writer=Slow()).log_metrics({"final": 1.0}, "val")
+
+        from evbus.compat import TrainingTracker
+    """
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout == "val/final\n", done.stderr

@@ -417,3 +417,20 @@ def test_an_exception_that_cannot_be_formatted_still_ends_the_run(make_run, tmp_
     history = evbus.read(tmp_path)
     assert (history.status, history.error["message"]) == ("failed", "refused")
     assert (history["loss"].values, history.alerts) == ([1], [])
+
+
+def test_a_close_in_finally_warns_that_it_hides_a_crash(tmp_path):
+    def crash(status):
+        run = evbus.Run(tmp_path, sinks=[])
+        try:
+            raise KeyError
+        finally:
+            run.close(status)
+
+    with pytest.warns(RuntimeWarning, match="during a KeyError"), pytest.raises(KeyError):
+        crash(None)
+    try:
+        crash("failed")
+    except KeyError:
+        evbus.Run(tmp_path, sinks=[]).close()  # a retry gets no warning
+    assert evbus.read(tmp_path).status == "finished"

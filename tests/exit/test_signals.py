@@ -1,5 +1,6 @@
 """The signals that schedulers and closed terminals send, and what SIGKILL loses."""
 
+import re
 import signal
 from signal import SIGHUP, SIGKILL, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU
 
@@ -114,3 +115,56 @@ def test_sigkill_loses_little_when_each_step_holds_the_gil(launch, hold_s, steps
     status, kept = program.recorded()
     assert status == "killed"
     assert kept >= steps - may_lose
+
+
+@pytest.mark.parametrize("ends_by_signal", [True, False])
+def test_a_loaders_worker_that_is_killed_does_not_cut_the_close_short(launch, ends_by_signal):
+    pytest.importorskip("torch")
+    program = launch(f"""
+        import torch
+
+        class Kills(evbus.Sink):
+            def write(self, rows): ...
+
+            def note(self, note):
+                if note.kind == "summary":
+                    os.kill(worker.pid, signal.SIGKILL)
+                    time.sleep(1.5)
+                    print("the sink has finished")
+
+        loader = torch.utils.data.DataLoader([1], num_workers=1, multiprocessing_context="fork")
+        next(batches := iter(loader))
+        [worker] = multiprocessing.active_children()
+        run = train(start("run", Kills()))
+        if {ends_by_signal}:
+            os.kill(os.getpid(), signal.SIGTERM)
+        try:
+            run.close()
+            idle()
+        except RuntimeError as error:
+            print(error)
+    """)
+    assert program.wait() == (-signal.SIGTERM if ends_by_signal else 0)
+    assert program.recorded() == ("interrupted" if ends_by_signal else "finished", 37)
+    assert "did not finish" not in program.err
+    assert ends_by_signal or re.search("has finished\nDataLoader worker.* killed", program.out)
+
+
+def test_a_signal_within_a_print_does_not_hold_up_the_console(launch):
+    program = launch("""
+        import io
+
+        class Signalling(io.FileIO):
+            def write(self, data):
+                if bytes(data) == b"now\\n":
+                    os.kill(os.getpid(), signal.SIGTERM)
+                    idle()
+                return super().write(data)
+
+        sys.stdout = io.TextIOWrapper(io.BufferedWriter(Signalling(1, "w")))
+        run = train(start(close_timeout_s=600))
+        print("now", flush=True)
+    """)
+    assert program.wait() == -signal.SIGTERM
+    assert program.recorded() == ("interrupted", 37)
+    assert "Run interrupted at step 37" in program.out
