@@ -50,9 +50,8 @@ class _Copier:
         try:
             plain = simplify(value, nested=bool(self._ancestors))
             if isinstance(plain, str):
-                if plain in self._secrets:
-                    return REDACTED
-                text = _text(plain, _MAX_CHARACTERS if allowance > 0 else _FEW_CHARACTERS)
+                length = _MAX_CHARACTERS if allowance > 0 else _FEW_CHARACTERS
+                text = REDACTED if plain in self._secrets else _text(plain, length, self._secrets)
                 self._spent += len(text) // 100
                 return text
             if plain is None or isinstance(plain, int | float):
@@ -110,9 +109,9 @@ class _Copier:
         return (limit - self._spent) * 3 // 4
 
 
-def _text(text: str, length: int) -> str:
+def _text(text: str, length: int, secrets: set[str]) -> str:
     # Redaction sees more than is kept, so that the cut cannot disguise a credential.
-    kept = redact_text(encodable(text[: length + 1_000]))
+    kept = redact_text(encodable(text[: length + 1_000]), secrets)
     if len(text) > length:
         return f"{kept[:length]}... ({counted(len(text), 'character')})"
     return kept

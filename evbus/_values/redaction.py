@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from evbus._core.text import encodable, words
 
@@ -42,6 +42,8 @@ _ISSUED_TOKEN = re.compile(
 )
 _NAME_IN_TEXT = re.compile(
     r"(?<![\w.-])(?:(?P<assigned>[\w.-]+)=|(?P<quoted>[\w.-]+)[\"']: ?|(?P<flag>--[\w.-]+) +(?!-))"
+    r"|^ *(?P<line>[\w.-]+)(?:: +| += +)(?:Bearer |Basic )?",  # as in YAML and TOML
+    re.MULTILINE,
 )
 _VALUE_IN_TEXT = re.compile(r"(?<=\")[^\"]*|(?<=')[^']*|[^\s,&;)}]+")
 _SETTING = re.compile(r"True|False|None|[\d.]+")
@@ -73,15 +75,17 @@ def secrets_in_environment() -> set[str]:
     }
 
 
-def redact_text(text: str) -> str:
-    """Hide URL passwords, `api_key=X` and its like, and tokens whose prefix gives them away."""
+def redact_text(text: str, secrets: Iterable[str] = ()) -> str:
+    """Hide `secrets`, URL passwords, `api_key=X` and its like, and tokens with a known prefix."""
+    for secret in secrets:
+        text = text.replace(secret, REDACTED)
     text = _URL_PASSWORD.sub(rf"\1{REDACTED}", text)
     text = _ISSUED_TOKEN.sub(REDACTED, text)
     pieces, copied = [], 0
     for name in _NAME_IN_TEXT.finditer(text):
         if name.start() < copied:
             continue
-        key = name["assigned"] or name["quoted"] or name["flag"]
+        key = name["assigned"] or name["quoted"] or name["flag"] or name["line"]
         if not is_credential(key, "any text"):  # first, to scan only the values that matter
             continue
         start = name.end() + text.startswith(("'", '"'), name.end())
@@ -94,7 +98,7 @@ def redact_text(text: str) -> str:
 
 def redact_argv(argv: Sequence[str]) -> list[str]:
     """A command line without the X of `--api-key X`, `--token=X` or `wandb.api_key=X`."""
-    redacted = []
+    redacted, secrets = [], secrets_in_environment()
     for previous, argument in zip(["", *argv], argv, strict=False):
         name, _, value = argument.partition("=")
         if is_option_value(previous, argument):
@@ -102,7 +106,7 @@ def redact_argv(argv: Sequence[str]) -> list[str]:
         elif _OPTION.fullmatch(name) and is_credential(name, value):
             redacted.append(f"{name}={REDACTED}")
         else:
-            redacted.append(redact_text(encodable(argument)))
+            redacted.append(redact_text(encodable(argument), secrets))
     return redacted
 
 

@@ -420,3 +420,14 @@ def test_a_credential_in_a_list_of_overrides_is_hidden():
     frozen = ["model.dist_token", "model.pos_embed", "MODEL.DIST_TOKEN", "True"]
     found = recorded({"opts": ["WANDB.API_KEY", "hunter2", "SOLVER.LR", "1"], "frozen": frozen})
     assert found == {"opts": ["WANDB.API_KEY", REDACTED, "SOLVER.LR", "1"], "frozen": frozen}
+
+
+def test_a_credential_within_text_is_hidden(monkeypatch, tmp_path):
+    monkeypatch.setenv("WANDB_API_KEY", key := "0123456789abcdef")
+    monkeypatch.setattr("sys.argv", ["train.py", "--key", key])
+    yaml, toml = "lr: 1\nwandb:\n  api_key: hunter2\n", 'hub_token = "hunter2"\neos_token = "x"'
+    config = {"yaml": yaml, "toml": toml, "setup": f"wandb login {key}"}
+    evbus.Run(tmp_path, config=config, sinks=[]).close()
+    hidden = {n: v.replace("hunter2", REDACTED).replace(key, REDACTED) for n, v in config.items()}
+    assert evbus.read(tmp_path).config == hidden
+    assert key not in (tmp_path / "run.json").read_text()
