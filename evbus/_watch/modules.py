@@ -68,7 +68,7 @@ def matching(model: nn.Module, patterns: Sequence[str]) -> dict[str, nn.Module]:
 
 def entry_points(model: nn.Module) -> list[nn.Module]:
     """What the program calls: the model, or the members of a container of models."""
-    if not isinstance(model, _CONTAINERS):
+    if not isinstance(model, _CONTAINERS) or type(model).forward is not nn.Module.forward:
         return [model]
     return [module for child in model.children() for module in entry_points(child)]
 

@@ -128,7 +128,7 @@ class EvbusHook(Hook):
         else:
             total = _length(loop)
             self._paces[mode] = _Pace(total)
-            if not self._is_training() or self._loaded_steps:
+            if not self._is_training():
                 self.run.update_config(runner.cfg.to_dict())
                 if self._loaded_steps:
                     _weights.remember(runner.model, self._loaded_steps.pop())
