@@ -8,6 +8,7 @@ from typing import Final
 from evbus._cli.errors import CommandError
 from evbus._core import text
 from evbus._rundir.many import Entry
+from evbus._subscribers.prominence import is_loss
 
 MOST_NAMES: Final = 30  # that a page lists, unless the user has chosen some
 
@@ -24,7 +25,12 @@ def require_match(patterns: Sequence[str], known: list[str]) -> None:
 
 def is_measured(name: str) -> bool:
     """Whether evbus measured this series itself. Otherwise the program logged it."""
-    return "/" in name and name.partition("/")[0] in _MEASURED
+    group, slash, _ = name.partition("/")
+    return (
+        text.is_duration(name)
+        if group in ("time", "device")
+        else bool(slash) and group in _MEASURED
+    )
 
 
 def logged(names: Iterable[str]) -> list[str]:
@@ -44,10 +50,10 @@ def ordered(names: Iterable[str], patterns: Sequence[str] = ()) -> list[str]:
     `patterns`, only the names that match one are kept.
     """
 
-    def place(name: str) -> tuple[int, bool, bool]:
+    def place(name: str) -> tuple[int, bool, bool, bool]:
         group = name.partition("/")[0]
         if is_measured(name):
-            return 1 + _MEASURED.index(group), False, "/train/" not in name
-        return 0, name.rpartition("/")[2].lower() != "loss", group == "train"
+            return 1 + _MEASURED.index(group), False, False, "/train/" not in name
+        return 0, name.rpartition("/")[2].lower() != "loss", not is_loss(name), group == "train"
 
     return sorted((n for n in names if not patterns or text.matches(n, patterns)), key=place)

@@ -18,6 +18,7 @@ from evbus._core.scan import Scan
 from evbus._rundir import lines
 from evbus._rundir.history import History
 from evbus._subscribers.prominence import names_an_evaluation
+from evbus._values.points import EVALUATION_PREFIXES
 
 MARK: Final = "cut short"
 
@@ -70,7 +71,9 @@ def _split_of(history: History, name: str) -> str | None:
     """The longest timed split that the name begins with, as `val/coco` may stand beside `val`."""
     prefixes = [name[:end] for end, character in enumerate(name) if character == "/"]
     timed = [prefix for prefix in prefixes if f"time/{prefix}/step" in history]
-    return timed[-1] if timed else None
+    if timed:
+        return timed[-1]
+    return prefixes[0] if name.startswith(EVALUATION_PREFIXES) else None
 
 
 def _end_of_pass(history: History, alert: Alert) -> float:

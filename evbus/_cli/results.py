@@ -11,7 +11,7 @@ from typing import Final
 from evbus._cli import choosing, families
 from evbus._core import text
 from evbus._rundir.many import Entry
-from evbus._subscribers.prominence import names_an_evaluation
+from evbus._subscribers.prominence import is_loss, names_an_evaluation
 from evbus._values import best
 
 # Words of names that count or time something, such as `eval/runtime`. Those are no results.
@@ -28,6 +28,7 @@ def key_results(names: list[str]) -> list[str]:
         return singles + families.members(found)
     results.sort(key=lambda name: not names_an_evaluation(name))
     if not names_an_evaluation(results[0]):
+        results.sort(key=is_loss)  # a reward or an FID says more than a training loss
         # The real result may be an evaluation's value whose name is no known loss or score.
         others = [*(next(iter(family.members)) for family in found), *singles]
         if candidate := next(filter(_may_be_result, others), None):

@@ -20,6 +20,7 @@ from evbus.sinks._base import Note
 _RULE: Final = rules.rule("last", "first")
 _MAX_MARKS: Final = 512
 _MAX_KINDS: Final = 64
+_MAX_GAPS: Final = 8
 
 
 @dataclass(slots=True)
@@ -28,18 +29,21 @@ class _Recurring:
 
     step: int  # of the latest
     seconds: float  # of all
-    period: int  # in steps; 0 until it has recurred
+    gaps: list[int]  # the steps between the latest few; none until it has recurred
     times: int = 1
 
     def add(self, step: int, seconds: float) -> None:
         self.seconds += seconds
         if step > self.step:
-            self.period, self.step, self.times = step - self.step, step, self.times + 1
+            earlier = self.gaps[1 - _MAX_GAPS :] if self.times > 1 else []  # else it was a guess
+            self.gaps = [*earlier, step - self.step]
+            self.step, self.times = step, self.times + 1
 
     def ahead_s(self, step: int, total: int) -> float:
-        if not self.period or step > self.step + 2 * self.period:  # a one-off, or it has stopped
+        if not self.gaps or step > self.step + 2 * max(self.gaps):  # a one-off, or it has stopped
             return 0.0
-        to_come = (total - 1 - self.step) // self.period - (step - 1 - self.step) // self.period
+        period = sum(self.gaps) / len(self.gaps)
+        to_come = (total - 1 - self.step) // period - (step - 1 - self.step) // period
         return max(to_come, 0) * self.seconds / self.times
 
 
@@ -135,4 +139,5 @@ class Eta(Taker):
         if item.name in self._breaks:
             self._breaks[item.name].add(item.step, item.seconds)
         elif self._seen and len(self._breaks) < _MAX_KINDS:
-            self._breaks[item.name] = _Recurring(item.step, item.seconds, item.period)
+            gaps = [item.period] if item.period else []
+            self._breaks[item.name] = _Recurring(item.step, item.seconds, gaps)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Container
 from typing import Any, Final
@@ -23,6 +24,7 @@ from evbus.sinks._base import Note
 # A line per window, or per pass. After the first few, no more often than _CALM_S; and however
 # slow the steps are, no more seldom than _SILENCE_S.
 _BURST: Final = 10
+_MAX_SPLITS: Final = 64
 _CALM_S: Final = 10.0
 _SILENCE_S: Final = 30.0
 _MAX_HELD: Final = 250_000  # points
@@ -156,7 +158,9 @@ class PassLines:
     ) -> None:
         """`waiting` gives the steps of passes whose rows still wait for other ranks."""
         self._emit, self._position, self._waiting = emit, position, waiting
-        self._pacer = _Pacer(clock)
+        self._pacer = _Pacer(clock)  # for a pass that takes long
+        # One for each split, so that a suite of short evaluations has a line for each.
+        self._end_pacer = functools.lru_cache(_MAX_SPLITS)(lambda split: _Pacer(clock))
         self._rows: list[StepRow] = []
         self._ended: list[tuple[str, int]] = []  # split and step of passes with no line yet
 
@@ -190,7 +194,7 @@ class PassLines:
         # Passes of one split and step share their rows, and so a line.
         said = [each for each in dict.fromkeys(self._ended) if each[1] not in waiting]
         for split, step in said:
-            if self._pacer.allows():
+            if self._end_pacer(split).allows():
                 others = tuple(f"{other}/" for other in splits - {split})
                 rows = [row for row in self._rows if row.step == step]
                 values = wording.of_rows(rows, others)

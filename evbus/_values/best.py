@@ -26,6 +26,8 @@ _ENDS_IN_A_SCORE: Final = re.compile(
 )
 _NO_RESULT: Final = frozenset({"scale", "weight", "coef", "std", "norm"})  # as in `loss_scale`
 _KIND_OF_LOSS: Final = re.compile(r"(?<![^/])[a-z]+_loss$")  # but `scale_loss` is a loss
+# What reinforcement learning keeps beside its losses.
+_NO_LOSS: Final = re.compile(r"losses/(\w+_values|entropy|(old_)?approx_kl|clipfrac|alpha)$")
 # Alone it is a GAN's generator loss, but in `gloss_acc` it is a word of sign language.
 _GLOSS: Final = re.compile(r"(?<![a-z])gloss(es)?(?![a-z])", re.IGNORECASE)
 _MEASURED: Final = ("time/", "rate/", "span/", "device/", "system/", "layers/")
@@ -38,7 +40,7 @@ def direction(name: str) -> Literal["min", "max"] | None:
         return way
     words = re.findall("[a-z]+", name.lower())
     about = re.findall("[a-z]+", _KIND_OF_LOSS.sub("", name.lower()))
-    if name.startswith(_MEASURED) or not _NO_RESULT.isdisjoint(about):
+    if name.startswith(_MEASURED) or not _NO_RESULT.isdisjoint(about) or _NO_LOSS.search(name):
         return None
     if _ENDS_IN_A_SCORE.fullmatch(name.lower()):
         return "max"

@@ -463,7 +463,12 @@ def train(directory, losses, *, state=None, error=None):
 
 
 @pytest.mark.parametrize(
-    ("training", "held_out"), [("Loss/train", "Loss/test"), ("ce_loss", "val_loss")]
+    ("training", "held_out"),
+    [
+        ("Loss/train", "Loss/test"),
+        ("ce_loss", "val_loss"),
+        ("train/loss", "validate/loss"),
+    ],
 )
 def test_names_tell_training_from_evaluation_in_any_style(command, tmp_path, training, held_out):
     write(tmp_path / "overfit", [{held_out: 0.9, training: 0.01}])
@@ -479,7 +484,7 @@ def test_names_tell_training_from_evaluation_in_any_style(command, tmp_path, tra
 def test_a_programs_own_time_names_are_not_taken_for_seconds(command, tmp_path):
     write(tmp_path / "ppo", [{"time/fps": 150, "time/train/step": 150}])
     row = command("ls", tmp_path, "--names", "time/")[1].splitlines()[1]
-    assert row.split()[-3:] == ["2m", "30s", "150"]
+    assert row.split()[-3:] == ["150", "2m", "30s"]
 
 
 def test_best_keeps_its_mark_after_a_resume(command, tmp_path):
@@ -512,3 +517,13 @@ def test_sort_takes_yamls_exponents_for_numbers(command, tmp_path):
         write(tmp_path / str(lr), [{"loss": 1}], config={"lr": lr})
     rows = command("ls", tmp_path, "--sort", "lr")[1].splitlines()[1:5]
     assert [row.split()[0] for row in rows] == ["1e-4", "1e-3", "0.01", "0.1"]
+
+
+def test_a_reward_leads_and_a_q_value_is_no_loss_that_explodes(command, tmp_path):
+    for name, gain in ("good", 100.0), ("stuck", 0.0):
+        with evbus.Run(tmp_path / name, sinks=[]) as run:
+            for step in range(1, 101):
+                values = {"losses/qf1_values": step * gain, "losses/qf1_loss": 1 + gain / 100}
+                run.log({**values, "charts/episodic_return": step * gain}, step)
+    out = command("ls", tmp_path)[1]
+    assert out.endswith("2 finished.\nBest charts/episodic_return: 10,000, at step 100 of good\n")

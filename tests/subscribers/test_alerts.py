@@ -159,6 +159,7 @@ def test_spikes_are_found_however_the_values_arrive(clock, run, flush_every):
     for i in run.steps(range(1, 201)):
         value = 2.5 + 8 / i + noise[i] + planted.get(i, 0)
         run.log(dict.fromkeys(["loss", "lr", "step_time", "system/x", "val/loss"], value))
+        run.log(dict.fromkeys(["/val_loss", "/Loss/test", "dice", "ep_rew_mean"], value))
         run.log({"kl_weight": 0.01 if i < 60 else 1.0})
         run.log({"small_loss": 1 + noise[i] + 40 * (i == 150)}, n=1 if i == 150 else 32)
         run.count({"things": value})

@@ -144,3 +144,22 @@ def test_a_program_that_counts_from_0_ends_with_a_fresh_eta_and_no_stall(
             run.flush()
     history = evbus.read(tmp_path)
     assert (history["time/eta"].steps[-1], history.alerts) == (79, [])
+
+
+def test_a_validation_at_uneven_intervals_counts_at_its_mean_interval(clock, make_run, points):
+    run, ended = make_run(total_steps=1030), {}
+
+    def validate():
+        for _ in run.steps(range(1), split="val"):
+            clock.sleep(20)
+
+    for _ in range(10):
+        for _ in run.steps(range(103)):
+            clock.sleep(1)
+            ended[run.step] = clock.now
+            if run.step % 50 == 0:
+                validate()
+        validate()
+    eta = points(run)["time/eta"]
+    for step in range(110, 900):
+        assert eta[step] == pytest.approx(ended[1030] - ended[step], rel=0.15)

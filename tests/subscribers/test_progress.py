@@ -139,3 +139,11 @@ def test_users_text_stays_text(make_run, capsys, tmp_path):
         assert "[bold]a\\x1b[2J\\udcff" in output
         assert "x\\n\\x1b[31m 1" in output
         assert "\x1b" not in output
+
+
+def test_each_task_of_a_quick_evaluation_suite_has_its_line(make_run, notes):
+    with make_run(sinks=[notes]) as run:
+        for task in range(25):
+            for _ in run.steps(range(2), split=f"task{task}"):
+                run.log({"acc": 0.5})
+    assert len(notes.texts()) == 25

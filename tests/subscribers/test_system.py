@@ -242,3 +242,12 @@ def test_ranks_combine_their_samples_and_their_mfu(jobs):  # noqa: F811
     assert history["system/gpu/used_bytes"].values == [9]
     assert history["system/gpu/power_w"].values == [200]
     assert history.alerts == []
+
+
+def test_the_last_samples_are_kept_though_the_step_stood_still(make_run, points):
+    run = make_run()
+    run.log({"loss": 1}, 5)
+    for memory in 1.0, 9.0, 2.0:
+        sample(run, {RSS: memory, GC: 0.5})
+    found = points(run)
+    assert (found[RSS], found[GC]) == ({5: 9}, {5: 1.5})

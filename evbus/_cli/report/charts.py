@@ -13,7 +13,7 @@ from evbus._cli import families, loading, pace
 from evbus._cli.incomplete import Incomplete
 from evbus._cli.report import thinning
 from evbus._core.events import Alert
-from evbus._core.text import is_duration, one_line
+from evbus._core.text import is_duration, one_line, words
 from evbus._rundir import many, summary
 from evbus._rundir.history import History
 from evbus._values import best
@@ -221,9 +221,10 @@ def _place(name: str, splits: list[str]) -> tuple[_Place, str]:
         return _Place(SPEED, "other spans", "s"), rest
     if head == "rate" and split in splits and leaf:
         return _Place(SPEED, f"{split} {leaf}" + " per second" * (leaf != "mfu"), ""), ""
+    unit = "B" if words(name)[-1:] == ["bytes"] else ""  # or a tick's `B` would mean billions
     if head in splits and rest:
-        return _Place(METRICS, rest, ""), head
-    return _Place(METRICS, name, ""), ""
+        return _Place(METRICS, rest, unit), head
+    return _Place(METRICS, name, unit), ""
 
 
 def _place_alerts(charts: list[Chart], alerts: list[Alert]) -> None:

@@ -11,6 +11,7 @@ from evbus._cli.attempts import Verdict, since_restart
 from evbus._cli.report import axes, cards, charts, page, sections
 from evbus._cli.report.charts import METRICS, SPEED, SYSTEM, Chart
 from evbus._cli.report.markup import Html, join, tag
+from evbus._cli.results import key_results
 from evbus._core import text
 from evbus._rundir.history import History
 from evbus.sinks._config import flatten
@@ -106,7 +107,9 @@ def _figures(run: overview.Overview, curves: list[Chart]) -> Iterator[page.Figur
     if rate := pace.latest_rate(run.history, "rate/train/samples"):
         yield page.Figure("samples/s", text.number(rate))
     lines = [line for c in curves if c.section == METRICS and not c.heat for line in c.lines]
-    for line in lines[:_RESULTS]:
+    names = [line.name for line in lines]
+    leading = list(dict.fromkeys([*key_results(names), *names]))[:_RESULTS]
+    for line in (line for line in lines if line.name in leading):
         last = text.value_of(line.name, line.summary.last)
         title = f"last {line.name}{run.incomplete.mark(line.name, line.summary.last_step)}"
         yield page.Figure(title, last, cards.best_of(line))

@@ -15,9 +15,11 @@ from typing import Final
 from evbus._bus.internal import Handlers, StepSet
 from evbus._core import text
 from evbus._core.events import Alert
+from evbus._subscribers import prominence
 from evbus._subscribers.alerts.limit import AlertGate
 from evbus._subscribers.events import OwnRows
 from evbus._subscribers.position import Position
+from evbus._values import best
 from evbus._values.points import Point, is_finite
 from evbus._values.rows import StepRow
 
@@ -34,13 +36,13 @@ _TRAINING: Final = frozenset({"loss", "losses", "norm", "gradnorm", "ppl", "perp
 _NEVER: Final = re.compile(
     r"lrs?|learning|momentum|decay|wd|scaler?|temperature|eps|epsilon|coeff?|schedule"
     r"|system|times?|ms|secs?|seconds|duration|elapsed|latency|eta|rate|speed|throughput"
-    r"|[fist]ps|t?flops|mfu|mem|memory|bytes|[gm]i?b"
+    r"|[fistuw]ps|t?flops|mfu|mem|memory|bytes|[gm]i?b"
 )
 _KIND_OF_LOSS: Final = re.compile(r"[^/]*loss$", re.IGNORECASE)
 # Unless the name also says that it is a loss or a norm.
 _UNLIKELY: Final = re.compile(
     r"steps?|epochs?|iter|iterations?|count|num|n|size|len|length|tokens|samples|s"
-    r"|acc|accuracy|top|score|rewards?|returns?|precision|recall|f|auc|m?iou|bleu|logits|logps"
+    r"|acc|accuracy|top|score|rew(ards?)?|returns?|precision|recall|f|auc|m?iou|bleu|logits|logps"
 )
 
 
@@ -48,13 +50,15 @@ class Curve:
     """What is remembered of one name."""
 
     def __init__(self, first: Point) -> None:
-        words = text.words(first.series.name)
+        name = first.series.name
+        words = text.words(name)
         self.is_training = not _TRAINING.isdisjoint(words)
         is_amount = first.rule.reduce == "sum" or any(map(_UNLIKELY.fullmatch, words))
         # As in `duration_loss` or `eps_loss`, any word may say which loss it is.
-        telling = text.words(_KIND_OF_LOSS.sub("", first.series.name))
-        is_other = first.is_evaluation() or any(map(_NEVER.fullmatch, telling))
-        is_other = is_other or first.series.name.startswith("layers/")  # the totals speak for them
+        telling = text.words(_KIND_OF_LOSS.sub("", name))
+        is_other = first.is_evaluation() or prominence.names_an_evaluation(name)
+        is_other = is_other or best.direction(name) == "max" or any(map(_NEVER.fullmatch, telling))
+        is_other = is_other or name.startswith("layers/")  # the totals speak for them
         self.is_watched = not (is_other or (is_amount and not self.is_training))
         self.count = self.turns = 0
         self.was_up = self.was_reported = False

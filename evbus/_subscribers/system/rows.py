@@ -40,18 +40,28 @@ class SystemRows:
         self._series = functools.cache(Series)
         self._seen = sampler.latest
         self._held: dict[str, Point] = {}
-        self._step = -1  # of the last row
+        self._sent: dict[str, Point] = {}  # the last row
+        self._step = -1  # its step
         self._is_open = False
 
     def handlers(self) -> Handlers:
-        return {Tick: self._tick, Note: self._go_back, Opened: self._switch, Ending: self._switch}
+        return {Tick: self._tick, Note: self._go_back, Opened: self._open, Ending: self._end}
 
-    def _switch(self, event: Opened | Ending) -> None:
-        self._is_open = isinstance(event, Opened)
+    def _open(self, _: Opened) -> None:
+        self._is_open = True
+
+    def _end(self, _: Ending) -> None:
+        """What is held may be the peak of memory that has ended the run."""
+        if self._position.step == self._step:
+            for name in self._held.keys() & self._sent.keys():
+                self._held[name] = merged(self._sent[name], self._held[name])
+        if self._position.step >= self._step:
+            self._send(self._position.step)
+        self._is_open = False
 
     def _go_back(self, note: Note) -> None:
         if note.kind in ("resume", "rollback"):
-            self._step = min(self._step, note.step - 1)
+            self._step, self._sent = min(self._step, note.step - 1), {}
 
     def _tick(self, _: Tick) -> None:
         if (sample := self._sampler.latest) is self._seen:
@@ -60,6 +70,10 @@ class SystemRows:
         for name, value in across_ranks([sample, *self._exchange(sample)]).items():
             point = new_point(self._series(name), rules.rule(*RULES[name]), value, 1.0, step)
             self._held[name] = merged(self._held[name], point) if name in self._held else point
-        if self._is_open and self._held and step > self._step and self._would_stay():
+        if step > self._step:
+            self._send(step)
+
+    def _send(self, step: int) -> None:
+        if self._is_open and self._held and self._would_stay():
             self._emit(SinkRows([row_of(step, time.time(), [*self._held.values()], "late")]))
-            self._held, self._step = {}, step
+            self._sent, self._held, self._step = self._held, {}, step
