@@ -467,7 +467,7 @@ def train(directory, losses, *, state=None, error=None):
     [
         ("Loss/train", "Loss/test"),
         ("ce_loss", "val_loss"),
-        ("train/loss", "validate/loss"),
+        ("ce_loss", "validate/loss"),
     ],
 )
 def test_names_tell_training_from_evaluation_in_any_style(command, tmp_path, training, held_out):

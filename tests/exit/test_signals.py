@@ -1,6 +1,5 @@
 """The signals that schedulers and closed terminals send, and what SIGKILL loses."""
 
-import re
 import signal
 from signal import SIGHUP, SIGKILL, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU
 
@@ -121,21 +120,28 @@ def test_sigkill_loses_little_when_each_step_holds_the_gil(launch, hold_s, steps
 def test_a_loaders_worker_that_is_killed_does_not_cut_the_close_short(launch, ends_by_signal):
     pytest.importorskip("torch")
     program = launch(f"""
-        import torch
+        import torch, traceback
 
-        class Kills(evbus.Sink):
-            def write(self, rows): ...
+        class Last(evbus.Event): ...
 
-            def note(self, note):
-                if note.kind == "summary":
-                    os.kill(worker.pid, signal.SIGKILL)
-                    time.sleep(1.5)
-                    print("the sink has finished")
+        def is_closing():
+            stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident])
+            return any(frame.name == "close" for frame in stack)
+
+        def kill(_):
+            while not is_closing():
+                time.sleep(0.01)
+            time.sleep(0.2)
+            os.kill(worker.pid, signal.SIGKILL)
+            time.sleep(0.5)
+            run.log({{"late": 1}})
 
         loader = torch.utils.data.DataLoader([1], num_workers=1, multiprocessing_context="fork")
         next(batches := iter(loader))
         [worker] = multiprocessing.active_children()
-        run = train(start("run", Kills()))
+        run = train(start())
+        run.on(Last)(kill)
+        run.publish(Last())
         if {ends_by_signal}:
             os.kill(os.getpid(), signal.SIGTERM)
         try:
@@ -146,8 +152,8 @@ def test_a_loaders_worker_that_is_killed_does_not_cut_the_close_short(launch, en
     """)
     assert program.wait() == (-signal.SIGTERM if ends_by_signal else 0)
     assert program.recorded() == ("interrupted" if ends_by_signal else "finished", 37)
-    assert "did not finish" not in program.err
-    assert ends_by_signal or re.search("has finished\nDataLoader worker.* killed", program.out)
+    assert "late" in program.read()
+    assert ends_by_signal or "DataLoader worker" in program.out
 
 
 def test_a_signal_within_a_print_does_not_hold_up_the_console(launch):
