@@ -42,7 +42,9 @@ _ISSUED_TOKEN = re.compile(
 )
 _NAME_IN_TEXT = re.compile(
     r"(?<![\w.-])(?:(?P<assigned>[\w.-]+)=|(?P<quoted>[\w.-]+)[\"']: ?|(?P<flag>--[\w.-]+) +(?!-))"
-    r"|^ *(?P<line>[\w.-]+)(?:: +| += +)(?:Bearer |Basic )?",  # as in YAML and TOML
+)
+_LINE = re.compile(  # of YAML or TOML, with one word that is no number or constant
+    r"^( *([\w.-]+)(?:: +| += +)[\"']?)(?!(?i:true|false|null|none|[\d.]+)$)([^\s\"']+)(?=[\"']?$)",
     re.MULTILINE,
 )
 _VALUE_IN_TEXT = re.compile(r"(?<=\")[^\"]*|(?<=')[^']*|[^\s,&;)}]+")
@@ -85,7 +87,7 @@ def redact_text(text: str, secrets: Iterable[str] = ()) -> str:
     for name in _NAME_IN_TEXT.finditer(text):
         if name.start() < copied:
             continue
-        key = name["assigned"] or name["quoted"] or name["flag"] or name["line"]
+        key = name["assigned"] or name["quoted"] or name["flag"]
         if not is_credential(key, "any text"):  # first, to scan only the values that matter
             continue
         start = name.end() + text.startswith(("'", '"'), name.end())
@@ -93,7 +95,12 @@ def redact_text(text: str, secrets: Iterable[str] = ()) -> str:
         if value and is_credential(key, value[0]):
             pieces += [text[copied:start], REDACTED]
             copied = value.end()
-    return "".join(pieces) + text[copied:]
+    return _LINE.sub(_redact_line, "".join(pieces) + text[copied:])
+
+
+def _redact_line(line: re.Match[str]) -> str:
+    start, key, value = line.groups()
+    return start + (REDACTED if is_credential(key, value) else value)
 
 
 def redact_argv(argv: Sequence[str]) -> list[str]:

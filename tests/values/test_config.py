@@ -431,3 +431,9 @@ def test_a_credential_within_text_is_hidden(monkeypatch, tmp_path):
     hidden = {n: v.replace("hunter2", REDACTED).replace(key, REDACTED) for n, v in config.items()}
     assert evbus.read(tmp_path).config == hidden
     assert key not in (tmp_path / "run.json").read_text()
+
+
+def test_text_keeps_its_settings_and_hides_a_nested_credential():
+    settings = "use_auth_token: true\nhf_token: null\nmax_token = 512\nSecret: do not tell"
+    found = recorded({"settings": settings, "nested": 'credentials: {"password": "hunter2"}'})
+    assert found == {"settings": settings, "nested": f'credentials: {{"password": "{REDACTED}"}}'}
