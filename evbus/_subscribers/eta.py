@@ -21,6 +21,7 @@ _RULE: Final = rules.rule("last", "first")
 _MAX_MARKS: Final = 512
 _MAX_KINDS: Final = 64
 _MAX_GAPS: Final = 8
+_NEW_SCHEDULE: Final = 4  # times the longest of them
 
 
 @dataclass(slots=True)
@@ -35,8 +36,10 @@ class _Recurring:
     def add(self, step: int, seconds: float) -> None:
         self.seconds += seconds
         if step > self.step:
-            earlier = self.gaps[1 - _MAX_GAPS :] if self.times > 1 else []  # else it was a guess
-            self.gaps = [*earlier, step - self.step]
+            gap = step - self.step
+            if self.times == 1 or gap > _NEW_SCHEDULE * max(self.gaps):  # a guess, or outdated
+                self.gaps = []
+            self.gaps = [*self.gaps, gap][-_MAX_GAPS:]
             self.step, self.times = step, self.times + 1
 
     def ahead_s(self, step: int, total: int) -> float:

@@ -21,7 +21,7 @@ _SCHEDULED: Final = re.compile(
     r"|lrs?|learning|momentum|betas?|decay|wd|scaler?|temperature|eps|epsilon|coeff?|schedule"
 )
 _EVALUATION: Final = re.compile(
-    r"(val|valid|test|eval)(s|set|loss|acc)?|(valid|evalu)at(e|ing|ion|or)|testing"
+    r"(val|valid|test|eval)(set|loss|acc)?|evals|(valid|evalu)at(e|ing|ion)|testing"
 )
 _MEASUREMENTS: Final = frozenset({"norm", "per", "ms", "time"})  # as in `grad_norm_total`
 
@@ -69,15 +69,8 @@ def is_scheduled(name: str) -> bool:
 
 @lru_cache(maxsize=MAX_NAMES)
 def names_an_evaluation(name: str) -> bool:
-    """As `val_acc`, `Accuracy/test` and `metrics/mAP` do, in a script that logs once an epoch.
-
-    A loop puts `train/` before them. Then only a score counts, as `val_loss` may be a value loss.
-    """
-    own = name.removeprefix("train/")
-    words = text.words(own)
-    if own.startswith("metrics/") and "train" not in words and is_score(name):
-        return True
-    return any(map(_EVALUATION.fullmatch, words)) and (own == name or is_score(name))
+    """As `val_acc` and `Accuracy/test` do, in a script that logs once an epoch."""
+    return not name.startswith("train/") and any(map(_EVALUATION.fullmatch, text.words(name)))
 
 
 def names_training(name: str) -> bool:

@@ -163,3 +163,16 @@ def test_a_validation_at_uneven_intervals_counts_at_its_mean_interval(clock, mak
     eta = points(run)["time/eta"]
     for step in range(110, 900):
         assert eta[step] == pytest.approx(ended[1030] - ended[step], rel=0.15)
+
+
+def test_a_validation_that_becomes_rare_counts_at_its_new_interval(clock, make_run, points):
+    run, ended = make_run(total_steps=2050), {}
+    for _ in run.steps(range(2050)):
+        clock.sleep(1)
+        ended[run.step] = clock.now
+        if run.step % 200 == 50 or (run.step < 50 and run.step % 5 == 0):
+            for _ in run.steps(range(1), split="val"):
+                clock.sleep(20)
+    eta = points(run)["time/eta"]
+    for step in range(260, 1800):
+        assert eta[step] == pytest.approx(ended[2050] - ended[step], rel=0.15)
