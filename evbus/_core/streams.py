@@ -5,14 +5,16 @@ from __future__ import annotations
 import io
 import os
 import select
+import threading
 from contextlib import suppress
-from typing import TextIO
+from typing import Final, TextIO
 
 from evbus._core.notebook import cell_context
 
 # A signal's handler is closing the runs. It may have interrupted a `print`, which holds the
 # stream's lock until the process ends.
 may_be_locked = False
+_FLUSH_S: Final = 0.1  # how long a line then waits for what the program has printed
 
 
 def write_line(stream: TextIO | None, text: str) -> None:
@@ -35,9 +37,19 @@ def _write(stream: TextIO, text: str) -> None:
         return
     # Bytes that a closed pipe refuses would stay in Python's buffer, fail again at exit, and
     # turn the exit status into 120. So ours go around the buffer, after what is already in it.
-    if not may_be_locked:
+    if may_be_locked:
+        flushing = threading.Thread(target=_try_flush, args=(stream,), daemon=True)
+        with suppress(RuntimeError):  # no thread starts while the interpreter exits
+            flushing.start()
+            flushing.join(_FLUSH_S)
+    else:
         stream.flush()
     write_all(raw, text.replace("\n", os.linesep).encode(encoding, "backslashreplace"))
+
+
+def _try_flush(stream: TextIO) -> None:
+    with suppress(OSError, ValueError):
+        stream.flush()
 
 
 def raw_file(stream: object) -> io.RawIOBase | None:

@@ -24,6 +24,7 @@ class Impatient(Protocol):
 
 
 impatient: weakref.WeakSet[Impatient] = weakref.WeakSet()
+is_over = False  # the exit handler has run, so nothing would close what opens now
 _open: list[Ending] = []
 _traps: list[signals.Trap] = []  # at most one
 _trapping = threading.RLock()
@@ -138,7 +139,8 @@ def _obey_signal() -> None:
 
 @signals.child_handler_held()
 def _at_exit() -> None:
-    error = outcome.at_exit()
+    global is_over
+    is_over, error = True, outcome.at_exit()
     for ending in _open[::-1]:
         ending.close_after(error)
     _obey_signal()

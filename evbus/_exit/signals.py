@@ -21,7 +21,8 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from types import FrameType
 from typing import Final, NoReturn
 
 from evbus._core import descriptors, streams
@@ -71,17 +72,18 @@ def child_handler_held() -> Iterator[None]:
 
     A `DataLoader`'s handler raises when a worker is killed, and a scheduler kills those too.
     """
-    if not (NUMBERS and _is_main_thread() and callable(signal.getsignal(signal.SIGCHLD))):
+    handler = signal.getsignal(signal.SIGCHLD) if NUMBERS and _is_main_thread() else None
+    if not callable(handler):
         yield
         return
-    came: list[int] = []
-    handler = signal.signal(signal.SIGCHLD, lambda number, _: came.append(number))
+    came: list[FrameType | None] = []
+    signal.signal(signal.SIGCHLD, lambda _, frame: came.append(frame))
     try:
         yield
     finally:
         signal.signal(signal.SIGCHLD, handler)
         if came:
-            signal.raise_signal(signal.SIGCHLD)
+            handler(signal.SIGCHLD, came[-1])
 
 
 class Trap:
@@ -117,9 +119,6 @@ class Trap:
             if os.read(heard, 1):
                 if not self._handled.wait(self._grace_s):
                     self._on_signal(numbers[heard])
-                for stream in sys.stdout, sys.stderr:  # only this thread can afford to wait
-                    with suppress(Exception):
-                        stream.flush()
                 return
             pipes.unregister(heard)  # `release` has closed the other end
             descriptors.close(heard)

@@ -15,6 +15,7 @@ from evbus._core import checks
 from evbus._core.clock import Deadline
 from evbus._core.events import Event
 from evbus._core.notebook import follow_cells
+from evbus._core.streams import write_line
 from evbus._core.warn import warn
 from evbus._exit import endings, outcome
 from evbus._loop import compiling, current
@@ -193,11 +194,14 @@ class Run(Calls):
         self._bus._refuse_own_workers("close")
         error = None if status or self._state.dispatcher.is_stopped else sys.exc_info()[1]
         self._ending.close(status or "finished")
-        if outcome.status_after(error) == "failed" and id(error) != self._handled_at_start:
-            warn(
-                f"the run is recorded as finished, though close() came during a "
+        is_expected = isinstance(error, StopIteration | StopAsyncIteration)
+        is_expected = is_expected or id(error) == self._handled_at_start
+        if outcome.status_after(error) == "failed" and not is_expected:
+            said = (
+                f"evbus: the run is recorded as finished, though close() came during a "
                 f"{type(error).__name__}; use a `with` block, or pass 'failed' or 'finished'"
             )
+            write_line(sys.stderr, said)  # a warning could be raised in the exception's place
 
     def __enter__(self: R) -> R:
         return self

@@ -6,7 +6,6 @@ import contextlib
 import os
 import signal
 import sys
-import threading
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -17,6 +16,7 @@ from evbus._bus.bus import print_alert
 from evbus._core import checks, clock, text
 from evbus._core.clock import Deadline
 from evbus._core.streams import write_line
+from evbus._exit import endings
 from evbus._values import scalars
 from evbus.compat._background_writer import BackgroundWriter, Entry, add_scalars
 from evbus.sinks._files import AppendFile
@@ -47,7 +47,8 @@ class TrainingTracker:
         if self.rank == 0:
             if self.log_file:
                 self.log_file.parent.mkdir(parents=True, exist_ok=True)
-            self._background = None if writer is None else BackgroundWriter()
+            if writer is not None:
+                self._start_background()
 
     def print(self, message: object) -> None:
         """Write to stderr and the log file. In a signal handler, also wait for the scalars."""
@@ -107,14 +108,16 @@ class TrainingTracker:
                 finally:
                     file.close()
 
-    def _post(self, entry: Entry) -> None:
-        if self._background is None:
+    def _start_background(self) -> None:
+        if not endings.is_over:
             with contextlib.suppress(RuntimeError):  # no thread starts while the interpreter exits
                 self._background = BackgroundWriter()
+
+    def _post(self, entry: Entry) -> None:
+        if self._background is None:
+            self._start_background()
         if (background := self._background) and background.is_open:
             background.post(entry)
-            if _is_exiting():  # no exit handler may be left to drain the queue
-                background.flush(Deadline(_HANDLER_WAIT_S))
             return
         # After the exit handlers, or in a forked child, there is no thread, so write here. Do not
         # flush the writer, as that would wait for ever.
@@ -145,11 +148,6 @@ def _capture(value: object) -> float | str:
         return scalars.scalar(value)
     except Exception:
         return str(value) if isinstance(value, str) else scalars.brief(value)
-
-
-def _is_exiting() -> bool:
-    main = threading.main_thread()
-    return threading.current_thread() is main and not main.is_alive()
 
 
 def _in_signal_handler() -> bool:

@@ -419,18 +419,22 @@ def test_an_exception_that_cannot_be_formatted_still_ends_the_run(make_run, tmp_
     assert (history["loss"].values, history.alerts) == ([1], [])
 
 
-def test_a_close_in_finally_warns_that_it_hides_a_crash(tmp_path):
-    def crash(status):
+def test_a_close_in_finally_says_that_it_hides_a_crash(tmp_path, capsys):
+    def crash(status, error=KeyError):
         run = evbus.Run(tmp_path, sinks=[])
         try:
-            raise KeyError
+            raise error
         finally:
             run.close(status)
 
-    with pytest.warns(RuntimeWarning, match="during a KeyError"), pytest.raises(KeyError):
+    with pytest.raises(KeyError):
         crash(None)
+    assert "during a KeyError" in capsys.readouterr().err
+    with pytest.raises(StopIteration):
+        crash(None, StopIteration)
     try:
         crash("failed")
     except KeyError:
-        evbus.Run(tmp_path, sinks=[]).close()  # a retry gets no warning
+        evbus.Run(tmp_path, sinks=[]).close()  # a retry
+    assert "close() came" not in capsys.readouterr().err
     assert evbus.read(tmp_path).status == "finished"

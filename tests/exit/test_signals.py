@@ -174,3 +174,17 @@ def test_a_signal_within_a_print_does_not_hold_up_the_console(launch):
     assert program.wait() == -signal.SIGTERM
     assert program.recorded() == ("interrupted", 37)
     assert "Run interrupted at step 37" in program.out
+
+
+def test_a_signal_keeps_what_the_program_has_printed_to_a_buffer(launch):
+    program = launch("""
+        sys.stdout = open(1, "w")
+        run = train(start())
+        run.flush()
+        signal.signal(signal.SIGTERM, signal.signal(signal.SIGTERM, signal.SIG_IGN))
+        print("last words")
+        os.kill(os.getpid(), signal.SIGTERM)
+        idle()
+    """)
+    assert program.wait() == -signal.SIGTERM
+    assert program.out.index("last words") < program.out.index("Run interrupted")
