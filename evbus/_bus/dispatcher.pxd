@@ -19,8 +19,13 @@ cdef class _Handler(Taker):
     cdef int take(self, event) except -1
 
 @cython.final
+cdef class Subscription:
+    cdef readonly object kind
+    cdef Taker handler
+
+@cython.final
 cdef class Route:
-    cdef list[Taker] handlers
+    cdef list[Subscription] subscriptions
     cdef int is_counted
 
 @cython.final

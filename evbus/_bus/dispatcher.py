@@ -84,11 +84,19 @@ class _Handler(Taker):
         self._function(event)
 
 
+class Subscription:
+    """Compiled, a list of these is read with no search through each handler's base classes."""
+
+    def __init__(self, kind: type, handler: Taker) -> None:
+        self.kind = kind
+        self.handler = handler
+
+
 class Route:
     """Where the events of one type go."""
 
-    def __init__(self, handlers: list[Taker], is_counted: bool) -> None:
-        self.handlers = handlers
+    def __init__(self, subscriptions: list[Subscription], is_counted: bool) -> None:
+        self.subscriptions = subscriptions
         self.is_counted = is_counted
 
 
@@ -114,7 +122,7 @@ class Dispatcher:
         self._load = 0
         self._limit = _CAPACITY  # of the load. It is -1 to have the next calls go to `_relieve`.
         self._dispatched = 0
-        self._subscriptions: list[tuple[type, Taker]] = []
+        self._subscriptions: list[Subscription] = []
         self._routes: dict[type, Route] = {}
         self._faults: set[type] = set()
         self._awaited: list[Future[Any]] = []
@@ -269,7 +277,7 @@ class Dispatcher:
 
     def subscribe(self, kind: type, handler: Callable[[Any], object] | Taker) -> None:
         taker = handler if isinstance(handler, Taker) else _Handler(handler)
-        self._subscriptions.append((kind, taker))
+        self._subscriptions.append(Subscription(kind, taker))
         self._routes = {}
 
     def emit(self, event: object) -> None:
@@ -278,16 +286,16 @@ class Dispatcher:
         if route is None:
             route = self._route(type(event))
         self._dispatched += route.is_counted
-        for handler in route.handlers:
+        for subscription in route.subscriptions:
             try:
-                handler.take(event)
+                subscription.handler.take(event)
             except Exception as error:
                 self.lost += route.is_counted
                 self._fault(error)
 
     def _route(self, kind: type) -> Route:
-        handlers = [handler for each, handler in self._subscriptions if issubclass(kind, each)]
-        return self._routes.setdefault(kind, Route(handlers, issubclass(kind, _COUNTED)))
+        matching = [each for each in self._subscriptions if issubclass(kind, each.kind)]
+        return self._routes.setdefault(kind, Route(matching, issubclass(kind, _COUNTED)))
 
     def _fault(self, error: Exception) -> None:
         if type(error) not in self._faults:

@@ -31,11 +31,12 @@ class Extremes:
         return True
 
     def consider(self, step: int, value: float) -> None:
-        if is_finite(value):
-            if value < self.low or (value == self.low and step < self.low_step):
-                self.low, self.low_step = value, step
-            if value > self.high or (value == self.high and step < self.high_step):
-                self.high, self.high_step = value, step
+        if self.low < value < self.high or not is_finite(value):
+            return
+        if value < self.low or (value == self.low and step < self.low_step):
+            self.low, self.low_step = value, step
+        if value > self.high or (value == self.high and step < self.high_step):
+            self.high, self.high_step = value, step
 
     def summary(self) -> Summary:
         whole = Extremes()
