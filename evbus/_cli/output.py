@@ -15,6 +15,8 @@ from evbus._cli.errors import CommandError
 from evbus._core.streams import write_line
 from evbus._core.text import one_line
 
+STDOUT: Final = Path("-")
+
 _OWN_FILE: Final = re.compile(
     r"(run|summary|comet|mlflow|wandb|trace-\d+)\.json"
     r"|(metrics|alerts|unfinished-\d+)\.jsonl|train\.log|\.lock"
@@ -28,6 +30,13 @@ def output_file(path: Path, example: str) -> Iterator[BinaryIO]:
     `example` is the file name to suggest if `path` is a folder.
     """
     with writing(path):
+        if path == STDOUT:
+            try:
+                yield sys.stdout.buffer
+                sys.stdout.buffer.flush()
+            except BrokenPipeError:
+                discard_stdout()
+            return
         if path.is_dir():
             raise CommandError(f"{path} is a folder; pass a file, such as {path / example}")
         if path.exists() and not path.is_file():  # a pipe or a device

@@ -267,6 +267,16 @@ def test_a_bad_path_gets_one_line(directory, output, expected, tmp_path, monkeyp
     assert not list(tmp_path.rglob("*.html"))
 
 
+def test_a_dash_sends_the_page_to_stdout(tmp_path, monkeypatch, capsysbinary):
+    write_run(tmp_path / "run", [])
+    monkeypatch.chdir(tmp_path)
+    assert main(["report", "run", "-o", "-"]) == 0
+    page = capsysbinary.readouterr().out.lower()
+    assert page.startswith(b"<!doctype html>")
+    assert page.rstrip().endswith(b"</html>")
+    assert [each.name for each in tmp_path.iterdir()] == ["run"]
+
+
 def test_a_private_report_stays_private(tmp_path):
     write_run(tmp_path / "run", [])
     (page := tmp_path / "page.html").touch(0o600)

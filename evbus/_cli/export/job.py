@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, Final
+from typing import BinaryIO
 
 from evbus._cli.errors import CommandError
-from evbus._cli.output import discard_stdout, output_file, say, writing
-
-STDOUT: Final = Path("-")
+from evbus._cli.output import STDOUT, output_file, say
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,20 +34,7 @@ class Job:
     def file(self, default: str, what: str) -> Iterator[BinaryIO]:
         """Open `output`, or else `default` in the run's directory. Then say `what` was written."""
         path = self.output or self.directory / default
-        if path == STDOUT:
-            with _stdout() as file:
-                yield file
-            return
         with output_file(path, default) as file:
             yield file
-        say(f"Wrote {what} to {path}")
-
-
-@contextlib.contextmanager
-def _stdout() -> Iterator[BinaryIO]:
-    with writing(STDOUT):
-        try:
-            yield sys.stdout.buffer
-            sys.stdout.buffer.flush()
-        except BrokenPipeError:
-            discard_stdout()
+        if path != STDOUT:
+            say(f"Wrote {what} to {path}")

@@ -10,8 +10,8 @@ from typing import Any, Final
 import orjson
 
 from evbus._cli.errors import CommandError
-from evbus._cli.export.job import STDOUT, Job
-from evbus._cli.output import say
+from evbus._cli.export.job import Job
+from evbus._cli.output import STDOUT, say
 from evbus._core import text
 from evbus._rundir import manifest, trace
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from evbus._cli.errors import CommandError
-from evbus._cli.output import output_file, say
+from evbus._cli.output import STDOUT, output_file, say
 from evbus._cli.progress import ProgressLine
 from evbus._core.text import listed, one_line
 
@@ -30,8 +30,8 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
         "--output",
         type=Path,
         metavar="FILE",
-        help="the page to write or replace (default: the name of DIR, or of the folder that "
-        "several are in, with .html, in this folder)",
+        help="the page to write or replace; - is stdout (default: the name of DIR, or of the "
+        "folder that several are in, with .html, in this folder)",
     )
     parser.add_argument(
         "--attempt",
@@ -64,7 +64,8 @@ def _execute(arguments: argparse.Namespace) -> None:
             built = several_runs.build(runs, root.name or "runs", line.show)
         line.show("Writing the page")
         size = file.write(page.render(built).encode())
-    say(f"Wrote {output} ({size / 1e6:.1f} MB)")
+    if output != STDOUT:
+        say(f"Wrote {output} ({size / 1e6:.1f} MB)")
 
 
 def _find(given: Sequence[Path]) -> list[Path]:
