@@ -64,13 +64,13 @@ class _Schedule:
 
     def __init__(self, every: int) -> None:
         self._every = every
-        self._step: int | None = None
+        self.step: int | None = None  # that it was last asked about
         self._is_due = False
 
     def is_due(self, step: int) -> bool:
-        if step != self._step:
-            last = step - 1 if self._step is None else self._step
-            self._step, self._is_due = step, step // self._every != last // self._every
+        if step != self.step:
+            last = step - 1 if self.step is None else self.step
+            self.step, self._is_due = step, step // self._every != last // self._every
         return self._is_due
 
 
@@ -115,8 +115,7 @@ class Watch:
         self._backward_schedule = _Schedule(self._every)
         self._optimizer_schedules: WeakKeyDictionary[Optimizer, _Schedule] = WeakKeyDictionary()
         self._update_count = 0
-        # The id of the first optimizer that stepped the model. Only its steps count as updates.
-        self._counted_id: int | None = None
+        self._counted_id: int | None = None  # of the optimizer whose steps count as updates
         self._totals_at = -1  # the first watched step since the last multiple of `every`
         self._stepped_at = -1  # the number at which an optimizer last stepped
         self._backward_pass = -1  # torch's id of the last one
@@ -301,13 +300,9 @@ class Watch:
         self._outputs.publish()
         if self._is_before_training():
             return None
-        if self._counted_id is None and self._parameters.held_by(optimizer):
-            self._counted_id = id(optimizer)
-            # If `_end_backward` has been counting, it has counted this update already.
-            if not self._optimizers and self._update_count:
-                self._update_count -= 1
-        number = self._stepped_at = self._step_number()
         schedule = self._optimizer_schedules.setdefault(optimizer, _Schedule(self._every))
+        self._choose_counted(optimizer, schedule)
+        number = self._stepped_at = self._step_number()
         if not (schedule.is_due(number) and (own := self._parameters.held_by(optimizer))):
             return None
         if self._watched_modules and open_pause(self._state) is None:
@@ -317,6 +312,16 @@ class Watch:
         if number // self._every != self._totals_at // self._every:
             self._totals_at = number
         return self._parameters.begin(number, own, optimizer, has_totals=number == self._totals_at)
+
+    def _choose_counted(self, optimizer: Optimizer, schedule: _Schedule) -> None:
+        """Count the first optimizer to step the model, until another steps twice without it."""
+        is_again = not self._has_seen_loop and schedule.step == self._update_count + 1
+        if (is_again or self._counted_id is None) and self._parameters.held_by(optimizer):
+            self._counted_id = id(optimizer)
+            if is_again:  # its last step was not counted
+                self._update_count += 1
+            elif not self._optimizers and self._update_count:  # `_end_backward` has counted this
+                self._update_count -= 1
 
     @compiling.not_traced
     def _after_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:

@@ -463,6 +463,18 @@ def test_with_no_loop_every_counts_the_optimizers_steps(run, points, is_given):
 
 
 @pytest.mark.parametrize("is_given", [True, False])
+def test_with_no_loop_watching_goes_on_under_a_new_optimizer(run, points, is_given):
+    model = Net()
+    optimizer, later = (torch.optim.SGD(model.parameters(), rate) for rate in (0.1, 0.01))
+    run.watch(model, optimizer if is_given else None, every=3)
+    for index, tokens in enumerate(batches(14)):
+        (loss := loss_of(model, tokens)).backward()
+        (optimizer if index < 4 else later).step()
+        run.log({"loss": loss})
+    assert [*points(run)["train/grad_norm_total"]] == [2, 5, 8, 11]
+
+
+@pytest.mark.parametrize("is_given", [True, False])
 def test_steps_that_are_named_only_after_their_update_get_one_warning(run, is_given):
     model = Net()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
