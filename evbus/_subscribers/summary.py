@@ -41,12 +41,22 @@ def summary_note(
     if is_timed or verdict.kind != "unknown":
         lines.append(_shown.wrapped(f"Verdict: {verdict.kind}. {verdict.text}", "", "  "))
     values = wording.latest(meters)
+    _add_last_results(values, meters)
     head = f"Run {status} at step {step:,} after {text.duration(wall_s)}"
     best = _best(summaries)
     results = list(filter(prominence.names_an_evaluation, best)) or best
     data = {**values.data(""), "head": head, "best": best, "tail": "\n".join(lines)}
     said = _shown.summary(data, values.usual, wording.MOST_SHOWN, results)
     return Note("summary", step, said, data)
+
+
+def _add_last_results(values: wording.Values, meters: Meters) -> None:
+    """A recent mean would pass for the final value, and is far from it if each step is an epoch."""
+    for name in values.usual:
+        if name not in values.worded and (window := meters.find(name)):
+            shown, last = text.number(values.numbers[name]), text.number(window.last())
+            if shown != last and prominence.is_result(name):
+                values.worded[name] = f"{shown} (last {last})"
 
 
 def _best(summaries: Mapping[str, Summary]) -> dict[str, str]:

@@ -32,6 +32,15 @@ def recent_loss(notes):
     return re.search(r"recent .*?train/loss ([^\s,]+)", notes.texts("summary")[0])[1]
 
 
+def test_the_summary_gives_a_results_last_value_beside_its_mean(make_run):
+    notes = Notes()
+    with make_run(sinks=[notes]) as run:
+        for epoch, loss in enumerate([4, 3, 2, 1], 1):
+            run.log({"loss": loss, "val_loss": loss + 1, "acc": 0.5, "noise": epoch % 2}, epoch)
+    expected = "recent loss 2.5 (last 1), val_loss 2, acc 0.5, noise 0.5\n"
+    assert expected in notes.texts("summary")[0]
+
+
 @pytest.mark.parametrize("name", ["val/loss", "val_loss", "reward", "anything"])
 def test_what_is_logged_now_and_then_is_shown_as_it_last_was(shown, name):
     def each_step(run):
