@@ -67,7 +67,7 @@ class _Copier:
         try:
             if isinstance(plain, Mapping):
                 return self._mapping(plain, name, limit)
-            return self._sequence(plain, limit)
+            return self._sequence(plain, name, limit)
         finally:
             self._ancestors.pop()
 
@@ -84,14 +84,17 @@ class _Copier:
             copied["..."] = f"{len(mapping) - len(copied):,} more"
         return copied
 
-    def _sequence(self, sequence: Sequence[Any], limit: int) -> list[Any]:
+    def _sequence(self, sequence: Sequence[Any], name: str, limit: int) -> list[Any]:
         copied: list[Any] = []
         previous: object = None
+        # A pair in a list, as in HTTP headers, is a name and its value.
+        is_pair = len(sequence) == 2 and not name and len(self._ancestors) > 1
+        names_secret = is_credential if is_pair else is_option_value
         for index in range(min(len(sequence), _MAX_ITEMS)):
             if self._spent > limit:
                 break
             value = item(sequence, index)
-            if type(previous) is str and type(value) is str and is_option_value(previous, value):
+            if type(previous) is str and type(value) is str and names_secret(previous, value):
                 copied.append(REDACTED)
             else:
                 copied.append(self.copy(value, "", self._share(limit)))

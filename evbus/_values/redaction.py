@@ -34,7 +34,7 @@ _MEASURE = re.compile(r"\b(bits|dim|len|length|size|weight)$")  # as in `secret_
 _SPECIAL_TOKEN = re.compile(r"<[^<>]{0,40}>|\[[^\[\]]{0,40}\]")  # <|im_end|>, [CLS]
 
 # Each pattern can start only at the edge of a word, which keeps the search linear.
-_URL_PASSWORD = re.compile(r"(://[^\s:/]*:)(?!\d+/)[^\s?#'\"]{1,512}(?=@)")
+_URL_PASSWORD = re.compile(r"(://[^\s:/]*:)(?!\d+[/#])[^\s?'\"]{1,512}(?=@)")
 _ISSUED_TOKEN = re.compile(
     r"(?<![\w-])(hf_[A-Za-z0-9]{30,}|gh[opsu]_\w{30,}|github_pat_\w{30,}|(sk|glpat)-[\w-]{20,})"
     r"|(?<=\bBearer )[\w.~+/=-]{8,}"

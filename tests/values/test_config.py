@@ -422,6 +422,19 @@ def test_a_credential_in_a_list_of_overrides_is_hidden():
     assert found == {"opts": ["WANDB.API_KEY", REDACTED, "SOLVER.LR", "1"], "frozen": frozen}
 
 
+def test_a_credential_in_a_list_of_pairs_is_hidden():
+    config = {"headers": [("X-Api-Key", "hunter2"), ("lr", "3")], "columns": ["token", "label"]}
+    assert recorded(config) == {
+        "headers": [["X-Api-Key", REDACTED], ["lr", "3"]],
+        "columns": ["token", "label"],
+    }
+
+
+def test_a_hash_in_a_url_is_hidden_only_in_a_password():
+    config = {"db": "mysql://id:pa#ss@db.example/a", "page": "http://db.example:80#id@2"}
+    assert recorded(config) == {**config, "db": f"mysql://id:{REDACTED}@db.example/a"}
+
+
 def test_a_credential_within_text_is_hidden(monkeypatch, tmp_path):
     monkeypatch.setenv("WANDB_API_KEY", key := "0123456789abcdef")
     monkeypatch.setattr("sys.argv", ["train.py", "--key", key])
