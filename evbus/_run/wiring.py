@@ -82,7 +82,7 @@ class Parts:
         # The subscribers that others ask things of.
         steps, meters = Steps(dispatcher, position, clock), Meters(names, window)
         eta = self._eta = Eta(emit, position, names, total_steps, window)
-        resume, alert = Resume(emit, meters, position), AlertGate(emit, clock)
+        resume, alert = Resume(emit, meters, position.stride), AlertGate(emit, clock)
         stragglers = StragglerAlert(alert, clock)
         sampler, self._mfu = Sampler(), Mfu(names)
         sinks = self._sinks = Sinks(bus, position, lambda: progress.status(position, meters, eta))

@@ -4,7 +4,6 @@ from evbus._bus.compact cimport LoopInfo
 @cython.final
 cdef class Position:
     cdef public long long step, current
-    cdef public double went_on_at
     cdef public bint in_step, is_counted, was_set_back, has_ended
     cdef public LoopInfo training
     cdef readonly dict passes

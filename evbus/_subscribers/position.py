@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 from evbus._bus.compact import LoopInfo
 
 
@@ -34,7 +32,6 @@ class Position:
         self.in_step = False  # a training step has begun and not ended
         self.is_counted = False  # the latest step is a bare `log` call's
         self.was_set_back = False  # by the latest `StepSet`
-        self.went_on_at = math.inf  # the Unix time of the first event at another step since then
         self.has_ended = False  # this process has no more values
         self.training: LoopInfo | None = None  # the latest training loop
         self.passes: dict[LoopInfo, PassProgress] = {}  # those under way

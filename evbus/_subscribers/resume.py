@@ -6,17 +6,18 @@ point on one of the *curves*: the names that training logs at most of its steps.
 
 from __future__ import annotations
 
+import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Final
 
+from evbus._bus.compact import MediaLogged
 from evbus._bus.internal import Drained, Emit, Handlers
 from evbus._rundir.record import MOST_ROLLBACKS
 from evbus._subscribers import prominence
 from evbus._subscribers.events import Curves, Ended, MergedRows, Opened, RowsGoOn
 from evbus._subscribers.meters import Meters, Window
-from evbus._subscribers.position import Position
 from evbus._values.names import ETA, STEP_TIME
 from evbus._values.points import Column
 from evbus._values.rows import StepRow, last_step
@@ -45,15 +46,17 @@ class _Watch:
 class Resume:
     """Publishes a `resume` or `rollback` note, ahead of the rows that supersede earlier ones."""
 
-    def __init__(self, emit: Emit, meters: Meters, position: Position) -> None:
-        self._emit, self._meters, self._position = emit, meters, position
+    def __init__(self, emit: Emit, meters: Meters, stride: Callable[[], int]) -> None:
+        self._emit, self._meters, self._stride = emit, meters, stride
         self._done: int | None = None  # as the program declared
+        self._media_since = math.inf  # the time of the first media after the step was set
         self._start(Opened({}))
 
     def handlers(self) -> Handlers:
         return {
             Opened: self._start,
             RowsGoOn: self._set_step,
+            MediaLogged: self._note_media,
             MergedRows: self._take,
             Drained: self._review,
             Ended: self._review,
@@ -79,6 +82,7 @@ class Resume:
         self._attempt = event.attempt
 
     def _set_step(self, event: RowsGoOn) -> None:
+        self._media_since = math.inf
         self._done = event.step if event.is_declared and event.step else None
         if self._reached is not None and event.step < self._reached:
             pending = self._watch.rollback_from if self._watch else None
@@ -88,6 +92,9 @@ class Resume:
             self._watch.after_bare_logs = not was_driven
         elif self._watch and self._watch.rollback_from is None and event.step < self._furthest:
             self._watch = _Watch(self._watch.names, left_at=self._furthest)
+
+    def _note_media(self, event: MediaLogged) -> None:
+        self._media_since = min(self._media_since, event.unix_time)
 
     def _take(self, event: MergedRows) -> None:
         rows = event.rows
@@ -121,12 +128,12 @@ class Resume:
             return
         first, done = min(row.step for row in new), self._done
         is_timed = any(row.step == first and STEP_TIME in _training_names(row) for row in new)
-        if done is None and is_timed and first == self._position.stride():
+        if done is None and is_timed and first == self._stride():
             first = 1  # the loop began at 0, and its first step covers all of its stride
         step = first if done is None or done > first else done + 1
         self._watch, self._reached, self._is_training, self._review_at = None, None, True, 0
-        # Media, or a point for a later step, may come before these rows and is new history too.
-        data = {"time": min(watch.since, self._position.went_on_at, *(row.time for row in new))}
+        # Media may come before the first point, and belongs to the new history too.
+        data = {"time": min(watch.since, self._media_since, *(row.time for row in new))}
         if watch.rollback_from is not None:
             if step <= watch.rollback_from:
                 self._roll_back(step, data, _AFTER_BARE_LOGS * watch.after_bare_logs)

@@ -6,7 +6,6 @@ and a thread that logs while another advances the step can never reopen a finish
 
 from __future__ import annotations
 
-import math
 import time
 from typing import Any, Final
 
@@ -127,7 +126,6 @@ class Steps(Taker):
 
     def _advance(self, event: Compact) -> None:
         step = self._position.current
-        self._position.went_on_at = min(self._position.went_on_at, event.unix_time)
         if self._first_step < 0:
             self._first_step = step
         for row in self._late.values():
@@ -232,7 +230,7 @@ class Steps(Taker):
         self._publish()
         self._position.was_set_back = self._is_driven and event.step < self._position.step
         self._position.current = self._position.step = event.step
-        self._position.is_counted, self._position.went_on_at = False, math.inf
+        self._position.is_counted = False
 
     def _tick(self, _: Tick) -> None:
         """A row that no loop holds open waits one tick for more, and so is out within a second."""

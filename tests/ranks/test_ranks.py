@@ -320,6 +320,32 @@ dist.destroy_process_group()
 """
 
 
+LATE_TO_GO_BACK = """
+def train(count):
+    for _ in run.steps(range(count)):
+        mark(f"began{rank}_{count}")
+        dist.barrier()
+        run.log({"loss": count})
+
+init()
+with evbus.Run("run", sinks=[]) as run:
+    train(20)
+    if rank == 1:
+        wait_for("began0_3")
+        for _ in run.steps(range(2), split="val"):
+            run.log({"loss": 99})
+    run.load_state_dict({"step": 10})
+    train(3)
+dist.destroy_process_group()
+"""
+
+
+def test_a_rollback_hides_what_a_slower_rank_logs_after_rank_0_has_gone_back(jobs):
+    history = jobs.start(LATE_TO_GO_BACK, ranks=2).succeeds().read()
+    assert history["train/loss"].values == [20] * 10 + [3] * 3
+    assert "val/loss" not in history
+
+
 @pytest.fixture(scope="module")
 def scenes(tmp_path_factory, forker):
     started = Jobs(tmp_path_factory.mktemp("scenes"), forker)

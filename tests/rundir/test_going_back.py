@@ -35,18 +35,6 @@ def assign(run, step):
     run.step = step
 
 
-@pytest.mark.parametrize("go_back", [load, assign])
-def test_a_point_for_a_later_step_outlasts_the_rollback_before_it(run, points, go_back):
-    loop(run, 20, 1)
-    go_back(run, 10)
-    for _ in run.steps(range(3)):
-        if run.step == 11:
-            run.log({"planned": 1}, step=15)
-        run.log({"loss": 2})
-    assert list(points(run)["train/loss"]) == list(range(1, 14))
-    assert points(run)["train/planned"] == {15: 1}
-
-
 @pytest.mark.parametrize("has_passes", [True, False])
 def test_visits_to_earlier_steps_hide_nothing(run, points, has_passes):
     for _ in range(4):
