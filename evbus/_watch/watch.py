@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Container, Iterable
-from typing import Any, TypeVar, cast
+from typing import Any, Final, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -33,6 +33,8 @@ from evbus._watch.parameters import Parameters, Update
 from evbus._watch.phases import Phase
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_STEPS_TO_TAKE_OVER: Final = 50  # in a row, as a GAN's optimizers may each take several
 
 
 def _guarded(method: F) -> F:
@@ -64,13 +66,16 @@ class _Schedule:
 
     def __init__(self, every: int) -> None:
         self._every = every
-        self.step: int | None = None  # that it was last asked about
+        self._step: int | None = None
+        self.repeats = 0  # how many times it has been asked about that step
         self._is_due = False
 
     def is_due(self, step: int) -> bool:
-        if step != self.step:
-            last = step - 1 if self.step is None else self.step
-            self.step, self._is_due = step, step // self._every != last // self._every
+        if step != self._step:
+            last = step - 1 if self._step is None else self._step
+            self._step, self._is_due = step, step // self._every != last // self._every
+            self.repeats = 0
+        self.repeats += 1
         return self._is_due
 
 
@@ -314,13 +319,13 @@ class Watch:
         return self._parameters.begin(number, own, optimizer, has_totals=number == self._totals_at)
 
     def _choose_counted(self, optimizer: Optimizer, schedule: _Schedule) -> None:
-        """Count the first optimizer to step the model, until another steps twice without it."""
-        is_again = not self._has_seen_loop and schedule.step == self._update_count + 1
-        if (is_again or self._counted_id is None) and self._parameters.held_by(optimizer):
+        """Count the first optimizer to step the model, until another has clearly replaced it."""
+        is_first = self._counted_id is None
+        is_successor = schedule.repeats == _STEPS_TO_TAKE_OVER
+        if (is_first or is_successor) and self._parameters.held_by(optimizer):
             self._counted_id = id(optimizer)
-            if is_again:  # its last step was not counted
-                self._update_count += 1
-            elif not self._optimizers and self._update_count:  # `_end_backward` has counted this
+            # If `_end_backward` has been counting, it has counted this update already.
+            if is_first and not self._optimizers and self._update_count:
                 self._update_count -= 1
 
     @compiling.not_traced

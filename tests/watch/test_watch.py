@@ -467,11 +467,24 @@ def test_with_no_loop_watching_goes_on_under_a_new_optimizer(run, points, is_giv
     model = Net()
     optimizer, later = (torch.optim.SGD(model.parameters(), rate) for rate in (0.1, 0.01))
     run.watch(model, optimizer if is_given else None, every=3)
-    for index, tokens in enumerate(batches(14)):
+    for index, tokens in enumerate(batches(63)):
         (loss := loss_of(model, tokens)).backward()
         (optimizer if index < 4 else later).step()
         run.log({"loss": loss})
-    assert [*points(run)["train/grad_norm_total"]] == [2, 5, 8, 11]
+    assert [*points(run)["train/grad_norm_total"]] == [2, 55, 58, 61]
+
+
+def test_with_no_loop_an_optimizer_that_steps_more_often_does_not_count(run, points):
+    model = Net()
+    once, often = (torch.optim.SGD(model.parameters(), 0.01) for _ in range(2))
+    run.watch(model, [once, often], every=10)
+    for tokens in batches(25):
+        for optimizer in [once, *[often] * 5]:
+            model.zero_grad()
+            (loss := loss_of(model, tokens)).backward()
+            optimizer.step()
+        run.log({"loss": loss})
+    assert len(points(run)["train/grad_norm_total"]) <= 4
 
 
 @pytest.mark.parametrize("is_given", [True, False])
