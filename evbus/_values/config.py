@@ -12,6 +12,7 @@ from evbus._values.redaction import (
     REDACTED,
     is_credential,
     is_option_value,
+    is_pair_value,
     redact_text,
     secrets_in_environment,
 )
@@ -89,7 +90,7 @@ class _Copier:
         previous: object = None
         # A pair in a list, as in HTTP headers, is a name and its value.
         is_pair = len(sequence) == 2 and not name and len(self._ancestors) > 1
-        names_secret = is_credential if is_pair else is_option_value
+        names_secret = is_pair_value if is_pair else is_option_value
         for index in range(min(len(sequence), _MAX_ITEMS)):
             if self._spent > limit:
                 break

@@ -34,7 +34,9 @@ _MEASURE = re.compile(r"\b(bits|dim|len|length|size|weight)$")  # as in `secret_
 _SPECIAL_TOKEN = re.compile(r"<[^<>]{0,40}>|\[[^\[\]]{0,40}\]")  # <|im_end|>, [CLS]
 
 # Each pattern can start only at the edge of a word, which keeps the search linear.
-_URL_PASSWORD = re.compile(r"(://[^\s:/]*:)(?!\d+[/#])[^\s?'\"]{1,512}(?=@)")
+_URL_PASSWORD = re.compile(
+    r"(://[^\s:/]*:)(?!\d+/)(?:[^\s?#'\"]{1,512}|(?!\d+#)[^\s?/@'\"]{1,512})(?=@)"
+)
 _ISSUED_TOKEN = re.compile(
     r"(?<![\w-])(hf_[A-Za-z0-9]{30,}|gh[opsu]_\w{30,}|github_pat_\w{30,}|(sk|glpat)-[\w-]{20,})"
     r"|(?<=\bBearer )[\w.~+/=-]{8,}"
@@ -49,6 +51,7 @@ _LINE = re.compile(  # of YAML or TOML, with one word that is no number or const
 )
 _VALUE_IN_TEXT = re.compile(r"(?<=\")[^\"]*|(?<=')[^']*|[^\s,&;)}]+")
 _SETTING = re.compile(r"True|False|None|[\d.]+")
+_PAIR_NAME = re.compile(r"\w[\w-]*")
 _OPTION = re.compile(r"[-+]*[\w.-]+")
 
 
@@ -123,3 +126,10 @@ def is_option_value(previous: str, argument: str) -> bool:
     is_named = previous.startswith("-") or is_yacs
     is_option = is_named and _OPTION.fullmatch(previous) is not None
     return is_option and not argument.startswith("--") and is_credential(previous, argument)
+
+
+def is_pair_value(name: str, value: str) -> bool:
+    """Whether `value` is the secret half of a pair, such as `("X-Api-Key", value)`."""
+    if _PAIR_NAME.fullmatch(name):
+        return is_credential(name, value)
+    return is_option_value(name, value)

@@ -430,9 +430,16 @@ def test_a_credential_in_a_list_of_pairs_is_hidden():
     }
 
 
+def test_pairs_that_name_no_credential_are_kept():
+    pairs = [["data/secret/a.csv", "b.csv"], ["The secret?", "42"], ["--use-auth-token", "--fast"]]
+    assert recorded({"pairs": pairs}) == {"pairs": pairs}
+
+
 def test_a_hash_in_a_url_is_hidden_only_in_a_password():
-    config = {"db": "mysql://id:pa#ss@db.example/a", "page": "http://db.example:80#id@2"}
-    assert recorded(config) == {**config, "db": f"mysql://id:{REDACTED}@db.example/a"}
+    harmless = {"page": "http://db.example:80#id@2", "local": "http://[::1]:80/#/a@b"}
+    assert recorded(harmless) == harmless
+    for password, url in [("pa#ss", "mysql://id:{}@db/a"), ("pass", "https://id:{}@db/a#b@main")]:
+        assert recorded({"url": url.format(password)}) == {"url": url.format(REDACTED)}
 
 
 def test_a_credential_within_text_is_hidden(monkeypatch, tmp_path):
