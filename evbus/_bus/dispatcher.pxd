@@ -19,13 +19,13 @@ cdef class _Handler(Taker):
     cdef int take(self, event) except -1
 
 @cython.final
-cdef class Subscription:
+cdef class Receiver:
     cdef readonly object kind
     cdef Taker handler
 
 @cython.final
 cdef class Route:
-    cdef list[Subscription] subscriptions
+    cdef list[Receiver] receivers
     cdef int is_counted
 
 @cython.final
@@ -39,7 +39,7 @@ cdef class Dispatcher:
     cdef readonly double cpu_s
     cdef readonly list laggards, savers
     cdef object _clock, _report, _first, _give_up, _on_discard, _call_costs, _ring, _thread, _started
-    cdef list _subscriptions, _awaited
+    cdef list _receivers, _awaited
     cdef dict[object, Route] _routes
     cdef set _faults
     cdef long long _dispatched

@@ -84,7 +84,7 @@ class _Handler(Taker):
         self._function(event)
 
 
-class Subscription:
+class Receiver:
     """Compiled, a list of these is read with no search through each handler's base classes."""
 
     def __init__(self, kind: type, handler: Taker) -> None:
@@ -95,8 +95,8 @@ class Subscription:
 class Route:
     """Where the events of one type go."""
 
-    def __init__(self, subscriptions: list[Subscription], is_counted: bool) -> None:
-        self.subscriptions = subscriptions
+    def __init__(self, receivers: list[Receiver], is_counted: bool) -> None:
+        self.receivers = receivers
         self.is_counted = is_counted
 
 
@@ -122,7 +122,7 @@ class Dispatcher:
         self._load = 0
         self._limit = _CAPACITY  # of the load. It is -1 to have the next calls go to `_relieve`.
         self._dispatched = 0
-        self._subscriptions: list[Subscription] = []
+        self._receivers: list[Receiver] = []
         self._routes: dict[type, Route] = {}
         self._faults: set[type] = set()
         self._awaited: list[Future[Any]] = []
@@ -199,7 +199,7 @@ class Dispatcher:
         self._discard()
         self._on_discard = on_discard
         # A context can keep a closed run's queue alive, which should not keep its sinks alive too.
-        self._subscriptions, self._routes, self.laggards, self.savers = [], {}, [], []
+        self._receivers, self._routes, self.laggards, self.savers = [], {}, [], []
         self._report = lambda kind, text: None
 
     def disown(self, on_discard: Callable[[], None] | None = None) -> None:
@@ -277,7 +277,7 @@ class Dispatcher:
 
     def subscribe(self, kind: type, handler: Callable[[Any], object] | Taker) -> None:
         taker = handler if isinstance(handler, Taker) else _Handler(handler)
-        self._subscriptions.append(Subscription(kind, taker))
+        self._receivers.append(Receiver(kind, taker))
         self._routes = {}
 
     def emit(self, event: object) -> None:
@@ -286,15 +286,15 @@ class Dispatcher:
         if route is None:
             route = self._route(type(event))
         self._dispatched += route.is_counted
-        for subscription in route.subscriptions:
+        for receiver in route.receivers:
             try:
-                subscription.handler.take(event)
+                receiver.handler.take(event)
             except Exception as error:
                 self.lost += route.is_counted
                 self._fault(error)
 
     def _route(self, kind: type) -> Route:
-        matching = [each for each in self._subscriptions if issubclass(kind, each.kind)]
+        matching = [each for each in self._receivers if issubclass(kind, each.kind)]
         return self._routes.setdefault(kind, Route(matching, issubclass(kind, _COUNTED)))
 
     def _fault(self, error: Exception) -> None:
