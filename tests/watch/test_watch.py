@@ -484,7 +484,7 @@ def test_with_no_loop_an_optimizer_that_steps_more_often_does_not_count(run, poi
             (loss := loss_of(model, tokens)).backward()
             optimizer.step()
         run.log({"loss": loss})
-    assert len(points(run)["train/grad_norm_total"]) <= 4
+    assert [*points(run)["train/grad_norm_total"]] == [8, 9, 18, 19]  # one for each optimizer
 
 
 @pytest.mark.parametrize("is_given", [True, False])
