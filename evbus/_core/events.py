@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
 from collections.abc import Mapping
 from time import time as _unix_time
 from typing import TYPE_CHECKING, Any
+
+from evbus._core.making import made_quickly
 
 if TYPE_CHECKING:
     from typing_extensions import dataclass_transform
@@ -45,23 +46,16 @@ def _refuse(event: Event, name: str, value: object = None) -> None:
 
 Event.__setattr__ = Event.__delattr__ = _refuse  # type: ignore[method-assign, assignment]
 
-# A loop makes the next three at every step. Their `__init__` writes to `__dict__`, which is quicker
-# than a frozen dataclass's. It must stay Python, so that `torch.compile` finds its stand-in.
-_NOW: Any = inspect.signature(Event).parameters["time"].default
 
-
+@made_quickly
 class StepStart(Event):
     """A step begins: its first batch has arrived."""
 
     step: int
     split: str = "train"
 
-    def __init__(self, *, time: float = _NOW, step: int, split: str = "train") -> None:
-        own = self.__dict__
-        own["time"] = _unix_time() if time is _NOW else time
-        own["step"], own["split"] = step, split
 
-
+@made_quickly
 class BatchEnd(Event):
     """The loop's body has finished with one batch."""
 
@@ -69,38 +63,16 @@ class BatchEnd(Event):
     split: str = "train"
     size: int | None = None
 
-    def __init__(
-        self, *, time: float = _NOW, step: int, split: str = "train", size: int | None = None
-    ) -> None:
-        own = self.__dict__
-        own["time"] = _unix_time() if time is _NOW else time
-        own["step"], own["split"], own["size"] = step, split, size
 
-
+@made_quickly
 class Metric(Event):
     """Values by name. Subscribers get full names, plain floats and the step they landed on."""
 
     values: Mapping[str, Any]
     step: int | None = None
 
-    def __init__(
-        self, *, time: float = _NOW, values: Mapping[str, Any], step: int | None = None
-    ) -> None:
-        own = self.__dict__
-        own["time"] = _unix_time() if time is _NOW else time
-        own["values"], own["step"] = values, step
 
-
-def _traced_init(event: Event, *, time: float = _NOW, **fields: Any) -> None:
-    """An older torch's Dynamo cannot follow a write to a frozen dataclass's `__dict__`."""
-    for name, value in {"time": _unix_time() if time is _NOW else time, **fields}.items():
-        object.__setattr__(event, name, value)
-
-
-for _kind in (StepStart, BatchEnd, Metric):
-    _kind.__init__._torchdynamo_inline = _traced_init  # type: ignore[union-attr]
-
-
+@made_quickly
 class Span(Event):
     """A timed block has ended."""
 

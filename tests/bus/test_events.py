@@ -1,6 +1,9 @@
 import concurrent.futures
 import contextlib
 import dataclasses
+import itertools
+import json
+import pickle
 import re
 import signal
 import sys
@@ -39,6 +42,60 @@ def test_events_are_immutable_keyword_built_and_stamped():
         event.path = "b"
     with pytest.raises(TypeError):
         Saved("a")
+
+
+LOOP_EVENTS = pytest.mark.parametrize(
+    ("kind", "needed", "optional"),
+    [
+        (evbus.StepStart, {"step": 3}, {"split": "val"}),
+        (evbus.BatchEnd, {"step": 3}, {"split": "val", "size": 8}),
+        (evbus.Metric, {"values": {"a": 1.0}}, {"step": 3}),
+        (evbus.Span, {"name": "forward", "duration_s": 0.5, "step": 3}, {}),
+    ],
+)
+
+
+@LOOP_EVENTS
+def test_a_loops_events_are_made_as_any_dataclass_is(kind, needed, optional):
+    """Compiled code makes these itself, which `type.__call__` goes round."""
+    fields = [*optional.items(), ("time", 5.0)]
+    for count in range(len(fields) + 1):
+        for chosen in itertools.combinations(fields, count):
+            for given in itertools.permutations([*needed.items(), *chosen]):
+                before = time.time()
+                event, usual = kind(**dict(given)), type.__call__(kind, **dict(given))
+                assert type(event) is kind
+                assert [*vars(event)] == [*vars(usual)]
+                assert event == usual == pickle.loads(pickle.dumps(event))
+                assert event.time == 5.0 if "time" in dict(given) else before <= event.time
+                assert event.time <= usual.time
+    assert kind(**json.loads(json.dumps(needed))) == kind(**needed)
+    assert dataclasses.replace(event, step=4).step == 4
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        event.step = 4
+
+
+@LOOP_EVENTS
+def test_a_loops_events_name_a_wrong_argument(kind, needed, optional):
+    with pytest.raises(TypeError, match=f"{kind.__name__}.*missing.*{next(iter(needed))}"):
+        kind()
+    with pytest.raises(TypeError, match="unexpected keyword argument 'stpe'"):
+        kind(**needed, stpe=1)
+    with pytest.raises(TypeError, match="positional"):
+        kind(1, **needed)
+
+
+def test_a_subclass_of_a_loops_event_is_made_in_its_own_way():
+    class Checked(evbus.StepStart):
+        split: str = "val"
+
+        def __post_init__(self):
+            if self.step < 0:
+                raise ValueError("too early")
+
+    assert (type(Checked(step=1)), Checked(step=1).split) == (Checked, "val")
+    with pytest.raises(ValueError, match="too early"):
+        Checked(step=-1)
 
 
 def test_an_event_type_may_also_be_decorated_as_a_dataclass():

@@ -4,6 +4,7 @@ The leak tests run on whichever the suite has, which in CI is the compiled code.
 test_packaging.py builds and installs both.
 """
 
+import contextlib
 import gc
 import importlib
 import os
@@ -143,6 +144,10 @@ def errors(run, things, steps):
                 run.log(things.values, n=things.weight, reduce=things.key)
         except ValueError:
             run.log({things.key: float("nan")}, n=0)
+        with contextlib.suppress(TypeError):
+            evbus.Span(name=things.span, step=things.whole)
+        with contextlib.suppress(TypeError):
+            evbus.Metric(things.batch, values=things.values)
 
 
 def open_run(make_run, directory):

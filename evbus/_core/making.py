@@ -1,0 +1,61 @@
+# cython: boundscheck=False, wraparound=False
+"""A quicker way to make the events that a loop publishes at every step.
+
+Python calls a class by putting the keywords in a dict, and taking them out again for `__init__`.
+That costs more than publishing the event. The classes cannot be compiled, as `torch.compile` must
+be able to trace them. So they stay ordinary dataclasses, and compiled code only takes their calls.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from typing import Any, Final, TypeVar
+
+try:
+    import cython
+except ModuleNotFoundError:
+    from evbus._core import no_cython as cython
+
+if not cython.compiled:  # compiled code gets these from the .pxd
+    new, set_field = object.__new__, object.__setattr__
+
+    def send_calls_to_make(kind: Any) -> None:
+        """Only compiled code can. It sets the class's `tp_vectorcall`, which is not inherited."""
+
+
+T = TypeVar("T")
+
+_MISSING: Final = dataclasses.MISSING
+_unix_time: Final = time.time
+_defaults: Final[dict[type, list[tuple[str, Any]]]] = {}
+
+
+def made_quickly(kind: T) -> T:
+    """For an event class with no `__post_init__`, and no default factory but that of `time`."""
+    fields = dataclasses.fields(kind)  # type: ignore[arg-type]
+    _defaults[kind] = [(field.name, field.default) for field in fields]  # type: ignore[index]
+    send_calls_to_make(kind)
+    return kind
+
+
+def make(kind: Any, keywords: tuple[str, ...], arguments: list[Any]) -> Any:
+    """What `kind(...)` gives. The keywords name the last of the arguments."""
+    event, used = new(kind), 0
+    for name, value in _defaults[kind]:
+        for place in range(len(keywords)):
+            if keywords[place] is name:
+                value, used = arguments[place], used + 1
+        if value is _MISSING:
+            if name != "time":
+                return _as_usual(kind, keywords, arguments)
+            value = _unix_time()
+        set_field(event, name, value)
+    return event if used == len(arguments) else _as_usual(kind, keywords, arguments)
+
+
+def _as_usual(kind: Any, keywords: tuple[str, ...], arguments: list[Any]) -> Any:
+    """For keywords that were made at run time, and so that a wrong call raises the usual error."""
+    first = len(arguments) - len(keywords)
+    named = dict(zip(keywords, arguments[first:], strict=True))
+    return type.__call__(kind, *arguments[:first], **named)
