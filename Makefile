@@ -18,7 +18,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(BIN)/pytest -n 3 --dist loadfile
 # The tests that also run on the source as it is.
 CORE := $(foreach name,steps events values meters timing passes late_points names random_programs \
-	random_nesting contexts merging,$(wildcard tests/*/test_$(name).py))
+	random_nesting contexts merging lines,$(wildcard tests/*/test_$(name).py))
 
 .PHONY: demo compile test test-pure test-frameworks test-older-frameworks test-gpu test-pythons test-versions lint bench bench-gpu
 

@@ -1,0 +1,52 @@
+"""The lines of `metrics.jsonl`, which are put together from pieces, as other readers see them."""
+
+import json
+import math
+import random
+import struct
+
+import orjson
+import pytest
+
+import evbus
+
+NAMES = ["loss", "a,b", 'say "x":', "back\\slash", "100%b", "null", "]", "é/損失", "x" * 900]
+EDGES = [0.0, -0.0, 5e-324, -1.7976931348623157e308, 1e16, 1e-7, 3.0]
+SPELLED = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+
+
+def refuse(word):
+    raise AssertionError(f"{word} is not strict JSON")
+
+
+def any_finite(chance):
+    (number,) = struct.unpack("d", chance.randbytes(8))
+    return number if math.isfinite(number) and chance.random() < 0.7 else chance.choice(EDGES)
+
+
+@pytest.mark.parametrize("nonfinite", [0, 0.02])
+@pytest.mark.parametrize("seed", range(3))
+def test_each_number_stands_behind_its_name_to_the_last_bit(tmp_path, seed, nonfinite):
+    chance, logged, step, names = random.Random(seed), [], 0, NAMES
+    with evbus.Run(tmp_path, sinks=[]) as run:
+        for _ in range(300):
+            step += chance.choice([1, 1, 1000, 2**45 + 1])
+            if chance.random() < 0.3:
+                names = chance.sample(NAMES, chance.randint(1, len(NAMES)))
+            values = {name: any_finite(chance) for name in names}
+            if chance.random() < nonfinite:
+                values[chance.choice(names)] = chance.choice([*SPELLED.values()])
+            run.log(values, step)
+            logged.append((step, [(name, value.hex()) for name, value in values.items()]))
+            if chance.random() < 0.05:
+                assert run.flush()
+
+    written = []
+    for line in (tmp_path / "metrics.jsonl").read_bytes().splitlines():
+        row = json.loads(line, parse_constant=refuse)
+        assert orjson.dumps(row) == line
+        assert [*row][:3] == ["_step", "_time", "_attempt"]
+        values = [(name, SPELLED.get(row[name], row[name]).hex()) for name in row if name in NAMES]
+        if values:
+            written.append((row["_step"], values))
+    assert written == logged
