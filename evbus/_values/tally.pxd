@@ -6,8 +6,8 @@ from evbus._values.rows cimport StepRow
 cdef class Extremes:
     cdef double last, low, high
     cdef long long last_step, low_step, high_step
-    cdef bint add(self, long long step, double value) noexcept
-    cdef void consider(self, long long step, double value) noexcept
+    cdef inline bint add(self, long long step, double value) noexcept
+    cdef inline void consider(self, long long step, double value) noexcept
     @cython.locals(whole=Extremes)
     cdef summary(self)
 

@@ -20,7 +20,7 @@ from evbus._subscribers.alerts.limit import AlertGate
 from evbus._subscribers.events import OwnRows
 from evbus._subscribers.position import Position
 from evbus._values import best
-from evbus._values.points import Point, is_finite
+from evbus._values.points import Column, Point, Series, is_finite
 from evbus._values.rows import StepRow
 
 _WARM_UP: Final = 30  # values
@@ -72,34 +72,38 @@ class Curve:
 class Spike:
     def __init__(self, alert: AlertGate, position: Position) -> None:
         self._alert, self._position = alert, position
-        self._curves: list[Curve] = []  # by series; None for one that has had no value
+        self._curves: dict[Series, Curve] = {}
+        self._columns: list[Column] = []  # of the last row
+        self._of_columns: list[Curve | None] = []
 
     def handlers(self) -> Handlers:
         return {OwnRows: self._take, StepSet: self._set_step}
 
     def _set_step(self, _: StepSet) -> None:
         """If the step was set back, the next values do not follow from the last."""
-        for curve in self._curves if self._position.was_set_back else []:
-            if curve is not None:
-                curve.last = curve.before_last = math.nan
+        for curve in self._curves.values() if self._position.was_set_back else []:
+            curve.last = curve.before_last = math.nan
 
     def _take(self, event: OwnRows) -> None:
         self._take_rows(event.rows)
 
     def _take_rows(self, rows: list[StepRow]) -> None:
-        curves = self._curves
         for row in rows:
+            if row.columns is not self._columns:
+                self._columns = row.columns
+                self._of_columns = [self._watched(row, place) for place in range(row.size)]
             for place in range(row.size):
-                if not row.columns[place].rule.is_logged:
-                    continue
-                index = row.columns[place].index
-                while index >= len(curves):
-                    curves.append(None)  # type: ignore[arg-type]
-                curve = curves[index]
-                if curve is None:
-                    curve = curves[index] = Curve(row.point(place))
-                if curve.is_watched:
+                if (curve := self._of_columns[place]) is not None:
                     self._follow(curve, row, place)
+
+    def _watched(self, row: StepRow, place: int) -> Curve | None:
+        column = row.columns[place]
+        if not column.rule.is_logged:
+            return None
+        curve = self._curves.get(column.series)
+        if curve is None:
+            curve = self._curves[column.series] = Curve(row.point(place))
+        return curve if curve.is_watched else None
 
     def _follow(self, curve: Curve, row: StepRow, place: int) -> None:
         value = row.block.values[row.start + place]
