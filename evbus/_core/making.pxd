@@ -8,9 +8,9 @@ cdef extern from "Python.h":
         object (*tp_vectorcall)(kind, PyObject* const* arguments, size_t count, PyObject* names)
 
 cdef object _MISSING, _unix_time
-cdef dict[object, list[tuple]] _defaults
+cdef dict[object, tuple] _classes
 
-@cython.locals(used=Py_ssize_t)
+@cython.locals(used=Py_ssize_t, defaults=list[tuple])
 cdef make(kind, tuple keywords, list arguments)
 
 cdef inline new(kind):

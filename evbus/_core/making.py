@@ -28,34 +28,37 @@ T = TypeVar("T")
 
 _MISSING: Final = dataclasses.MISSING
 _unix_time: Final = time.time
-_defaults: Final[dict[type, list[tuple[str, Any]]]] = {}
+_classes: Final[dict[object, tuple[object, list[tuple[str, Any]]]]] = {}  # `__init__`, and defaults
 
 
 def made_quickly(kind: T) -> T:
     """For an event class with no `__post_init__`, and no default factory but that of `time`."""
     fields = dataclasses.fields(kind)  # type: ignore[arg-type]
-    _defaults[kind] = [(field.name, field.default) for field in fields]  # type: ignore[index]
+    _classes[kind] = vars(kind)["__init__"], [(field.name, field.default) for field in fields]
     send_calls_to_make(kind)
     return kind
 
 
 def make(kind: Any, keywords: tuple[str, ...], arguments: list[Any]) -> Any:
-    """What `kind(...)` gives. The keywords name the last of the arguments."""
+    """What `kind(...)` gives. The arguments are any positional ones, then one for each keyword."""
+    init, defaults = _classes[kind]
+    if len(arguments) > len(keywords) or kind.__init__ is not init:
+        return _as_usual(kind, keywords, arguments)
     event, used = new(kind), 0
-    for name, value in _defaults[kind]:
+    for name, value in defaults:
         for place in range(len(keywords)):
-            if keywords[place] is name:
+            if keywords[place] is name:  # Python interns a keyword that is written in the call
                 value, used = arguments[place], used + 1
         if value is _MISSING:
             if name != "time":
                 return _as_usual(kind, keywords, arguments)
             value = _unix_time()
         set_field(event, name, value)
-    return event if used == len(arguments) else _as_usual(kind, keywords, arguments)
+    return event if used == len(keywords) else _as_usual(kind, keywords, arguments)
 
 
 def _as_usual(kind: Any, keywords: tuple[str, ...], arguments: list[Any]) -> Any:
-    """For keywords that were made at run time, and so that a wrong call raises the usual error."""
+    """Any other call goes to `__init__`, which also words the error for a wrong one."""
     first = len(arguments) - len(keywords)
     named = dict(zip(keywords, arguments[first:], strict=True))
     return type.__call__(kind, *arguments[:first], **named)

@@ -18,18 +18,19 @@ cdef int _COMMA
 cdef bytes _START, _TIME, _END
 
 @cython.final
-cdef class Keys:
+cdef class Blank:
     cdef list columns
     cdef int ranks
     cdef bytes after_time
-    cdef list[bytes] texts
+    cdef list[bytes] keys
     cdef Py_ssize_t length
 
 @cython.final
-cdef class Items:
+cdef class Numbers:
     cdef bytes _array
     cdef const char* text
-    cdef Py_ssize_t start, end
+    cdef Py_ssize_t length, start, end
+    cdef inline void move_on(self) noexcept
 
 @cython.final
 cdef class Lines:
@@ -37,17 +38,17 @@ cdef class Lines:
     cdef char* _text
     cdef Py_ssize_t _size
     cdef inline int add(self, bytes text) except -1
-    cdef inline void add_next(self, Items items) noexcept
+    cdef inline int add_next(self, bytes key, Numbers numbers) except -1
 
 @cython.final
 cdef class LineEncoder:
     cdef object _attempt
-    cdef dict[str, bytes] _texts
-    cdef Keys _keys
-    @cython.locals(room=Py_ssize_t, all_keys=list[Keys])
+    cdef dict[str, bytes] _keys
+    cdef Blank _blank
+    @cython.locals(room=Py_ssize_t, blanks=list[Blank])
     cpdef bytearray encode(self, list[StepRow] rows)
-    cdef Keys _keys_of(self, StepRow row)
-    cdef bytes _text_of(self, str name)
+    cdef Blank _blank_for(self, StepRow row)
+    cdef bytes _key(self, str name)
 
 @cython.locals(count=Py_ssize_t, at=Py_ssize_t, are_finite=bint)
 cdef bytes _times_and_values(list[StepRow] rows)

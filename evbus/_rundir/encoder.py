@@ -28,8 +28,11 @@ if not cython.compiled:  # compiled code gets these from the .pxd, with no Pytho
     find = bytes.find
 
     def put(lines: bytearray, at: int, text: bytes, start: int, end: int) -> int:
-        lines[at : at + end - start] = text[start:end]
-        return at + end - start
+        after = at + end - start
+        if after > len(lines):  # compiled code would not notice
+            raise IndexError("the lines have too little room")
+        lines[at:after] = text[start:end]
+        return after
 
 
 _COMMA: Final = ord(",")
@@ -41,28 +44,34 @@ _END: Final = b"}\n"
 dumps(frombuffer(b""), option=OPT_SERIALIZE_NUMPY)
 
 
-class Keys:
-    """What stands between the numbers of a line: first after its time, then before each value."""
+class Blank:
+    """A line without its numbers. It has a key for each column, and so for each value."""
 
-    def __init__(self, row: StepRow, after_time: bytes, texts: list[bytes]) -> None:
+    def __init__(self, row: StepRow, after_time: bytes, keys: list[bytes]) -> None:
         self.columns, self.ranks = row.columns, row.ranks
-        self.after_time, self.texts = after_time, texts
+        self.after_time, self.keys = after_time, keys
         self.length = len(_START) + len(_TIME) + len(after_time) + len(_END)
-        for text in self.texts:
-            self.length += len(text)
+        for key in self.keys:
+            self.length += len(key)
 
 
-class Items:
-    """A JSON array of numbers, which are taken one after another."""
+class Numbers:
+    """A JSON array, in which `start` and `end` move from one number to the next."""
 
     def __init__(self, array: bytes) -> None:
         self._array = array
         self.text = array  # compiled, a pointer into it
-        self.start, self.end = 1, len(array) - 1  # of those that are left
+        self.length = len(array)
+        self.start = self.end = 0
+
+    def move_on(self) -> None:
+        self.start = self.end + 1
+        comma = find(self.text, _COMMA, self.start, self.length)
+        self.end = self.length - 1 if comma < 0 else comma
 
 
 class Lines:
-    """Text that is written into enough room. Compiled, nothing checks that there is."""
+    """Text that is written into room of a given size, which must be enough."""
 
     def __init__(self, room: int) -> None:
         self._buffer = bytearray(room)
@@ -72,11 +81,12 @@ class Lines:
     def add(self, text: bytes) -> None:
         self._size = put(self._text, self._size, text, 0, len(text))
 
-    def add_next(self, items: Items) -> None:
-        comma = find(items.text, _COMMA, items.start, items.end)
-        end = items.end if comma < 0 else comma
-        self._size = put(self._text, self._size, items.text, items.start, end)
-        items.start = end + 1
+    def add_next(self, key: bytes, numbers: Numbers) -> None:
+        """An empty key leaves its number out."""
+        numbers.move_on()
+        if key:
+            at = put(self._text, self._size, key, 0, len(key))
+            self._size = put(self._text, at, numbers.text, numbers.start, numbers.end)
 
     def finish(self) -> bytearray:
         del self._buffer[self._size :]
@@ -86,41 +96,42 @@ class Lines:
 class LineEncoder:
     def __init__(self, attempt: int) -> None:
         self._attempt = b',"_attempt":%d' % attempt
-        self._texts: dict[str, bytes] = {}  # by name
-        self._keys: Keys | None = None  # of the last row
+        self._keys: dict[str, bytes] = {}  # by name
+        self._blank: Blank | None = None  # of the last row
 
     def encode(self, rows: list[StepRow]) -> bytearray:
-        steps, numbers = Items(dumps([row.step for row in rows])), Items(_times_and_values(rows))
-        all_keys = [self._keys_of(row) for row in rows]
-        room = steps.end + numbers.end
-        for keys in all_keys:
-            room += keys.length
+        steps = Numbers(dumps([row.step for row in rows]))
+        numbers = Numbers(_times_and_values(rows))
+        blanks = [self._blank_for(row) for row in rows]
+        room = steps.length + numbers.length
+        for blank in blanks:
+            room += blank.length
         lines = Lines(room)
-        for keys in all_keys:
-            lines.add(_START)
-            lines.add_next(steps)
-            lines.add(_TIME)
-            lines.add_next(numbers)
-            lines.add(keys.after_time)
-            for text in keys.texts:
-                lines.add(text)
-                lines.add_next(numbers)
+        for blank in blanks:
+            lines.add_next(_START, steps)
+            lines.add_next(_TIME, numbers)
+            lines.add(blank.after_time)
+            for key in blank.keys:
+                lines.add_next(key, numbers)
             lines.add(_END)
         return lines.finish()
 
-    def _keys_of(self, row: StepRow) -> Keys:
-        keys = self._keys
-        if keys is None or row.columns is not keys.columns or row.ranks != keys.ranks:
+    def _blank_for(self, row: StepRow) -> Blank:
+        blank = self._blank
+        if blank is None or row.columns is not blank.columns or row.ranks != blank.ranks:
             after_time = self._attempt + (b',"_ranks":%d' % row.ranks if row.ranks else b"")
-            texts = [self._text_of(column.series.name) for column in row.columns]
-            keys = self._keys = Keys(row, after_time, texts)
-        return keys
+            keys = [self._key(column.series.name) for column in row.columns]
+            if len(set(keys)) < len(keys):  # the program has logged a name that evbus measures
+                last = {key: place for place, key in enumerate(keys)}
+                keys = [key if last[key] == place else b"" for place, key in enumerate(keys)]
+            blank = self._blank = Blank(row, after_time, keys)
+        return blank
 
-    def _text_of(self, name: str) -> bytes:
-        text = self._texts.get(name)
-        if text is None:
-            text = self._texts[name] = b",%b:" % dumps(name)
-        return text
+    def _key(self, name: str) -> bytes:
+        key = self._keys.get(name)
+        if key is None:
+            key = self._keys[name] = b",%b:" % dumps(name)
+        return key
 
 
 def _times_and_values(rows: list[StepRow]) -> bytes:

@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 import traceback
+from unittest import mock
 
 import anyio
 import pytest
@@ -17,6 +18,7 @@ import torch
 
 import evbus
 from evbus._bus import reply
+from evbus._compiled import IS_COMPILED
 from evbus._core.clock import Deadline
 from evbus.testing import CaptureSink
 from tests.children import until
@@ -83,6 +85,22 @@ def test_a_loops_events_name_a_wrong_argument(kind, needed, optional):
         kind(**needed, stpe=1)
     with pytest.raises(TypeError, match="positional"):
         kind(1, **needed)
+
+
+@LOOP_EVENTS
+def test_compiled_code_makes_a_loops_events_with_no_python_call(kind, needed, optional):
+    called, profiler = [], sys.getprofile()
+    sys.setprofile(lambda frame, what, _: what == "call" and called.append(frame.f_code.co_name))
+    kind(**needed, **optional)
+    sys.setprofile(profiler)
+    assert ("__init__" not in called) == IS_COMPILED
+
+
+@LOOP_EVENTS
+def test_a_patched_init_of_a_loops_event_is_called(kind, needed, optional):
+    with mock.patch.object(kind, "__init__", return_value=None) as init:
+        kind(**needed)
+    init.assert_called_once_with(**needed)
 
 
 def test_a_subclass_of_a_loops_event_is_made_in_its_own_way():

@@ -4,6 +4,7 @@ import json
 import math
 import random
 import struct
+import time
 
 import orjson
 import pytest
@@ -28,6 +29,7 @@ def any_finite(chance):
 @pytest.mark.parametrize("seed", range(3))
 def test_each_number_stands_behind_its_name_to_the_last_bit(tmp_path, seed, nonfinite):
     chance, logged, step, names = random.Random(seed), [], 0, NAMES
+    began = time.time()
     with evbus.Run(tmp_path, sinks=[]) as run:
         for _ in range(300):
             step += chance.choice([1, 1, 1000, 2**45 + 1])
@@ -46,7 +48,18 @@ def test_each_number_stands_behind_its_name_to_the_last_bit(tmp_path, seed, nonf
         row = json.loads(line, parse_constant=refuse)
         assert orjson.dumps(row) == line
         assert [*row][:3] == ["_step", "_time", "_attempt"]
+        assert began - 1 < row["_time"] == round(row["_time"], 6) < time.time() + 1
         values = [(name, SPELLED.get(row[name], row[name]).hex()) for name in row if name in NAMES]
         if values:
             written.append((row["_step"], values))
     assert written == logged
+
+
+def test_a_name_that_evbus_measures_too_is_in_its_line_once(clock, make_run, tmp_path):
+    with make_run() as run:
+        for _ in run.steps(range(1)):
+            clock.sleep(2)
+            run.log({"/time/train/step": 5.0, "loss": 3.0})
+    line = (tmp_path / "metrics.jsonl").read_bytes().splitlines()[0]
+    assert line.count(b'"time/train/step"') == 1
+    assert [json.loads(line)[name] for name in ("time/train/step", "train/loss")] == [2, 3]

@@ -74,7 +74,7 @@ class Spike:
         self._alert, self._position = alert, position
         self._curves: dict[Series, Curve] = {}
         self._columns: list[Column] = []  # of the last row
-        self._of_columns: list[Curve | None] = []
+        self._of_columns: list[Curve | None] = []  # for each of those, if it is watched
 
     def handlers(self) -> Handlers:
         return {OwnRows: self._take, StepSet: self._set_step}
