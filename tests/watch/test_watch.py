@@ -694,11 +694,12 @@ for name, wrap in {"ddp": nn.parallel.DistributedDataParallel, "fsdp": shard}.it
             before = {key: (whole(p), whole(p.grad)) for key, p in model.named_parameters()}
             with Collectives():
                 optimizer.step()
-    for key, p in model.named_parameters():
-        weight, grad = before[key]
+        # On Python 3.14, Gloo can hang a script that ends right after a collective.
+        after = {key: whole(p) for key, p in model.named_parameters()}
+    for key, (weight, grad) in before.items():
         expected[f"layers/weight_norm/{key}"] = weight.norm().item()
         expected[f"layers/grad_norm/{key}"] = grad.norm().item()
-        expected[f"layers/update_ratio/{key}"] = ((whole(p) - weight).norm() / weight.norm()).item()
+        expected[f"layers/update_ratio/{key}"] = float((after[key] - weight).norm() / weight.norm())
     for index, kind in enumerate(["weight", "grad"]):
         flat = torch.cat([each[index].flatten() for each in before.values()])
         expected[f"train/{kind}_norm_total"] = flat.norm().item()
