@@ -1,53 +1,32 @@
 cimport cython
+from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_GET_SIZE, PyByteArray_Resize
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
 from libc.string cimport memchr, memcpy
 from evbus._values.packed cimport doubles, room_for
 from evbus._values.points cimport Column, is_finite
 from evbus._values.rows cimport StepRow
 
-cdef inline Py_ssize_t find(const char* text, int byte, Py_ssize_t start, Py_ssize_t end) noexcept:
-    cdef const char* found = <char*>memchr(text + start, byte, end - start)
-    return found - text if found else -1
-
-cdef inline Py_ssize_t put(
-    char* lines, Py_ssize_t at, const char* text, Py_ssize_t start, Py_ssize_t end
-) noexcept:
-    memcpy(lines + at, text + start, end - start)
-    return at + end - start
-
-cdef int _COMMA
-cdef bytes _START, _TIME, _END
-
-@cython.final
-cdef class Blank:
-    cdef list columns
-    cdef int ranks
-    cdef bytes after_time
-    cdef list[bytes] keys
-    cdef Py_ssize_t length
-
-@cython.final
-cdef class Numbers:
-    cdef bytes _array
-    cdef const char* text
-    cdef Py_ssize_t length, start, end
-    cdef inline void move_on(self) noexcept
-
-@cython.final
-cdef class Lines:
-    cdef bytearray _buffer
-    cdef char* _text
-    cdef Py_ssize_t _size
-    cdef inline int add(self, bytes text) except -1
-    cdef inline int add_next(self, bytes key, Numbers numbers) except -1
+cdef inline Py_ssize_t add_pair(bytearray lines, bytes key, bytes array, Py_ssize_t start) except -1:
+    cdef char* number = PyBytes_AS_STRING(array) + start
+    cdef Py_ssize_t left = PyBytes_GET_SIZE(array) - 1 - start
+    cdef char* comma = <char*>memchr(number, b",", left)
+    cdef Py_ssize_t length = comma - number if comma else left
+    cdef Py_ssize_t key_at = PyByteArray_GET_SIZE(lines), number_at = key_at + PyBytes_GET_SIZE(key)
+    PyByteArray_Resize(lines, number_at + length)
+    memcpy(PyByteArray_AS_STRING(lines) + key_at, PyBytes_AS_STRING(key), number_at - key_at)
+    memcpy(PyByteArray_AS_STRING(lines) + number_at, number, length)
+    return start + length + 1 if comma else 0
 
 @cython.final
 cdef class LineEncoder:
-    cdef object _attempt
-    cdef dict[str, bytes] _keys
-    cdef Blank _blank
-    @cython.locals(room=Py_ssize_t, blanks=list[Blank])
+    cdef bytes _attempt, _after_time
+    cdef dict[str, bytes] _key_of
+    cdef list _columns
+    cdef int _ranks
+    cdef list[bytes] _keys
+    @cython.locals(steps=bytes, lines=bytearray, next_step=Py_ssize_t, next_number=Py_ssize_t)
     cpdef bytearray encode(self, list[StepRow] rows)
-    cdef Blank _blank_for(self, StepRow row)
+    cdef _change_to(self, StepRow row)
     cdef bytes _key(self, str name)
 
 @cython.locals(count=Py_ssize_t, at=Py_ssize_t, are_finite=bint)

@@ -14,7 +14,7 @@ cdef class Curve:
 @cython.final
 cdef class Spike:
     cdef object _alert, _position
-    cdef dict[object, Curve] _curves
+    cdef list[Curve] _curves
     cdef list _columns
     cdef list[Curve] _of_columns
     @cython.locals(curve=Curve, place=Py_ssize_t)

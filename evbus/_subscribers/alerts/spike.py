@@ -20,7 +20,7 @@ from evbus._subscribers.alerts.limit import AlertGate
 from evbus._subscribers.events import OwnRows
 from evbus._subscribers.position import Position
 from evbus._values import best
-from evbus._values.points import Column, Point, Series, is_finite
+from evbus._values.points import Column, Point, is_finite
 from evbus._values.rows import StepRow
 
 _WARM_UP: Final = 30  # values
@@ -72,7 +72,7 @@ class Curve:
 class Spike:
     def __init__(self, alert: AlertGate, position: Position) -> None:
         self._alert, self._position = alert, position
-        self._curves: dict[Series, Curve] = {}
+        self._curves: list[Curve] = []  # by series; None for one that has had no value
         self._columns: list[Column] = []  # of the last row
         self._of_columns: list[Curve | None] = []  # for each of those, if it is watched
 
@@ -81,8 +81,9 @@ class Spike:
 
     def _set_step(self, _: StepSet) -> None:
         """If the step was set back, the next values do not follow from the last."""
-        for curve in self._curves.values() if self._position.was_set_back else []:
-            curve.last = curve.before_last = math.nan
+        for curve in self._curves if self._position.was_set_back else []:
+            if curve is not None:
+                curve.last = curve.before_last = math.nan
 
     def _take(self, event: OwnRows) -> None:
         self._take_rows(event.rows)
@@ -100,9 +101,11 @@ class Spike:
         column = row.columns[place]
         if not column.rule.is_logged:
             return None
-        curve = self._curves.get(column.series)
+        while column.index >= len(self._curves):
+            self._curves.append(None)  # type: ignore[arg-type]
+        curve = self._curves[column.index]
         if curve is None:
-            curve = self._curves[column.series] = Curve(row.point(place))
+            curve = self._curves[column.index] = Curve(row.point(place))
         return curve if curve.is_watched else None
 
     def _follow(self, curve: Curve, row: StepRow, place: int) -> None:
