@@ -2,7 +2,7 @@
 """Rows as the lines of `metrics.jsonl`.
 
 orjson prints the numbers of many rows in one call, and each is then copied behind its key. A dict
-for each line would cost nearly twice as much.
+for each line would cost about half as much again.
 """
 
 from __future__ import annotations
