@@ -7,7 +7,7 @@ cdef extern from "Python.h":
         object (*tp_new)(Class* kind, tuple arguments, PyObject* keywords)
         object (*tp_vectorcall)(kind, PyObject* const* arguments, size_t count, PyObject* names)
 
-cdef object _MISSING, _unix_time
+cdef object _MISSING
 cdef dict[object, tuple] _classes
 
 @cython.locals(used=Py_ssize_t, defaults=list[tuple])

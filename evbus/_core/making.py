@@ -9,7 +9,6 @@ be able to trace them. So they stay ordinary dataclasses, and compiled code only
 from __future__ import annotations
 
 import dataclasses
-import time
 from typing import Any, Final, TypeVar
 
 try:
@@ -27,14 +26,15 @@ if not cython.compiled:  # compiled code gets these from the .pxd
 T = TypeVar("T")
 
 _MISSING: Final = dataclasses.MISSING
-_unix_time: Final = time.time
-_classes: Final[dict[object, tuple[object, list[tuple[str, Any]]]]] = {}  # `__init__`, and defaults
+# Each class's `__init__`, and the name, default and default factory of each of its fields.
+_classes: Final[dict[object, tuple[object, list[tuple[str, Any, Any]]]]] = {}
 
 
 def made_quickly(kind: T) -> T:
-    """For an event class with no `__post_init__`, and no default factory but that of `time`."""
+    """For an event class with no `__post_init__`."""
     fields = dataclasses.fields(kind)  # type: ignore[arg-type]
-    _classes[kind] = vars(kind)["__init__"], [(field.name, field.default) for field in fields]
+    defaults = [(field.name, field.default, field.default_factory) for field in fields]
+    _classes[kind] = vars(kind)["__init__"], defaults
     send_calls_to_make(kind)
     return kind
 
@@ -45,14 +45,14 @@ def make(kind: Any, keywords: tuple[str, ...], arguments: list[Any]) -> Any:
     if len(arguments) > len(keywords) or kind.__init__ is not init:
         return _as_usual(kind, keywords, arguments)
     event, used = new(kind), 0
-    for name, value in defaults:
+    for name, value, factory in defaults:
         for place in range(len(keywords)):
             if keywords[place] is name:  # Python interns a keyword that is written in the call
                 value, used = arguments[place], used + 1
         if value is _MISSING:
-            if name != "time":
+            if factory is _MISSING:
                 return _as_usual(kind, keywords, arguments)
-            value = _unix_time()
+            value = factory()
         set_field(event, name, value)
     return event if used == len(keywords) else _as_usual(kind, keywords, arguments)
 
