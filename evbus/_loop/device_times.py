@@ -217,7 +217,7 @@ class LoopTimer:
         state, points = self._timeline.state, {}
         for name, value in values.items():
             with contextlib.suppress(NotScalar):  # the program did not ask for this name
-                points[state.names.admit(name).column(rule)] = float(value)
+                points[state.names.admit_own(name).column(rule)] = float(value)
         if points:
             state.dispatcher.post(Measured(state.clock(), points, step))
 

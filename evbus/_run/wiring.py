@@ -38,6 +38,7 @@ from evbus._subscribers.alerts.skipped import Skipped
 from evbus._subscribers.alerts.slowdown import Slowdown
 from evbus._subscribers.alerts.spike import Spike
 from evbus._subscribers.alerts.stall import Stall
+from evbus._subscribers.alerts.taken import Taken
 from evbus._subscribers.diagnosis.diagnoser import Diagnoser
 from evbus._subscribers.diagnosis.stragglers import StragglerAlert
 from evbus._subscribers.drafts import Drafts
@@ -115,6 +116,7 @@ class Parts:
             Averaged(alert),
             NoStep(alert),
             Piled(alert),
+            Taken(alert, position, names),
             Stall(emit, alert, clock, stall_after_s, lambda: whereabouts(home, last_step())),
             # From those to the run's rows, over all ranks.
             across,

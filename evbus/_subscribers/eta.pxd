@@ -5,7 +5,7 @@ from evbus._subscribers.steps cimport StepReached
 
 cdef class Eta(Taker):
     cdef public object total_steps, pace_s
-    cdef object _emit, _column, _marks
+    cdef object _emit, _names, _marks
     cdef dict _breaks
     cdef Position _position
     cdef double _breaks_s, _second

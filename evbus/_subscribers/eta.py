@@ -58,8 +58,7 @@ class Eta(Taker):
     ) -> None:
         self.total_steps = total_steps
         self.pace_s: float | None = None  # per step, without breaks
-        self._emit, self._position = emit, position
-        self._column = names.add(ETA).column(_RULE)
+        self._emit, self._position, self._names = emit, position, names
         self._window = window
         # A loop that goes on after this step shows that the program's `total_steps` is wrong.
         self._far_past = (
@@ -111,7 +110,7 @@ class Eta(Taker):
         if is_due or is_last or self._seen <= 3:
             self._mark(step, event.time - self._breaks_s)
             if (left_s := self.left_s(step)) is not None:
-                self._emit(Measured(event.time, {self._column: left_s}))
+                self._emit(Measured(event.time, {self._names.add(ETA).column(_RULE): left_s}))
 
     def _say_overrun(self, step: int) -> None:
         said = (

@@ -53,6 +53,8 @@ class Names:
 
     def __init__(self, *, strict: bool) -> None:
         self.series: dict[str, Series] = {}
+        self.logged: set[str] = set()  # by the program
+        self.own: set[str] = set()  # evbus's
         self.rejected = 0  # values
         self._strict = strict
         self._indexes = itertools.count()
@@ -61,9 +63,8 @@ class Names:
         self._warned: set[str] = set()
         # It gives the names that `train` does, but to a probe or an evaluation over that split.
         self.not_training = Prefix(self, "train")
-        self._is_not_training: dict[Series, bool] = {}  # when it was first logged
-        self._is_summed: dict[Series, bool] = {}  # likewise
-        self.add(ETA)
+        self._first_ways: dict[str, dict[Series, bool]] = {"loop": {}, "rule": {}}
+        self._find(ETA)
 
     def prefix(self, split: str | None) -> Prefix:
         if (known := self._prefixes.get(split)) is not None:
@@ -74,15 +75,19 @@ class Names:
 
     def add(self, name: str) -> Series:
         """For evbus's own few names, which need no check."""
-        known = self.series.get(name)
-        return known or self.series.setdefault(name, Series(name, next(self._indexes)))
+        self.own.add(name)
+        return self._find(name)
 
     def admit(self, name: str) -> Series:
         """Raises `NotScalar` for a name that is too long, or for one too many."""
         name = text.encodable(name)
         if name not in self.series:
             _check_room(name, len(self.series))
-        return self.add(name)
+        return self._find(name)
+
+    def admit_own(self, name: str) -> Series:
+        """`admit`, for a name that evbus makes from a span's, a split's or a layer's."""
+        return self.add(self.admit(name).name)
 
     def admit_media(self, name: str) -> str:
         name = text.encodable(name)
@@ -93,10 +98,7 @@ class Names:
 
     def note_training(self, series: Series, prefix: Prefix) -> None:
         """A `train` name is new to `prefix`. One that comes under both prefixes is mixed."""
-        is_not_training = prefix is self.not_training
-        is_mixed = self._is_not_training.setdefault(series, is_not_training) != is_not_training
-        if is_mixed and "mixed loops" not in self._warned:
-            self._warned.add("mixed loops")
+        if self._is_first_mix("loop", series, prefix is self.not_training):
             warn(
                 f"{series.name!r} is logged by training and also by a 'train' loop with gradients "
                 "off or in a pass or pause, so their values are mixed; for a probe, or an "
@@ -105,10 +107,7 @@ class Names:
 
     def note_rule(self, series: Series, rule: Rule) -> None:
         """No window or step can combine an amount with a value of another kind."""
-        is_summed = rule.reduce == "sum"
-        is_mixed = self._is_summed.setdefault(series, is_summed) != is_summed
-        if is_mixed and "mixed rules" not in self._warned:
-            self._warned.add("mixed rules")
+        if self._is_first_mix("rule", series, rule.reduce == "sum"):
             warn(
                 f"{series.name!r} is summed, by count() or reduce='sum', and is also logged by "
                 "another rule, so their values are mixed; give each a name of its own"
@@ -126,6 +125,17 @@ class Names:
         if topic not in self._warned and (is_full or len(self._warned) < _MAX_WARNINGS):
             self._warned.add(topic)
             warn(message)
+
+    def _find(self, name: str) -> Series:
+        known = self.series.get(name)
+        return known or self.series.setdefault(name, Series(name, next(self._indexes)))
+
+    def _is_first_mix(self, topic: str, series: Series, way: bool) -> bool:
+        """Whether the series was first logged the other way, and that has had no warning yet."""
+        if self._first_ways[topic].setdefault(series, way) == way or topic in self._warned:
+            return False
+        self._warned.add(topic)
+        return True
 
 
 class KeySet:
@@ -199,6 +209,7 @@ class Prefix:
         if series is None:
             try:
                 series = self._values[key] = self.names.admit(self._full_name(key))
+                self.names.logged.add(series.name)
                 if self.split == "train":
                     self.names.note_training(series, self)
             except scalars.NotScalar as error:
@@ -227,7 +238,7 @@ class Prefix:
         """Such as `time/train/step`."""
         full = f"{family}/{self.split}/{name}" if self.split else f"{family}/{name}"
         try:
-            return self.names.admit(full)
+            return self.names.admit_own(full)
         except scalars.NotScalar as error:
             self.names.reject(name if family == "span" else full, error)
             return None

@@ -259,7 +259,7 @@ class Findings:
         key = family, name, across
         if key not in self._columns:
             try:
-                series = self._state.names.admit(family + name)
+                series = self._state.names.admit_own(family + name)
                 self._columns[key] = series.column(rules.rule("last", across))
             except NotScalar as error:
                 self._columns[key] = None
