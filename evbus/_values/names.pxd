@@ -1,4 +1,6 @@
 cimport cython
+from cpython.unicode cimport PyUnicode_DATA, PyUnicode_GET_LENGTH, PyUnicode_KIND
+from libc.string cimport memcmp
 from evbus._values.packed cimport doubles, room_for
 from evbus._values.points cimport Column, Series
 from evbus._values.rules cimport Rule
@@ -13,7 +15,14 @@ cdef class KeySet:
     @cython.locals(index=Py_ssize_t, place=Py_ssize_t, deferred_type=object, unread=list, keys=list)
     cpdef read(self, dict values)
 
-cdef bint _is_same(key, known) except? -1
+# Cython's own `==` finds which string comes first, which takes over twice as long.
+cdef inline bint _is_same(key, known) noexcept:
+    if type(key) is not str or type(known) is not str:
+        return False
+    cdef Py_ssize_t length = PyUnicode_GET_LENGTH(key), width = PyUnicode_KIND(key)
+    if length != PyUnicode_GET_LENGTH(known) or width != PyUnicode_KIND(known):
+        return False
+    return memcmp(PyUnicode_DATA(key), PyUnicode_DATA(known), length * width) == 0
 
 @cython.final
 cdef class Prefix:

@@ -23,6 +23,10 @@ except ModuleNotFoundError:
 if not cython.compiled:  # compiled code gets these from the .pxd
     from evbus._values.packed import doubles, room_for
 
+    def _is_same(key: Any, known: Any) -> bool:
+        return type(key) is str and type(known) is str and key == known
+
+
 ETA: Final = "time/eta"
 STEP_TIME: Final = "time/train/step"
 
@@ -180,10 +184,6 @@ class KeySet:
                     unread.append(number)
             index += 1
         return (unread or packed) if index == len(keys) else None
-
-
-def _is_same(key: Any, known: Any) -> bool:
-    return type(key) is str and type(known) is str and key == known
 
 
 class Prefix:

@@ -82,6 +82,14 @@ def test_the_order_of_keys_does_not_matter(run, points):
     assert points(run) == {"a": {0: 1, 1: 3}, "b": {0: 100, 1: 300}}
 
 
+def test_keys_that_are_made_anew_at_each_call_are_told_apart(run, points):
+    """In memory, several of these begin with the same bytes."""
+    names = ["ab", "\u6261\u6261", "\u6261\u6361", "\U0001f600a", "\U0001f600b", "a", "abc"]
+    for value, name in enumerate(names * 2):
+        run.log({"".join(list(name)): float(value)})
+    assert points(run) == {name: {at: at, at + 7: at + 7} for at, name in enumerate(names)}
+
+
 @pytest.mark.parametrize("name", ["损失 ↓", 'a "b"\\c', "two\nlines", "100%s {0}", "_own", " "])
 def test_any_text_is_a_name(run, points, name):
     run.log({name: 1.0})
