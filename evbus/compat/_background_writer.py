@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import inspect
 import itertools
-import math
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any, Final, NamedTuple
 
-from evbus._bus.bus import Bus, print_alert
-from evbus._bus.internal import Drained, Handlers
+from evbus._bus.bus import print_alert
+from evbus._bus.internal import Drained
 from evbus._bus.worker import Job
 from evbus._core import text
 from evbus._core.clock import Deadline
-from evbus._exit import endings
+from evbus.compat._background import Background
 
 _WAKE_EVERY_S: Final = 0.05  # entries that come faster wait for the bus's own tick
-_ENTRY_BYTES = 1342  # so that a worker's queue holds 50,000
+_ENTRY_BYTES: Final = 1342  # so that a worker's queue holds 50,000
 _ENTRY_LOAD: Final = 120  # what an entry counts for towards the limit of the bus's own queue
 _PATIENCE_S = 30.0  # closing gives up on a writer that has not moved for this long
 
@@ -39,35 +38,22 @@ def add_scalars(writer: Any, entries: Iterable[Entry]) -> None:
             writer.add_scalar(tag, value, entry.step, **stamp)
 
 
-class BackgroundWriter:
+class BackgroundWriter(Background):
     """Writes entries in order, until it is closed or the program ends."""
 
     def __init__(self) -> None:
-        self.is_open = True
+        super().__init__()
         self._wake_at = 0.0
         self._entries: list[Entry] = []
-        bus = self._bus = Bus._owned(print_alert)
-        self._worker = bus._new_worker("TrainingTracker's writer", "call")
+        handlers = {Entry: self._entries.append, Drained: self._send}
+        self._start("TrainingTracker's writer", "call", handlers)
         self._worker.is_always_awaited = True
-        bus._dispatcher.attach(self)
-        self._ending = endings.Ending(self._end, self._disown)
-        bus._dispatcher.start()
-        self._ending.watch()
-
-    def handlers(self) -> Handlers:
-        return {Entry: self._entries.append, Drained: self._send}
 
     def post(self, entry: Entry) -> None:
         self._bus._dispatcher.post(entry, _ENTRY_LOAD)
         if (now := time.monotonic()) >= self._wake_at:  # the process may not live to the next tick
             self._wake_at = now + _WAKE_EVERY_S
             self._bus._dispatcher.wake()
-
-    def flush(self, deadline: Deadline) -> None:
-        self._bus._flush(deadline)
-
-    def close(self) -> None:
-        self._ending.close("finished")
 
     def _send(self, _: Drained) -> None:
         for _writer, group in itertools.groupby(self._entries, lambda entry: entry.writer):
@@ -88,20 +74,18 @@ class BackgroundWriter:
             yield entry
             self._worker.moved_at = time.monotonic()
 
-    def _end(self, status: str, error: BaseException | None) -> None:
-        self.is_open = False
-        deadline, worker = Deadline(_PATIENCE_S), self._worker
-        self._bus._flush(deadline, [])
-        self._bus._dispatcher.stop(deadline)
+    def _is_stuck(self, seconds: float) -> bool:
+        moved_at = self._worker.moved_at
+        return moved_at is not None and time.monotonic() - moved_at > seconds
+
+    def _finish(self, deadline: Deadline) -> None:
+        """A writer that is moving is waited for, even past the deadline."""
+        worker = self._worker
         worker.stop()
         while not worker.join(Deadline(_PATIENCE_S / 30)):
-            if time.monotonic() - (worker.moved_at or math.inf) > _PATIENCE_S:
+            if self._is_stuck(_PATIENCE_S):
                 worker.abandon()
                 break
         if worker.dropped:
             lost = text.counted(worker.dropped, "call")
             print_alert("dropped", f"TrainingTracker did not write {lost} to its writer")
-
-    def _disown(self) -> None:
-        self.is_open = False
-        self._bus._disown()

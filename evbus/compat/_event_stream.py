@@ -1,4 +1,4 @@
-"""The drop-in writer's bus and worker, from its opening to one `close`."""
+"""The drop-in writer's events on their way to its files, from its opening to one `close`."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from tensorboard.compat.proto.event_pb2 import Event, TaggedRunMetadata
 from tensorboard.compat.proto.summary_pb2 import Summary
 
 from evbus._bus import retry
-from evbus._bus.bus import Bus, print_alert
+from evbus._bus.bus import print_alert
 from evbus._bus.internal import Drained, Flush, Tick
-from evbus._bus.worker import Job, Worker
+from evbus._bus.worker import Job
 from evbus._core import text
 from evbus._core.clock import Deadline
-from evbus._exit import endings
 from evbus._values.points import Column
+from evbus.compat._background import Background
 from evbus.compat._event_files import EventFile, RemoteEventFile, is_url
 from evbus.compat._scalars import (
     Records,
@@ -30,7 +30,6 @@ from evbus.compat._scalars import (
 )
 from evbus.sinks._tensorboard import tfevents
 
-_TIMEOUT_S: Final = 30.0
 # To bound memory, a further tag or a longer one is encoded in the call, and not remembered.
 _MAX_SERIES = 50_000
 _MAX_TAG: Final = 1_000  # characters
@@ -38,7 +37,7 @@ _KEPT_OPEN: Final = 32  # files; any further local ones are closed after each wr
 _DT_FLOAT, _DT_DOUBLE = 1, 2
 
 
-class EventStream:
+class EventStream(Background):
     """Scalars and finished records share one queue, so all kinds keep their order.
 
     Where no thread serves it, as in a late exit handler, each call writes for itself.
@@ -46,24 +45,17 @@ class EventStream:
 
     def __init__(self, log_dir: str, directory: str, suffix: str, flush_secs: float) -> None:
         """`directory` is where `log_dir` led when the writer was made."""
-        self.is_copy = False  # in a forked child, which must not write to the parent's files
+        super().__init__()
         self.writers: dict[str, FileWriter] = {}
         self.post: Callable[[Any], object] = self._write_now
         self._log_dir, self._directory = log_dir, directory
         self._suffix, self._flush_secs = suffix, flush_secs
         self._columns: dict[object, list[Column]] = {}  # by tag
-        self._scalars = Scalars(self._offer)
-        self._bus = Bus._owned(print_alert)
-        self._worker: Worker | None = None
         self._open_files: set[EventFile] = set()
         self._write_now_lock = threading.RLock()
+        self._scalars_now = Scalars(self._write_and_release)
         self._has_failed = False
-        self._ending = endings.Ending(self._end, self._disown)
         self.main = self.writer("")
-
-    @property
-    def is_failing(self) -> bool:
-        return self._worker is not None and self._worker.is_failing
 
     def create(self) -> None:
         """Make the main file now. A wrong path raises; a disk that may recover is retried."""
@@ -76,19 +68,11 @@ class EventStream:
     def start(self) -> None:
         # Once the main thread has ended, no exit handler may be left to drain a thread's queue.
         if threading.main_thread().is_alive():
-            dispatcher = self._bus._dispatcher
-            worker = self._bus._new_worker("SummaryWriter", "event")
-            dispatcher.attach(self._scalars)
+            handlers = Scalars(self._offer).handlers()
             if is_url(self._directory):
-                dispatcher.subscribe(Tick, self._ask_for_upload)
-                dispatcher.subscribe(Flush, self._ask_for_upload)
-            try:
-                dispatcher.start()
-            except BaseException:
-                worker.stop()
-                raise
-            self._worker, self.post = worker, dispatcher.post
-            self._ending.watch()
+                handlers = {**handlers, Tick: self._ask_for_upload, Flush: self._ask_for_upload}
+            self.post = self._bus._dispatcher.post
+            self._start("SummaryWriter", "event", handlers)
         self.post(Records(self.main.file, b"", 0))  # so that the file exists even with no events
 
     def writer(self, subpath: str) -> FileWriter:
@@ -122,21 +106,25 @@ class EventStream:
         (entry.tensor.double_val if is_double else entry.tensor.float_val).append(value)
         self.main.add_summary(summary, checked_step(step), checked_time(at))
 
-    def flush(self) -> None:
-        if self._worker:
-            self._bus._flush(Deadline(_TIMEOUT_S))
+    def _may_close(self) -> bool:
+        return not self._worker.is_failing
 
-    def close(self) -> None:
-        self._ending.close("finished")
+    def _finish(self, deadline: Deadline) -> None:
+        self._worker.offer(Job("close", self._release_files, nbytes=0))
+        self._worker.finish(deadline)
+        self.post = self._write_now
+        if self._worker.dropped:
+            events = text.counted(self._worker.dropped, "event")
+            print_alert("dropped", f"SummaryWriter left {events} unwritten in {self._log_dir}")
 
-    def _offer(self, records: Records) -> None:
-        """Queue the records for the worker, or write them at once if there is none."""
-        if worker := self._worker:
-            nbytes = len(records.data) + 1
-            worker.offer(
-                Job("write", self._write, records, records.events, nbytes, records.file.patience)
-            )
-            return
+    # On the caller's thread, where there is no other.
+
+    def _write_now(self, item: Scalar | Records) -> None:
+        with self._write_now_lock:
+            self._scalars_now.handlers()[type(item)](item)
+            self._scalars_now.send(Drained())
+
+    def _write_and_release(self, records: Records) -> None:
         try:
             self._write(records)
             self._release_files(None)
@@ -146,13 +134,14 @@ class EventStream:
                 where = records.file.directory
                 print_alert("sink_failed", f"SummaryWriter cannot write in {where}: {error}")
 
-    def _write_now(self, item: Scalar | Records) -> None:
-        with self._write_now_lock:
-            self._scalars.handlers()[type(item)](item)
-            self._scalars.send(Drained())
+    # On the bus's thread.
+
+    def _offer(self, records: Records) -> None:
+        nbytes, patience = len(records.data) + 1, records.file.patience
+        self._worker.offer(Job("write", self._write, records, records.events, nbytes, patience))
 
     def _ask_for_upload(self, event: Tick | Flush) -> None:
-        if self._worker and (isinstance(event, Flush) or not self._worker.is_failing):
+        if isinstance(event, Flush) or not self._worker.is_failing:
             self._worker.offer(Job("flush", self._sync, isinstance(event, Flush), nbytes=1))
 
     # On the worker's thread, if there is one.
@@ -175,23 +164,6 @@ class EventStream:
         self._sync(True)
         for file in self._open_files:
             file.release()
-
-    def _end(self, status: str, error: BaseException | None) -> None:
-        if (worker := self._worker) is None:
-            return
-        deadline, dispatcher = Deadline(_TIMEOUT_S), self._bus._dispatcher
-        self._bus._flush(deadline, [])
-        dispatcher.stop(deadline)
-        worker.offer(Job("close", self._release_files, nbytes=0))
-        worker.finish(deadline)
-        self._worker, self.post = None, self._write_now
-        if lost := worker.dropped + dispatcher.discarded:
-            events = text.counted(lost, "event")
-            print_alert("dropped", f"SummaryWriter left {events} unwritten in {self._log_dir}")
-
-    def _disown(self) -> None:
-        self.is_copy, self._worker = True, None
-        self._bus._disown()
 
 
 class FileWriter:

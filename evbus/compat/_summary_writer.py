@@ -19,9 +19,6 @@ if TYPE_CHECKING:
 W = TypeVar("W", bound="SummaryWriter")
 
 _opening = threading.RLock()
-# The streams of writers that were let go unclosed. Closing waits for threads, which `__del__` must
-# not do, so the next writer that opens closes them.
-_abandoned: list[EventStream] = []
 
 
 class SummaryWriter(TorchEncodedMethods):
@@ -143,7 +140,7 @@ class SummaryWriter(TorchEncodedMethods):
 
     def __del__(self) -> None:
         if stream := vars(self).get("_stream"):
-            _abandoned.append(stream)
+            stream.abandon()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, as in a spawned process, opens files of its own if it is written to."""
@@ -160,9 +157,6 @@ class SummaryWriter(TorchEncodedMethods):
         from evbus.compat._event_stream import EventStream
 
         with _opening:
-            for each in [each for each in _abandoned if not each.is_failing]:
-                _abandoned.remove(each)
-                each.close()
             if self._stream is stream:  # or another thread was first
                 log_dir = str(self.log_dir)
                 directory = os.path.join(self._base, log_dir)

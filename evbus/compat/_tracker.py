@@ -14,7 +14,6 @@ from typing import Any, Final
 
 from evbus._bus.bus import print_alert
 from evbus._core import checks, clock, text
-from evbus._core.clock import Deadline
 from evbus._core.streams import write_line
 from evbus._exit import endings
 from evbus._values import scalars
@@ -56,7 +55,7 @@ class TrainingTracker:
             return
         self._write(text.printable(str(message)))
         if self._background and _in_signal_handler():  # which may well end in `os._exit`
-            self._background.flush(Deadline(_HANDLER_WAIT_S))
+            self._background.flush(_HANDLER_WAIT_S)
 
     def log_metrics(self, metrics: Mapping[str, Any], split: str) -> None:
         """One line, and a scalar `split/key` at `self.step` for each value that is a number."""
