@@ -19,6 +19,7 @@ _WAKE_EVERY_S: Final = 0.05  # entries that come faster wait for the bus's own t
 _ENTRY_BYTES: Final = 1342  # so that a worker's queue holds 50,000
 _ENTRY_LOAD: Final = 120  # what an entry counts for towards the limit of the bus's own queue
 _PATIENCE_S = 30.0  # closing gives up on a writer that has not moved for this long
+_ABANDONED_WAIT_S: Final = 0.5  # for the writer of a tracker that was let go
 
 
 class Entry(NamedTuple):
@@ -77,6 +78,10 @@ class BackgroundWriter(Background):
     def _is_stuck(self, seconds: float) -> bool:
         moved_at = self._worker.moved_at
         return moved_at is not None and time.monotonic() - moved_at > seconds
+
+    def _may_close(self) -> bool:
+        """Only once the writer has taken all, or a slow one would hold up the next drop-in."""
+        return not self._is_stuck(_ABANDONED_WAIT_S) and self.flush(_ABANDONED_WAIT_S)
 
     def _finish(self, deadline: Deadline) -> None:
         """A writer that is moving is waited for, even past the deadline."""

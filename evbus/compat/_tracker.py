@@ -91,6 +91,10 @@ class TrainingTracker:
                 background.close()
                 self._background = None
 
+    def __del__(self) -> None:
+        if self._background:
+            self._background.abandon()
+
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_background": None, "_logged_at": {}}
 

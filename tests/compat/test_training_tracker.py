@@ -96,6 +96,34 @@ def test_a_stuck_writer_is_bounded_and_given_up_on(monkeypatch, capsys):
     assert "did not write 2 calls to its writer" in err
 
 
+def test_trackers_that_are_let_go_keep_no_threads_and_lose_nothing():
+    writer = Writer()
+    with TrainingTracker(writer=writer).live():
+        with_one = threading.active_count()
+    for value in range(20):
+        TrainingTracker(writer=writer).log_metrics({"loss": value}, "train")
+    with TrainingTracker(writer=writer).live():
+        assert threading.active_count() <= with_one
+    assert writer.points == [("train/loss", value, 0) for value in range(20)]
+
+
+def test_the_blocked_writer_of_a_tracker_that_was_let_go_is_not_given_up_on(capsys):
+    blocked, threads = Writer(), set(threading.enumerate())
+    blocked.gate.clear()
+    TrainingTracker(writer=blocked).log_metrics({"loss": 1.0}, "train")
+    with TrainingTracker(writer=Writer()).live():
+        blocked.gate.set()
+        until(lambda: blocked.points)
+
+    def have_threads_ended():
+        with TrainingTracker(writer=Writer()).live():
+            pass
+        return set(threading.enumerate()) <= threads
+
+    until(have_threads_ended)
+    assert "evbus [dropped]" not in capsys.readouterr().err
+
+
 def test_a_failing_file_is_reported_once_and_survived(tmp_path, capsys):
     tracker = TrainingTracker(writer=Writer(), log_file=tmp_path)
     with tracker.live():
