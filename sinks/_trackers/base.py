@@ -48,7 +48,6 @@ class Tracker(Sink):
         self,
         client: Client,
         *,
-        is_given: bool,
         is_limited: bool,
         resend_s: float,
         place: Sequence[str | None] | None,
@@ -58,16 +57,14 @@ class Tracker(Sink):
     ) -> None:
         """
         Args:
-            is_given: The program started the remote run, so the client runs in this process.
-                Otherwise it runs in a child process.
             is_limited: The service enforces `_PER_MINUTE`, so even a backlog or a replay must
                 keep to it.
             resend_s: If the child dies, the values of this many last seconds are sent again.
             place: Where the remote run is, such as a workspace and a project. A resume rejoins
                 only in the same place, and never with None.
         """
-        self._client, self._is_given, self._is_limited = client, is_given, is_limited
-        self._resend_s = 0.0 if is_given else resend_s
+        self._client, self._is_limited = client, is_limited
+        self._resend_s = 0.0 if client.is_given else resend_s
         self._place = list(place or ())
         self._make_throttle = partial(
             Throttle, every_steps=every_steps, every_samples=every_samples, every_s=every_s
@@ -160,7 +157,7 @@ class Tracker(Sink):
 
     def _ask_to_close_early(self) -> None:
         """At exit, evbus's run must close while the SDK's is still there to take the last rows."""
-        if self._is_given and self._ENDS_BEFORE_ATEXIT:
+        if self._client.is_given and self._ENDS_BEFORE_ATEXIT:
             impatient.add(self)
 
     def _must_close_early(self) -> bool:
@@ -198,7 +195,8 @@ class Tracker(Sink):
             name=directory.name if directory else None,
             directory=None if self._is_replay else directory,
         )
-        self._connection = self._client if self._is_given else Child(self._client, self._folder)
+        client = self._client
+        self._connection = client if client.is_given else Child(client, self._folder)
         try:
             self._remote_id = self._connection.call("connect", start)
         except BaseException as error:

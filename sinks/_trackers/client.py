@@ -49,6 +49,9 @@ class Client:
     TITLE: ClassVar[str]
     ENVIRONMENT: ClassVar[Mapping[str, str]] = {}  # defaults for the child's environment
 
+    # The program started the remote run, so the client runs in its process, and not in a child.
+    is_given: bool
+
     def connect(self, start: Start) -> str:
         """Start a remote run or rejoin one, and give its id."""
         raise NotImplementedError

@@ -68,7 +68,6 @@ class Comet(Tracker):
             _check_own(experiment, online=online, offline_directory=offline_directory, **texts)
         super().__init__(
             CometClient(settings, experiment),
-            is_given=experiment is not None,
             is_limited=settings is None or settings.online,
             # Offline, nothing is safe until the SDK writes its archive at the end.
             resend_s=_RESEND_S if settings and settings.online else math.inf,

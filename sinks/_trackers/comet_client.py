@@ -44,6 +44,7 @@ class CometClient(Client):
     def __init__(self, settings: Settings | None, experiment: Any) -> None:
         """With `settings` to start an experiment, or with the program's own `experiment`."""
         self._settings, self._experiment = settings, experiment
+        self.is_given = experiment is not None
 
     def connect(self, start: Start) -> str:
         if self._settings is None:

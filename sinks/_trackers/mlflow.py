@@ -63,7 +63,6 @@ class MLflow(Tracker):
         )
         super().__init__(
             client,
-            is_given=run is not None,
             is_limited=False,
             resend_s=0,  # the server has answered for all that was sent
             # The place leaves out the address, which may hold a password. That is safe, as another

@@ -77,7 +77,6 @@ class WandB(Tracker):
         is_online = arguments.get("mode") == "online"
         super().__init__(
             WandBClient(arguments, run),
-            is_given=run is not None,
             is_limited=is_online or run is not None,
             resend_s=_RESEND_S if is_online else math.inf,  # offline, its files are buffered
             place=place,

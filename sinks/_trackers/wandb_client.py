@@ -46,11 +46,11 @@ class WandBClient(Client):
 
     def __init__(self, arguments: Mapping[str, Any], run: Any) -> None:
         """With `arguments` for `wandb.init`, or with the program's own `run`."""
-        self._arguments, self._run, self._is_given = arguments, run, run is not None
+        self._arguments, self._run, self.is_given = arguments, run, run is not None
 
     def connect(self, start: Start) -> str:
         self._charted: set[str] = set()
-        if not self._is_given:
+        if not self.is_given:
             try:
                 self._run = self._start(start)
             except Exception as error:
@@ -59,7 +59,7 @@ class WandBClient(Client):
                 raise (ConnectionError if may_pass else TrackerError)(message) from None
         self._run.define_metric(_STEP, hidden=True)
         self._health = Health(self._run)
-        earlier = [] if self._is_given else list(self._run.summary.keys())
+        earlier = [] if self.is_given else list(self._run.summary.keys())
         if _STEP in earlier:  # a resume forgets the axes of the charts that are there
             for key in earlier:
                 if key not in (_STEP, STATUS) and not key.startswith("_"):
@@ -102,19 +102,19 @@ class WandBClient(Client):
         return key
 
     def check(self) -> None:
-        if not self._is_given:
+        if not self.is_given:
             self._run.status()  # which raises if the service has gone
         self._health.check()
 
     def is_death(self, error: Exception) -> bool:
         """W&B's service ends on SIGTERM and SIGINT, which a scheduler sends to every process."""
         is_gone = isinstance(error, ConnectionError) or type(error).__name__ in _NO_SERVICE
-        return is_gone and not self._is_given
+        return is_gone and not self.is_given
 
     def disconnect(self, status: str | None, time: float) -> None:
         if status is not None:
             self._run.summary[STATUS] = status
-        if not self._is_given:
+        if not self.is_given:
             status = status or self._run.summary.get(STATUS)
             self._run.finish(exit_code=_EXIT_CODES.get(status or "", 0))
             importlib.import_module("wandb").teardown()  # which waits for its files to be closed
