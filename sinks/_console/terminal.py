@@ -77,18 +77,18 @@ class Terminal:
         except (OSError, ValueError):
             return False
 
-    def claim(self) -> bool:
-        """Take the display, or keep it, if this run may draw now. If not, give it up."""
-        if self._usable_size() is not None:
+    def claim(self) -> os.terminal_size | None:
+        """Take or keep the display, and give the terminal's size, if this run may draw now."""
+        if size := self._usable_size():
             self._claimed = self._claimed or _drawing.acquire(blocking=False)
             if self._claimed and self._lock(held=True):
-                return True
+                return size
         self.remove()
-        return False
+        return None
 
     def draw(self, status: Mapping[str, Any]) -> None:
         """Show the data of a `status` note, if this run may draw now."""
-        size = self._usable_size() if self.claim() else None
+        size = self.claim()
         if size is None:
             return
         lines = self._painter.frame(Status.of(status), size.columns - 1, size.lines // 3)
