@@ -11,19 +11,12 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Protocol
 
 from evbus._core.cause import Signalled
 from evbus._exit import outcome, signals
 
-
-class Impatient(Protocol):
-    """Something that an `atexit` handler may be too late to close, such as a tracker's SDK."""
-
-    def _must_close_early(self) -> bool: ...
-
-
-impatient: weakref.WeakSet[Impatient] = weakref.WeakSet()
+# What an `atexit` handler would be too late to close, such as a tracker's SDK.
+impatient: weakref.WeakSet[object] = weakref.WeakSet()
 is_over = False  # the exit handler has run, so nothing would close what opens now
 _open: list[Ending] = []
 _traps: list[signals.Trap] = []  # at most one
@@ -160,7 +153,7 @@ def _at_main_thread_end() -> None:
         not (thread.daemon or thread is threading.current_thread() or thread in pooled)
         for thread in threading.enumerate()
     )
-    if not may_train and any(each._must_close_early() for each in list(impatient)):
+    if impatient and not may_train:
         _at_exit()
 
 

@@ -160,9 +160,6 @@ class Tracker(Sink):
         if self._client.is_given and self._ENDS_BEFORE_ATEXIT:
             impatient.add(self)
 
-    def _must_close_early(self) -> bool:
-        return True
-
     def _go_back(self, note: Note) -> None:
         """Take a `resume` or a `rollback` note."""
         might_start_again, self._may_start_again = self._may_start_again, False
