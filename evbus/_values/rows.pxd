@@ -34,11 +34,12 @@ cdef class RowWriter:
     cdef bint _are_columns_new, _is_finite
     cpdef int begin(self, Py_ssize_t most) except -1
     cpdef expect(self, list columns)
-    @cython.locals(size=Py_ssize_t, block=Block)
+    @cython.locals(at=Py_ssize_t)
     cpdef int add(self, Column column, double value, double weight) except -1
     @cython.locals(column=Column, weight=double)
     cdef add_pairs(self, list columns, const double[::1] numbers, Py_ssize_t start)
     cpdef StepRow end(self, long long step, double time, str kind)
+    cdef int _add_column(self, Column column) except -1
     @cython.locals(row=StepRow)
     cdef StepRow _end(self, long long step, double time, str kind)
 

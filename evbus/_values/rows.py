@@ -112,19 +112,14 @@ class RowWriter:
         self._columns = columns
 
     def add(self, column: Column, value: float, weight: float) -> None:
-        size, block = self._size, self._block
-        if block.used + size >= block.capacity:
+        at = self._block.used + self._size
+        if at >= self._block.capacity:
             raise IndexError("a row has more points than were announced")
-        if not self._are_columns_new and (
-            size == len(self._columns) or self._columns[size] is not column
-        ):
-            self._columns = self._columns[:size]
-            self._are_columns_new = True
-        if self._are_columns_new:
-            self._columns.append(column)
-        block.values[block.used + size] = value
-        block.weights[block.used + size] = weight
-        self._size = size + 1
+        if self._size == len(self._columns) or self._columns[self._size] is not column:
+            self._add_column(column)
+        self._block.values[at] = value
+        self._block.weights[at] = weight
+        self._size += 1
         if value - value != 0.0:
             self._is_finite = False
 
@@ -138,6 +133,12 @@ class RowWriter:
     def end(self, step: int, time: float, kind: str) -> StepRow | None:
         """None for a row with no points."""
         return self._end(step, time, kind) if self._size else None
+
+    def _add_column(self, column: Column) -> None:
+        if not self._are_columns_new:
+            self._columns = self._columns[: self._size]
+            self._are_columns_new = True
+        self._columns.append(column)
 
     def _end(self, step: int, time: float, kind: str) -> StepRow:
         if self._size < len(self._columns):

@@ -26,4 +26,5 @@ cdef class Totals:
     cpdef bint has_any(self, list[Column] columns) except? -1
     cpdef mark_sent(self)
     cpdef int clear(self) except -1
+    cdef inline Total _known(self, Column column)
     cdef Total _new_total(self, Column column)

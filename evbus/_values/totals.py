@@ -32,7 +32,7 @@ class Totals:
     """`clear` keeps the `Total`s for the next step, so that adding a value allocates nothing."""
 
     def __init__(self) -> None:
-        self.order: list[Total] = []  # the first `size` are in use, in the order they came
+        self.order: list[Total] = []  # a place for each; the first `size` are in use, as they came
         self.size = 0
         self.rates: list[Total] = []  # of the counters that have been here
         self._by_series: list[Total] = []  # None for a series that has never been here
@@ -40,15 +40,13 @@ class Totals:
 
     def add(self, column: Column, value: float, weight: float) -> None:
         """A logged value is reduced by its rule. Times and amounts are summed."""
-        total = self._by_series[column.index] if column.index < len(self._by_series) else None
+        total = self._known(column)
         if total is None:
             total = self._new_total(column)
         if total.column is not column:
             total.column = column
         if not total.is_used:
-            if self.size == len(self.order):
-                self.order.append(total)
-            elif self.order[self.size] is not total:
+            if self.order[self.size] is not total:
                 self.order[self.size] = total
             self.size += 1
             total.is_used = True
@@ -107,7 +105,7 @@ class Totals:
 
     def has_any(self, columns: list[Column]) -> bool:
         for column in columns:
-            total = self._by_series[column.index] if column.index < len(self._by_series) else None
+            total = self._known(column)
             if total is not None and total.is_used:
                 return True
         return False
@@ -126,12 +124,18 @@ class Totals:
         if self._unweighed:
             self._unweighed = []
 
+    def _known(self, column: Column) -> Total | None:
+        if 0 <= column.index < len(self._by_series):
+            return self._by_series[column.index]
+        return None
+
     def _new_total(self, column: Column) -> Total:
         if column.index < 0:
             raise ValueError(f"{column.series.name!r} is no series of a run")
         while column.index >= len(self._by_series):
             self._by_series.append(None)  # type: ignore[arg-type]
         total = self._by_series[column.index] = Total(column)
+        self.order.append(total)
         if column.rule.is_rate and len(self.rates) < _MAX_RATES:
             self.rates.append(total)
         return total
