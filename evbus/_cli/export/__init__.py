@@ -1,4 +1,4 @@
-"""`evbus export`. Each target is a module of this package with an `export(job)` function."""
+"""`evbus export`. Each target has a module of this package with an `export(job)` function."""
 
 from __future__ import annotations
 
@@ -15,11 +15,10 @@ _TARGETS: Final = {
     "csv": ("table", "a row per step and a column per name (default: DIR/metrics.csv)"),
     "trace": ("perfetto", "recent steps and spans, for Perfetto (default: DIR/perfetto.json)"),
     "tensorboard": ("events", "the scalars, in a folder with no event files yet"),
-    "comet": ("comet", "a replay into Comet; with -o, an archive for `comet upload`"),
-    "wandb": ("wandb", "a replay into W&B; with -o, an offline run for `wandb sync`"),
-    "mlflow": ("mlflow", "a replay into MLFLOW_TRACKING_URI; with -o, into PATH/mlflow.db"),
+    "comet": ("trackers", "a replay into Comet; with -o, an archive for `comet upload`"),
+    "wandb": ("trackers", "a replay into W&B; with -o, an offline run for `wandb sync`"),
+    "mlflow": ("trackers", "a replay into MLFLOW_TRACKING_URI; with -o, into PATH/mlflow.db"),
 }
-_TRACKERS: Final = ("comet", "wandb", "mlflow")
 _TRACKER_OPTIONS: Final = {
     "project": "the project to send it to (MLflow: the experiment)",
     "workspace": "the workspace that has the project (W&B: the entity)",
@@ -55,10 +54,11 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
 
 
 def _execute(arguments: argparse.Namespace) -> None:
+    module, _ = _TARGETS[arguments.to]
     options = {option: getattr(arguments, option) for option in _TRACKER_OPTIONS}
     given = [option for option, value in options.items() if value is not None]
-    if given and arguments.to not in _TRACKERS:
+    if given and module != "trackers":
         raise CommandError(f"--{given[0]} is for trackers, not --to {arguments.to}; leave it out")
     output = arguments.output and arguments.output.expanduser()
-    job = Job(arguments.directory.expanduser(), output, arguments.attempt, **options)
-    importlib.import_module(f"{__name__}.{_TARGETS[arguments.to][0]}").export(job)
+    job = Job(arguments.directory.expanduser(), arguments.to, output, arguments.attempt, **options)
+    importlib.import_module(f"{__name__}.{module}").export(job)

@@ -16,6 +16,7 @@ from evbus._cli.output import STDOUT, output_file, say
 @dataclass(frozen=True, slots=True)
 class Job:
     directory: Path
+    target: str
     output: Path | None
     attempt: int | None
     project: str | None
