@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple
 
@@ -126,9 +126,8 @@ def of_run(history: History, incomplete: Incomplete, say: Callable[[str], None])
 class Overlay:
     """A chart for each name, with a line for each run. Runs are added one by one, and not kept."""
 
-    def __init__(self, names_by_run: list[Collection[str]]) -> None:
-        names = dict.fromkeys(name for each in names_by_run for name in each)
-        singles, found = families.split(list(names))
+    def __init__(self, names: list[str], runs: int) -> None:
+        singles, found = families.split(names)
         splits = _splits(names)
         self._charts = [
             Chart(section, name if section == METRICS else _titled(title, label), unit, [name])
@@ -139,7 +138,7 @@ class Overlay:
             self._charts.append(chart := _for_family(family, splits))
             which = "lowest" if _is_score(chart) else "highest"
             chart.remark = f"the {which} of {len(chart.names):,} names at each step"
-        self._buckets = _buckets(len(self._charts) * len(names_by_run))
+        self._buckets = _buckets(len(self._charts) * runs)
 
     def add(self, run: int, history: History) -> None:
         for chart in self._charts:

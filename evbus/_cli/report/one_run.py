@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from datetime import datetime, timezone
 from typing import Final
 
-from evbus._cli import loading, overview, pace, trouble
-from evbus._cli.attempts import Verdict, since_restart
+from evbus._cli import loading, overview, pace
+from evbus._cli.attempts import since_restart
 from evbus._cli.report import axes, cards, charts, page, sections
 from evbus._cli.report.charts import METRICS, SPEED, SYSTEM, Chart
 from evbus._cli.report.markup import Html, join, tag
@@ -44,9 +44,9 @@ def build(history: History, name: str, say: Callable[[str], None]) -> page.Page:
     return page.Page(
         name=name,
         pills=page.pill(run.outcome),
-        about=" · ".join(_facts(history)),
+        about=" · ".join(_facts(run)),
         figures=list(_figures(run, curves)),
-        lead=_lead(run.trouble, run.diagnosis.verdict, history),
+        lead=_lead(run),
         before=findings,
         after=bodies,
         runs=[page.Drawn(name, axes.of_run(history))],
@@ -56,15 +56,16 @@ def build(history: History, name: str, say: Callable[[str], None]) -> page.Page:
     )
 
 
-def _lead(found: trouble.Trouble | None, verdict: Verdict, history: History) -> Html:
+def _lead(run: overview.Overview) -> Html:
     """What went wrong comes first, and no verdict after it is green."""
-    kind, said = verdict.kind, verdict.text
+    found, error = run.trouble, run.history.error
+    kind, said, rank = run.diagnosis.verdict
     title, tone = _VERDICTS.get(kind, (kind.capitalize(), page.tone(kind)))
-    if verdict.rank is not None:
-        title += f": rank {verdict.rank}"
+    if rank is not None:
+        title += f": rank {rank}"
     if found is None or found.kind == kind:
         # The verdict already tells of any trouble, but it has only the start of a long message.
-        message = ((history.error and history.error["message"]) or "").strip()
+        message = ((error and error["message"]) or "").strip()
         return _card("Verdict", title, tone, said, "" if message in said else message)
     cause = _card("Outcome", found.kind.capitalize(), page.tone(found.kind), found.text)
     if kind == "unknown":
@@ -78,19 +79,17 @@ def _card(label: str, title: str, tone: str, said: str, details: str = "") -> Ht
     return tag(f"section.card.verdict.{tone}", head, *body, id=label.lower())
 
 
-def _facts(history: History) -> Iterator[str]:
+def _facts(run: overview.Overview) -> Iterator[str]:
     """The page is made to be sent to others, so the host and the command line are left out."""
-    attempts, shown = loading.all_attempts(history), history._shown
-    is_whole = "attempts" in shown
-    known = shown.get("environment", {})
-    if started := (since_restart(attempts)[0] if is_whole else shown).get("started"):
+    known = run.history._shown.get("environment", {})
+    if started := since_restart(run.attempts)[0].get("started"):
         yield f"Started {datetime.fromtimestamp(started, timezone.utc):%d %b %Y, %H:%M} UTC"
-    if len(attempts) > 1:
-        which = "" if is_whole else f"attempt {shown.get('attempt')} of "
-        yield f"{which}{len(attempts)} attempts"
+    if (count := len(loading.all_attempts(run.history))) > 1:
+        which = f"attempt {run.main_attempt.get('attempt')} of " if len(run.attempts) == 1 else ""
+        yield f"{which}{count} attempts"
     if known.get("world_size", 1) != 1:
         yield f"{known['world_size']} ranks"
-    if commit := loading.commit_words(history):
+    if commit := loading.commit_words(run.history):
         yield commit
     versions = {"torch": "PyTorch", "python": "Python"}
     yield from (f"{name} {known[key]}" for key, name in versions.items() if known.get(key))

@@ -74,9 +74,9 @@ def render(page: Page) -> str:
     titles = [title for title, body in (page.before | page.after).items() if body]
     links = (tag("a", title, counts.get(title, ""), href=f"#{title.lower()}") for title in titles)
     controls = cards.controls(offered) if page.charts else ""
-    plotly = _file("plotly", "package_data/plotly.min.js")
-    script = '"use strict";\n{\n' + "\n".join(map(_own, _SCRIPTS)) + "}\n"
-    return string.Template(_own("page.html")).substitute(
+    plotly = _file("package_data/plotly.min.js", "plotly")
+    script = '"use strict";\n{\n' + "\n".join(map(_file, _SCRIPTS)) + "}\n"
+    return string.Template(_file("page.html")).substitute(
         policy=_policy(plotly, script),
         name=join([one_line(page.name)]),
         status=page.pills,
@@ -87,7 +87,7 @@ def render(page: Page) -> str:
         version=VERSION,
         thinned=_THINNED if any(chart.is_thinned for chart in page.charts) else "",
         data=_data(page, offered),
-        style=_own("page.css") + "".join(map(_color, range(COLORS, len(page.runs)))),
+        style=_file("page.css") + "".join(map(_color, range(COLORS, len(page.runs)))),
         plotly=plotly,
         script=script,
     )
@@ -141,9 +141,5 @@ def _policy(*scripts: str) -> str:
     return f"default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src {allowed}"
 
 
-def _own(name: str) -> str:
-    return _file("evbus._cli.report", name)
-
-
-def _file(package: str, name: str) -> str:
+def _file(name: str, package: str = "evbus._cli.report") -> str:
     return resources.files(package).joinpath(name).read_text(encoding="utf-8")

@@ -39,7 +39,7 @@ class _Run:
     step_s: float | None = None
     wall_s: float | None = None
     alerts: list[Alert] = field(default_factory=list)
-    # By name and step, the `cut short` marks of its results' last and best values.
+    # By name and step, the `cut short` marks of its results' last and extreme values.
     marks: dict[tuple[str, int], str] = field(default_factory=dict)
 
     def label(self) -> Html:
@@ -58,9 +58,9 @@ def build(paths: list[tuple[str, Path]], name: str, say: Callable[[str], None]) 
     say(f"Listing {len(paths):,} runs")
     with loading.explained(name):
         entries = [many.entry(path) for _, path in paths]
-    names = choosing.ordered(choosing.names_of(entries))
-    results = results_to_compare(names, entries, _RESULTS)
-    overlay = charts.Overlay([entry.summaries for entry in entries])
+    names = choosing.names_of(entries)
+    results = results_to_compare(choosing.ordered(names), entries, _RESULTS)
+    overlay = charts.Overlay(names, len(entries))
     runs = []
     for index, ((title, _), entry) in enumerate(zip(paths, entries, strict=True)):
         say(f"Reading run {index + 1:,} of {len(entries):,}")
@@ -108,6 +108,8 @@ def _read(
     run = overview.Overview(name, history, [])
     has_diverged = run.trouble is not None and "diverged" in run.trouble.kinds
     sound_until = _lowest_loss_at(entry) if has_diverged else None
+    summaries = {each: entry.summaries[each] for each in results if each in entry.summaries}
+    points = [(each, step) for each, summary in summaries.items() for step, _ in summary.points()]
     return _Run(
         index,
         name,
@@ -118,17 +120,8 @@ def _read(
         step_s=run.step_s,
         wall_s=run.total_s,
         alerts=history.alerts,
-        marks={point: run.incomplete.mark(*point) for point in _shown_points(entry, results)},
+        marks={point: run.incomplete.mark(*point) for point in points},
     )
-
-
-def _shown_points(entry: many.Entry, results: list[str]) -> Iterator[tuple[str, int]]:
-    """The name and step of each result's last and best value."""
-    for name in results:
-        if name in entry.summaries:
-            yield name, entry.summaries[name].last_step
-        if point := entry.best(name):
-            yield name, point[1]
 
 
 def _lowest_loss_at(entry: many.Entry) -> int:
