@@ -40,7 +40,7 @@ class Incomplete:
         split = _split_of(history, name)
         if split == "train" or (split is None and not names_an_evaluation(name)):
             return False
-        if step in history._series.partial(name):
+        if step in history._columns.partial(name):
             return True
         return any(_is_about(alert, history, name, split) for alert in self._alerts.get(step, ()))
 

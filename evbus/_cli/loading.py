@@ -41,7 +41,7 @@ def readings(directory: str | os.PathLike[str], attempt: int | None = None) -> I
 
 def arrays(history: History, name: str) -> tuple[Ints, Floats, Floats]:
     """A series' steps, times and values, with no lists built. Don't write to them."""
-    return history._series.arrays(name)
+    return history._columns.arrays(name)
 
 
 def curve(history: History, name: str) -> tuple[Ints, Floats]:
@@ -51,7 +51,7 @@ def curve(history: History, name: str) -> tuple[Ints, Floats]:
 
 
 def last_points(history: History) -> dict[str, Point]:
-    return {name: history._series.last(name) for name in history}
+    return {name: history._columns.last(name) for name in history}
 
 
 def shown_attempts(history: History) -> list[Attempt]:

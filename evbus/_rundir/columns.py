@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
 from typing import Any, Final, NamedTuple
 
@@ -19,7 +19,6 @@ import numpy as np
 from evbus._core.checks import MAX_STEP
 from evbus._core.scan import Progress, Scan
 from evbus._rundir.arrays import Floats, Ints
-from evbus._rundir.series import Series
 from evbus._rundir.view import View
 from evbus._values.points import RESERVED_KEYS
 
@@ -137,13 +136,12 @@ def _rises(steps: Floats) -> bool:
     return bool((steps[1:] > steps[:-1]).all())
 
 
-class Columns(Mapping[str, Series]):
-    """Each name's series. Its lists are built when they are first asked for."""
+class Columns:
+    """Each name's points, in step order."""
 
     def __init__(self, tables: Tables, view: View) -> None:
         # By name: the tables that have it, each with the index of its column.
         self._places: dict[str, dict[_ShownRows, int]] = {}
-        self._built: dict[str, Series] = {}
         self._axes: dict[tuple[_ShownRows, ...], _Axis] = {}
         shown = (_ShownRows(keys, table, view) for keys, table in tables)
         parts = [part for part in shown if len(part.table)]
@@ -152,21 +150,15 @@ class Columns(Mapping[str, Series]):
                 if key not in RESERVED_KEYS:
                     self._places.setdefault(key, {})[part] = index
 
-    def __getitem__(self, name: str) -> Series:
-        if name not in self._built:
-            axis, values = self._axis(name), self.arrays(name)[2].tolist()
-            steps, times = axis.lists  # the copies share their numbers
-            self._built[name] = Series(steps[:], times[:], values, dict(axis.partial))
-        return self._built[name]
+    @property
+    def names(self) -> Collection[str]:
+        return self._places.keys()
 
-    def __contains__(self, name: object) -> bool:
-        return name in self._places
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._places)
-
-    def __len__(self) -> int:
-        return len(self._places)
+    def lists(self, name: str) -> tuple[list[int], list[float], list[float], dict[int, int]]:
+        """The fields of the name's `Series`, which the caller may change."""
+        axis = self._axis(name)
+        steps, times = axis.lists  # the copies share their numbers
+        return steps[:], times[:], self.arrays(name)[2].tolist(), dict(axis.partial)
 
     def arrays(self, name: str) -> tuple[Ints, Floats, Floats]:
         axis = self._axis(name)
@@ -185,7 +177,7 @@ class Columns(Mapping[str, Series]):
         return self._axis(name).partial if has_some else {}
 
     def last_steps(self) -> dict[str, int]:
-        return {name: self.last(name).step for name in self}
+        return {name: self.last(name).step for name in self.names}
 
     def unfinished(self, name: str) -> list[tuple[int, float]]:
         """The steps and times of the points that only a killed attempt's unfinished rows have.

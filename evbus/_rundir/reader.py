@@ -138,7 +138,7 @@ class Reader:
 def _killed_passes(series: Columns) -> list[Alert]:
     """A `cut_short` alert for each pass that was open at a kill, when none could be raised."""
     found = []
-    for name in series:
+    for name in series.names:
         if (split := timed_split(name)) not in (None, "train"):
             for step, time in series.unfinished(name):
                 words = (

@@ -44,7 +44,7 @@ def _with_later_lines(directory: Path, stored: summary_files.Stored) -> dict[str
     if is_whole and not any(directory.glob(lines.draft_name("*"))):
         return found
     series = reader.series_since(directory, stored.attempt, stored.offset)
-    for name in series:
+    for name in series.names:
         steps, _, values = series.arrays(name)
         if earlier := found.get(name):
             if steps[0] <= earlier.last_step:
