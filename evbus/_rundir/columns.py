@@ -173,8 +173,7 @@ class Columns:
 
     def partial(self, name: str) -> Mapping[int, int]:
         """The steps whose point lacks some ranks, each with the number that are in it."""
-        has_some = any("_ranks" in part.keys for part in self._places[name])
-        return self._axis(name).partial if has_some else {}
+        return self._axis(name).partial
 
     def last_steps(self) -> dict[str, int]:
         return {name: self.last(name).step for name in self.names}

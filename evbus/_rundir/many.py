@@ -98,11 +98,6 @@ class Entry(NamedTuple):
         """The best value and its step, if the run has the name and it tells which way is better."""
         return self.summaries[name].best(name) if name in self.summaries else None
 
-    @property
-    def reason(self) -> str | None:
-        """Why it ended early or cannot be read."""
-        return cause.describe(self.error) if self.error else self.damage
-
 
 def entry(path: Path) -> Entry:
     try:
@@ -176,7 +171,9 @@ class Runs(Mapping[str, History]):
         own: dict[str, Any] = {
             "status": [each.status for each in entries],
             "step": pandas.array([each.step for each in entries], "Int64"),
-            "error": [each.reason for each in entries],
+            "error": [
+                cause.describe(each.error) if each.error else each.damage for each in entries
+            ],
         }
         exact = pandas.DataFrame(records(entries, ["path", *own]), index, dtype=object)
         rest = exact.apply(lambda each: each if _has_long_int(each) else each.infer_objects())

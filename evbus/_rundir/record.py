@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import platform
@@ -95,7 +96,9 @@ class Record(Sink):
 
     def trace(self, encode: Callable[[], bytes]) -> None:
         self._ensure_files()
-        trace.save(self._directory, self.attempt, encode())
+        # A disk that fails is reported for `metrics.jsonl`, whose rows must not wait behind this.
+        with contextlib.suppress(OSError):
+            replace(self._directory / trace.name(self.attempt), [encode()])
 
     def describe_training(self, training: Mapping[str, Any]) -> None:
         self._set(training=training)
