@@ -28,11 +28,8 @@ class Listed(NamedTuple):
     title: str
     entry: many.Entry
     trouble: trouble.Trouble | None
+    outcome: str
     fields: dict[str, Any]  # what `--sort` and `--where` can name
-
-    @property
-    def outcome(self) -> str:
-        return str(self.fields["status"])
 
 
 def gather(directories: Sequence[str]) -> list[Listed]:
@@ -51,9 +48,10 @@ def gather(directories: Sequence[str]) -> list[Listed]:
         is_inside = len(folders) == 1 and entry.path != folders[0]
         title = str(entry.path.relative_to(folders[0]) if is_inside else entry.path)
         found = trouble.find(entry.status, entry.error, entry.attempts, entry.last)
-        fields |= {"path": title, "status": trouble.outcome(entry.status, found)}
-        fields |= {"step": entry.step, "age": _age_s(entry, now), "pace": step_s}
-        runs.append(Listed(title, entry, found, fields))
+        outcome = trouble.outcome(entry.status, found)
+        fields |= {"path": title, "status": outcome, "step": entry.step}
+        fields |= {"age": _age_s(entry, now), "pace": step_s}
+        runs.append(Listed(title, entry, found, outcome, fields))
     return runs
 
 

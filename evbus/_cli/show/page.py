@@ -209,27 +209,17 @@ def _family(run: Overview, family: Family) -> Line:
 
 
 def _bests(run: Overview, screen: Screen) -> list[Line]:
-    names = run.names if run.patterns else key_results(run.singles)
-    rows = [
-        [
-            (name, PLAIN),
-            (value_of(name, point[0]), BOLD),
-            (f"at step {point[1]:,}{run.incomplete.mark(name, point[1])}", PLAIN),
-        ]
-        for name in names
-        if (point := _best(run, name))
-    ]
+    rows = []
+    for name in filter(best.direction, run.names if run.patterns else key_results(run.singles)):
+        if point := summary.of_series(*loading.curve(run.history, name)).best(name):
+            value, step = point
+            when = f"at step {step:,}{run.incomplete.mark(name, step)}"
+            rows.append([(name, PLAIN), (value_of(name, value), BOLD), (when, PLAIN)])
     if not rows:
         return []
     shown = rows if run.patterns else rows[:_MOST_BESTS]
     table = screen.table(shown, "<><", shrink=[0])
     return screen.heading("Best") + table + more_names(len(rows) - len(shown), screen)
-
-
-def _best(run: Overview, name: str) -> tuple[float, int] | None:
-    if not best.direction(name):  # which spares a pass over the curve
-        return None
-    return summary.of_series(*loading.curve(run.history, name)).best(name)
 
 
 def more_names(count: int, screen: Screen) -> list[Line]:
@@ -284,9 +274,9 @@ def _ranks(run: Overview, screen: Screen) -> list[Line]:
 
 def _alerts(run: Overview, screen: Screen, most: int) -> list[Line]:
     alerts = sorted(run.history.alerts, key=lambda alert: alert.step)
-    if not alerts:
-        return [*screen.heading("Alerts"), [("  None.", DIM)]]
     lines = screen.heading("Alerts")
+    if not alerts:
+        return [*lines, [("  None.", DIM)]]
     if len(alerts) > most:
         kinds = Counter(alert.kind for alert in alerts[:-most]).most_common(5)
         earlier = f"{len(alerts) - most:,} earlier: {', '.join(f'{n:,} {k}' for k, n in kinds)}"
