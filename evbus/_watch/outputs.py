@@ -35,16 +35,13 @@ class OutputHook:
     """The hook on one module."""
 
     def __init__(self, name: str, take: Callable[[str, Tensor, bool], None]) -> None:
-        self._name, self._take = name, take
+        self.take = functools.partial(take, name)
         self.token = compiling.token_for(self)
 
     @compiling.traced_as(_hook_in_graph)
     def hook(self, module: object, inputs: object, output: Any) -> None:
         if (tensor := _first_float_tensor(output)) is not None and not torch._C._is_tracing():
             self.take(tensor, torch.is_grad_enabled())
-
-    def take(self, tensor: Tensor, has_gradients: bool) -> None:
-        self._take(self._name, tensor, has_gradients)
 
 
 class Outputs:

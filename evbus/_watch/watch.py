@@ -130,7 +130,6 @@ class Watch:
         # How many calls of `step` are open, by the optimizer's id. A subclass's may call its
         # parent's. One that raised is forgotten at the next forward pass.
         self._depths: dict[int, int] = {}
-        self._output_hooks, self._model_hooks = modules.Hooks(), modules.Hooks()
         self._handles: list[Any] = []
 
     def remove(self) -> None:
@@ -138,8 +137,6 @@ class Watch:
         self._publish_outputs()
         self._is_on = False
         self._under_way.clear()
-        self._output_hooks.remove()
-        self._model_hooks.remove()
         while self._handles:
             self._handles.pop().remove()
         # The run and the program may keep this handle, which must not keep the model in memory.
@@ -154,11 +151,14 @@ class Watch:
     def _start(self) -> None:
         self._is_on = True
         compiling.shield(("evbus._watch.",))
+        output_hooks, model_hooks = modules.Hooks(), modules.Hooks()
+        self._handles += [output_hooks, model_hooks]
         for name, module in self._watched_modules.items():
-            self._output_hooks.add(module._forward_hooks, OutputHook(name, self._take_output).hook)
+            output_hooks.add(module._forward_hooks, OutputHook(name, self._take_output).hook)
         for module in modules.entry_points(self._model):
-            self._model_hooks.add(module._forward_pre_hooks, self._before_forward)
-            self._model_hooks.add(module._forward_hooks, self._after_forward)
+            if self._optimizers:
+                model_hooks.add(module._forward_pre_hooks, self._before_forward)
+            model_hooks.add(module._forward_hooks, self._after_forward)
         # These hooks are global, so they also run for an optimizer that a framework makes later.
         self._handles += [
             register_optimizer_step_pre_hook(self._before_step),
@@ -190,21 +190,14 @@ class Watch:
     # The model.
 
     @compiling.traced_as(compiling.ignore)
-    def _before_forward(self, module: object, inputs: object) -> None:
-        if self._optimizers:
-            self._begin_forward()
-
-    @compiling.traced_as(compiling.ignore)
-    def _after_forward(self, module: object, inputs: object, output: object) -> None:
-        self._end_forward(output)
-
     @_guarded
-    def _begin_forward(self) -> None:
+    def _before_forward(self, module: object, inputs: object) -> None:
         if not autograd.is_in_backward():
             self._forward_span.begin()
 
+    @compiling.traced_as(compiling.ignore)
     @_guarded
-    def _end_forward(self, output: object) -> None:
+    def _after_forward(self, module: object, inputs: object, output: object) -> None:
         if autograd.is_in_backward():
             return
         self._forward_span.end()
@@ -232,11 +225,8 @@ class Watch:
     # The backward pass.
 
     @compiling.traced_as(compiling.ignore)
-    def _in_backward(self, gradients: object) -> None:
-        self._begin_backward()
-
     @_guarded
-    def _begin_backward(self) -> None:
+    def _in_backward(self, gradients: object) -> None:
         if (this := torch._C._current_graph_task_id()) != self._backward_pass:
             self._backward_pass = this
             if self._optimizers:
