@@ -65,8 +65,10 @@ class NormLayout:
 class Measurement(Pending):
     """Tensors that were measured together. `add` them, and then `publish`."""
 
-    def __init__(self, state: RunState, step: int) -> None:
-        self.step = step
+    def __init__(
+        self, state: RunState, step: int, to_points: Callable[[Measurement], dict[Column, float]]
+    ) -> None:
+        self.step, self._to_points = step, to_points
         self.values: list[Any] = []
         self._state, self._reading = state, Reading(self.values)
 
@@ -80,12 +82,11 @@ class Measurement(Pending):
             self._reading.add_vector(tensor, [*range(first, first + count)], [*range(count)])
         return first
 
-    def publish(self, to_points: Callable[[Measurement], dict[Column, float]]) -> None:
+    def publish(self) -> None:
         state = self._state
         for places, error in self._reading.start():
             if not device_values.report(state, len(places), error):
                 raise error
-        self._to_points = to_points
         self._time = state.clock()
         # -1 means the current step. The step has moved on only if no further hook ran in it.
         self._lands_at = -1 if self.step == state.step else self.step

@@ -109,10 +109,11 @@ class Outputs:
     def publish(self) -> None:
         if self._outputs:
             outputs, tensors, self._outputs, self._tensors = self._outputs, self._tensors, [], []
-            measurement = Measurement(self._state, self._step)
+            to_points = functools.partial(self._findings.of_outputs, self._number, outputs)
+            measurement = Measurement(self._state, self._step, to_points)
             for tensor in tensors:
                 measurement.add(tensor)
-            measurement.publish(functools.partial(self._findings.of_outputs, self._number, outputs))
+            measurement.publish()
 
 
 def _first_float_tensor(output: Any) -> Tensor | None:

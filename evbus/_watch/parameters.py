@@ -28,13 +28,12 @@ Named = list[tuple[Part, Tensor]]
 
 @dataclass
 class Update:
-    """An optimizer's step that is under way."""
+    """An optimizer's step that is under way, and whose size is wanted."""
 
-    number: int
     measurement: Measurement
     layout: NormLayout
-    weights: Named
-    before: list[Tensor] | None  # copies of those, with `updates=True`
+    parts: dict[str, Part]  # by name, those that have gradients
+    before: list[Tensor]  # copies of their weights
 
 
 class Parameters:
@@ -84,8 +83,9 @@ class Parameters:
         if backends.is_capturing(own[0][1].device):
             self._state.lose(0, "watch measures nothing in a CUDA graph; step outside the graph")
             return None
-        measurement = Measurement(self._state, self._state.step)
         layout = NormLayout(may_be_scaled=optimizer is None, is_whole=has_totals)
+        to_points = functools.partial(self._findings.of_norms, number, layout)
+        measurement = Measurement(self._state, self._state.step, to_points)
         weights = self._local(own if self._weighed_at == number else self._all, layout)
         gradients = [(part, grad) for part, each in own if (grad := each.grad) is not None]
         self._weighed_at = number
@@ -96,28 +96,24 @@ class Parameters:
             layout.scale = measurement.add(scale)
         if isinstance(overflowed := getattr(optimizer, "found_inf", None), Tensor):
             layout.overflowed = measurement.add(overflowed)
-        if not (self._updates and optimizer is not None and gradients):
-            self.end(Update(number, measurement, layout, [], None))
-            return None
-        names = {part.name for part, _ in gradients}
-        weights = [entry for entry in weights if entry[0].name in names]
-        before = torch._foreach_mul([each for _, each in weights], 1) if weights else ()
-        return Update(number, measurement, layout, weights, [*before])
+        if self._updates and optimizer is not None:
+            names = {part.name for part, _ in gradients}
+            if trained := [entry for entry in weights if entry[0].name in names]:
+                parts = {part.name: part for part, _ in trained}
+                before = torch._foreach_mul([each for _, each in trained], 1)
+                return Update(measurement, layout, parts, [*before])
+        measurement.publish()
+        return None
 
     @torch.no_grad()
     def end(self, update: Update) -> None:
-        if update.before:
-            # An optimizer may give a parameter new data, so the local tensors are taken again.
-            parts = {part.name: part for part, _ in update.weights}
-            now = self._local(
-                [entry for entry in self._all if entry[0].name in parts], NormLayout()
-            )
-            torch._foreach_sub_(update.before, [each for _, each in now])
-            changes = [*zip(parts.values(), update.before, strict=True)]
-            _add(update.measurement, update.layout, UPDATE_NORM, changes)
-        update.measurement.publish(
-            functools.partial(self._findings.of_norms, update.number, update.layout)
-        )
+        # An optimizer may give a parameter new data, so the local tensors are taken again.
+        trained = [entry for entry in self._all if entry[0].name in update.parts]
+        now = self._local(trained, NormLayout())
+        torch._foreach_sub_(update.before, [each for _, each in now])
+        changes = [*zip(update.parts.values(), update.before, strict=True)]
+        _add(update.measurement, update.layout, UPDATE_NORM, changes)
+        update.measurement.publish()
 
     def _local(self, named: Named, layout: NormLayout) -> Named:
         """This rank's part of each tensor, dense and real."""
