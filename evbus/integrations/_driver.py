@@ -10,7 +10,9 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
 from evbus._core import checks
 from evbus._core.warn import warn
@@ -25,9 +27,9 @@ from evbus._values.sizes import leading_dimension
 Target = Run | str | os.PathLike[str]
 
 # Drivers that name one directory share its run, and the last of them to close ends it.
-_runs_by_directory: dict[str, Run] = {}
+_runs_by_directory: WeakValueDictionary[str, Run] = WeakValueDictionary()
 _driver_counts: Counter[Run] = Counter()
-_guards: dict[Run | None, Driver] = {}  # the driver that last called `guard`, until it closes
+_guards: dict[Run | None, _Guard] = {}  # of the driver that last called `guard`, until it closes
 
 
 class Driver:
@@ -49,10 +51,6 @@ class Driver:
         self._target, self._arguments = run, arguments
         self._run = run if isinstance(run, Run) else None
         self._loops: dict[str, Loop] = {}
-        # While it is guarded, these are as they were at the training's last sign of life.
-        self._earlier_error: BaseException | None = None  # the last one that Python has printed
-        self._attached: tuple[int, ...] | None = None
-        self._thread: int | None = None  # that called `guard`
         self._last_done_step = 0  # the step before the one that is being trained
         # These describe the time from `evaluate_at` until `train_from`.
         self._is_after_training = False
@@ -70,14 +68,13 @@ class Driver:
         """A directory is opened at first use, when the framework has made its ranks."""
         if not isinstance(self._target, Run) and not _is_open(self._run):
             key = str(self.directory)
-            trainer = _guards.get(_runs_by_directory.get(key))
-            if trainer is not None and trainer._has_crashed():
-                trainer._close_as_crashed(outcome.last_printed())
-            if not _is_open(_runs_by_directory.get(key)):
-                _runs_by_directory[key] = Run(self._target, **self._arguments)
-            self._run = _runs_by_directory[key]
-            _driver_counts[self._run] += 1
-            self._restored_step = None
+            run = _runs_by_directory.get(key)
+            if (guard := _guards.get(run)) and guard.has_crashed():
+                guard.close_as_crashed(outcome.last_printed())
+            if run is None or not _is_open(run):
+                run = _runs_by_directory[key] = Run(self._target, **self._arguments)
+            _driver_counts[run] += 1
+            self._run, self._restored_step = run, None
             if self._is_after_training:
                 self._advance_to(self._end_step)
         assert self._run is not None
@@ -92,7 +89,8 @@ class Driver:
     @property
     def is_guarded(self) -> bool:
         """From `guard` until `close`, or until another driver guards the run."""
-        return self._run is not None and _guards.get(self._run) is self
+        guard = _guards.get(self._run)
+        return guard is not None and guard.driver is self
 
     def expect(self, total_steps: int | None) -> None:
         """The framework knows where training ends. A run's own `total_steps` stands."""
@@ -193,8 +191,8 @@ class Driver:
         if split not in self._loops or self._loops[split].is_closed:
             self.start(split)
         loop = self._loops[split]
-        if self.is_guarded:
-            self._earlier_error, self._attached = outcome.last_printed(), _attached_to(self.run)
+        if (guard := _guards.get(self._run)) and guard.driver is self:
+            guard.earlier_error, guard.attached = outcome.last_printed(), _attached_to(self.run)
         if loop.in_batch:  # the framework skipped the hook for its end
             self.end(split)
         if loop.info.drives and not loop.in_step:
@@ -247,16 +245,15 @@ class Driver:
         If the program exits, or the run is guarded again, before `close`, that training has failed.
         """
         if crashed := _guards.get(run := self.run):
-            has_additions = crashed._attached not in (None, _attached_to(run))
-            crashed._close_as_crashed(outcome.last_printed())
+            has_additions = crashed.attached not in (None, _attached_to(run))
+            crashed.close_as_crashed(outcome.last_printed())
             if has_additions and not _is_open(run):
                 warn(
                     "the last training in this directory never ended, so any watch, config or "
                     "subscriber that was added since went to its attempt; add them once "
                     "training has begun, or open each try's evbus.Run in a `with` block"
                 )
-        _guards[self.run], self._earlier_error = self, outcome.last_printed()
-        self._thread = threading.get_ident()
+        _guards[self.run] = _Guard(self, threading.get_ident(), outcome.last_printed())
         # Such a child may skip `atexit`. Runs close at priority 1000, and this must come first.
         if multiprocessing.parent_process():
             multiprocessing.util.Finalize(None, _at_exit, exitpriority=1001)
@@ -266,9 +263,9 @@ class Driver:
         outcome.check_status(status)
         for split in reversed(list(self._loops)):
             self.stop(split)
-        if self._run is not None and self.is_guarded:
+        if self.is_guarded:
             del _guards[self._run]
-        self._earlier_error = self._attached = self._earlier = None
+        self._earlier = None
         endings.take_signals()  # Lightning has reset them, and the run may stay open
         if isinstance(self._target, Run) or (run := self._run) is None:
             return
@@ -280,8 +277,6 @@ class Driver:
 
     def _close_run(self, run: Run, status: str, error: BaseException | None) -> None:
         del _driver_counts[run]
-        for key in [key for key in _runs_by_directory if _runs_by_directory[key] is run]:
-            del _runs_by_directory[key]
         has_watch = run._watch is not None and run._watch._is_on
         is_watch_wasted = has_watch and self._is_after_training and not run._state.has_trained
         run._ending.close(status, error)
@@ -356,26 +351,32 @@ class Driver:
         others = (name.removesuffix("/") for name in later_names(f"{split}/"))
         return next(each for each in others if is_free(each, step))
 
-    def _has_crashed(self) -> bool:
-        """Whether this thread's training was followed by an error, as in a notebook's last cell."""
-        is_here = self._thread == threading.get_ident()
-        return is_here and self._earlier_error is not outcome.last_printed()
-
-    def _close_as_crashed(self, error: BaseException | None) -> None:
-        """End a guarded training that was never closed.
-
-        It has failed even with no `error`, as an exception that the program caught leaves no trace.
-        """
-        error = None if error is self._earlier_error else error
-        was_stopped = outcome.status_after(error) == "interrupted"
-        self.close(error, status="interrupted" if was_stopped else "failed")
-
     def __getstate__(self) -> dict[str, Any]:
         """Frameworks pickle their callbacks for other processes, which open the directory anew."""
         given = self._target if isinstance(self._target, Run) else None
-        return dict(
-            vars(self), _run=given, _loops={}, _renamed={}, _earlier=None, _earlier_error=None
-        )
+        return dict(vars(self), _run=given, _loops={}, _renamed={}, _earlier=None)
+
+
+@dataclass
+class _Guard:
+    """A training whose framework has no hook for an exception."""
+
+    driver: Driver
+    thread: int
+    # These are as they were at the training's last sign of life.
+    earlier_error: BaseException | None  # the last one that Python has printed
+    attached: tuple[int, ...] | None = None
+
+    def has_crashed(self) -> bool:
+        """Whether this thread's training was followed by an error, as in a notebook's last cell."""
+        is_here = self.thread == threading.get_ident()
+        return is_here and self.earlier_error is not outcome.last_printed()
+
+    def close_as_crashed(self, error: BaseException | None) -> None:
+        """It has failed even with no `error`, as one that the program caught leaves no trace."""
+        error = None if error is self.earlier_error else error
+        was_stopped = outcome.status_after(error) == "interrupted"
+        self.driver.close(error, status="interrupted" if was_stopped else "failed")
 
 
 class RepeatWarning:
@@ -442,8 +443,8 @@ def _is_open(run: Run | None) -> bool:
 
 
 def _at_exit() -> None:
-    for driver in list(_guards.values()):
-        driver._close_as_crashed(outcome.at_exit())
+    for guard in list(_guards.values()):
+        guard.close_as_crashed(outcome.at_exit())
 
 
 atexit.register(_at_exit)  # after evbus's own, so it runs first
