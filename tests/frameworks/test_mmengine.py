@@ -265,3 +265,20 @@ def test_a_test_after_each_epoch_is_part_of_training(make_runner, tmp_path, has_
     assert [step for name in tests for step in history[name].steps] == [5, 10]
     attempts = json.loads((tmp_path / "run" / "run.json").read_text())["attempts"]
     assert [attempt["status"] for attempt in attempts] == ["finished"]
+
+
+@pytest.mark.parametrize("has_its_own_runner", [False, True])
+def test_a_training_after_a_caught_crash_in_a_test(make_runner, tmp_path, has_its_own_runner):
+    class Breaks(Hook):
+        def before_test_iter(self, runner, **kwargs):
+            raise RuntimeError("broke")
+
+    loop = {"by_epoch": False, "max_iters": 3, "val_interval": 100}
+    runner, _ = make_runner(dict(loop), hooks=[Breaks()])
+    with pytest.raises(RuntimeError, match="broke"):
+        runner.test()
+    (make_runner(loop)[0] if has_its_own_runner else runner).train()
+
+    history = evbus.read(tmp_path / "run")
+    assert history.status == "finished"
+    assert history["train/loss"].steps == history["time/train/step"].steps == [1, 2, 3]
