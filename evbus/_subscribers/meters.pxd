@@ -11,16 +11,14 @@ cdef class Window:
     cdef long long _bad_since
     cdef double[::1] _ring
     cdef Py_ssize_t _size, _at
-    cdef double _weight, _total, _newest_weight, _bad_value
-    @cython.locals(at=Py_ssize_t, value=double)
-    cdef int add(self, StepRow row, Py_ssize_t place) except -1
+    cdef double _weight, _total, _bad_value
+    @cython.locals(counted=double, at=Py_ssize_t)
+    cdef int add(self, Column column, long long step, double value, double weight) except -1
 
 @cython.final
 cdef class Meters:
     cdef readonly Py_ssize_t size
     cdef object _names
-    cdef list[Window] _windows, _of_columns
-    cdef list _columns
-    @cython.locals(is_late=bint, place=Py_ssize_t)
+    cdef list[Window] _windows
+    @cython.locals(windows=list[Window], is_late=bint)
     cdef _take_rows(self, list[StepRow] rows)
-    cdef Window _window(self, StepRow row, Py_ssize_t place)

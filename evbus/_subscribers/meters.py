@@ -20,12 +20,11 @@ _FIRST_SIZE: Final = 64  # a ring grows to `window` points only as they come
 class Window:
     """One name's newest points, in a ring. The bus's thread writes, and any thread may read."""
 
-    def __init__(self, row: StepRow, place: int, size: int) -> None:
-        """It begins with that point, so no thread ever sees it empty."""
-        self.column = row.columns[place]
-        self.first_step = row.step
-        self.first_value = row.value(place)  # the first that is finite, once there is one
-        self.count = 1
+    def __init__(self, column: Column, first_step: int, size: int) -> None:
+        self.column = column
+        self.first_step = first_step
+        self.first_value = 0.0  # the first that is finite, once there is one
+        self.count = 0
         self.time = 0.0  # of the newest point, or NaN once a rollback has hidden that
         self.was_late = False  # some point was for a step that the run had passed
         self._size = size
@@ -35,18 +34,18 @@ class Window:
         self._weight = self._total = 0.0
         self._bad_since = -1  # the step from which none of them is finite
         self._bad_value = 0.0  # at that step
-        self._newest_weight = 0.0  # with which the newest point will join the totals
-        self._ring[2] = row.step
-        self.add(row, place)
 
-    def add(self, row: StepRow, place: int) -> None:
-        """A point for the newest one's step replaces that."""
-        at, value = self._at, row.block.values[row.start + place]
-        if row.step != self._ring[at + 2]:
+    def add(self, column: Column, step: int, value: float, weight: float) -> None:
+        at = self._at
+        if not self.count:
+            self.count = 1
+            self.first_value = value
+        elif step != self._ring[at + 2]:
             before = self._ring[at]
             if before - before == 0.0:  # it is finite
-                self._weight += self._newest_weight
-                self._total += before * self._newest_weight
+                counted = self._ring[at + 1] if self.column.rule.is_mean else 1.0
+                self._weight += counted
+                self._total += before * counted
                 self._bad_since = -1
             else:
                 if self._bad_since < 0:
@@ -57,11 +56,11 @@ class Window:
             if at == len(self._ring):
                 self._grow()
             self.count += 1
+        if column is not self.column:
+            self.column = column
         self._ring[at] = value
-        self._ring[at + 1] = row.block.weights[row.start + place]
-        self._ring[at + 2] = row.step
-        self._newest_weight = self._ring[at + 1] if self.column.rule.is_mean else 1.0
-        self.time = row.time
+        self._ring[at + 1] = weight
+        self._ring[at + 2] = step
         self._at = at
 
     def last(self) -> float:
@@ -94,10 +93,11 @@ class Window:
 
     def totals(self) -> tuple[float, float]:
         """Over the run's finite points: the sum of value times weight, and of the weights."""
-        value, weight = self.last(), self._newest_weight
+        value, weight = self._ring[self._at], self._ring[self._at + 1]
         if not is_finite(value):
             return self._total, self._weight
-        return self._total + value * weight, self._weight + weight
+        counted = weight if self.column.rule.is_mean else 1.0
+        return self._total + value * counted, self._weight + counted
 
     def _grow(self) -> None:
         more = min(len(self._ring), 3 * self._size - len(self._ring))
@@ -114,8 +114,6 @@ class Meters:
         self.size = size
         self._names = names
         self._windows: list[Window] = []  # by series; None for one that has no point yet
-        self._columns: list[Column] = []  # of the last row
-        self._of_columns: list[Window] = []
 
     def handlers(self) -> Handlers:
         return {MergedRows: self._take, Note: self._roll_back}
@@ -151,22 +149,21 @@ class Meters:
             self._take_rows(event.rows)
 
     def _take_rows(self, rows: list[StepRow]) -> None:
+        windows = self._windows
         for row in rows:
-            if row.columns is not self._columns:
-                self._columns = row.columns
-                self._of_columns = [self._window(row, place) for place in range(row.size)]
             is_late = row.kind == "late"
             for place in range(row.size):
-                window = self._of_columns[place]
-                window.add(row, place)
+                column = row.columns[place]
+                value = row.block.values[row.start + place]
+                weight = row.block.weights[row.start + place]
+                while column.index >= len(windows):
+                    windows.append(None)  # type: ignore[arg-type]
+                window = windows[column.index]
+                if window is None:  # other threads must not see it before it has a point
+                    window = Window(column, row.step, self.size)
+                    window.add(column, row.step, value, weight)
+                    windows[column.index] = window
+                else:
+                    window.add(column, row.step, value, weight)
+                window.time = row.time
                 window.was_late |= is_late
-
-    def _window(self, row: StepRow, place: int) -> Window:
-        column = row.columns[place]
-        while column.index >= len(self._windows):
-            self._windows.append(None)  # type: ignore[arg-type]
-        window = self._windows[column.index]
-        if window is None:
-            window = self._windows[column.index] = Window(row, place, self.size)
-        window.column = column
-        return window
