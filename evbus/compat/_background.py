@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from typing import Final
 
 from evbus._bus.bus import Bus, print_alert
@@ -10,20 +11,27 @@ from evbus._core.clock import Deadline
 from evbus._exit import endings
 
 _TIMEOUT_S: Final = 30.0
+_ABANDONED_WAIT_S: Final = 0.5  # for all of them together
 
 # Those whose drop-in was let go unclosed. Closing waits for threads, which `__del__` must not do,
-# so the next one that is made closes them.
+# so the next drop-in that opens closes them.
 _abandoned: set[Background] = set()
+
+
+def close_abandoned() -> None:
+    """Those that soon have written all; the others stay. Hold no lock, as a worker may need it."""
+    deadline = Deadline(_ABANDONED_WAIT_S)
+    for each in _abandoned.copy():
+        is_hopeless = each._worker.is_failing or each._is_stuck(_ABANDONED_WAIT_S)
+        if not (is_hopeless or each._bus._would_wait_for_itself()) and each.flush(deadline.left_s):
+            _abandoned.discard(each)
+            each.close()
 
 
 class Background:
     """A drop-in's threads, from `_start` until it is closed or the program ends."""
 
     def __init__(self) -> None:
-        for other in _abandoned.copy():
-            if other._may_close():
-                _abandoned.discard(other)
-                other.close()
         self.is_open = False  # the threads take what is posted
         self.is_copy = False  # in a forked child, which must not write to the parent's files
         self._has_started = False
@@ -55,9 +63,9 @@ class Background:
         self.is_open = self._has_started = True
         self._ending.watch()
 
-    def _may_close(self) -> bool:
-        """Whether to close it now that it is abandoned. If not, it is asked again later."""
-        raise NotImplementedError
+    def _is_stuck(self, seconds: float) -> bool:
+        moved_at = self._worker.moved_at
+        return moved_at is not None and time.monotonic() - moved_at > seconds
 
     def _finish(self, deadline: Deadline) -> None:
         """End the worker, and report what was lost. The bus has handed everything over."""

@@ -13,13 +13,12 @@ from evbus._bus.internal import Drained
 from evbus._bus.worker import Job
 from evbus._core import text
 from evbus._core.clock import Deadline
-from evbus.compat._background import Background
+from evbus.compat._background import Background, close_abandoned
 
 _WAKE_EVERY_S: Final = 0.05  # entries that come faster wait for the bus's own tick
 _ENTRY_BYTES: Final = 1342  # so that a worker's queue holds 50,000
 _ENTRY_LOAD: Final = 120  # what an entry counts for towards the limit of the bus's own queue
 _PATIENCE_S = 30.0  # closing gives up on a writer that has not moved for this long
-_ABANDONED_WAIT_S: Final = 0.5  # for the writer of a tracker that was let go
 
 
 class Entry(NamedTuple):
@@ -43,6 +42,7 @@ class BackgroundWriter(Background):
     """Writes entries in order, until it is closed or the program ends."""
 
     def __init__(self) -> None:
+        close_abandoned()
         super().__init__()
         self._wake_at = 0.0
         self._entries: list[Entry] = []
@@ -74,14 +74,6 @@ class BackgroundWriter(Background):
         for entry in entries:
             yield entry
             self._worker.moved_at = time.monotonic()
-
-    def _is_stuck(self, seconds: float) -> bool:
-        moved_at = self._worker.moved_at
-        return moved_at is not None and time.monotonic() - moved_at > seconds
-
-    def _may_close(self) -> bool:
-        """Only once the writer has taken all, or a slow one would hold up the next drop-in."""
-        return not self._is_stuck(_ABANDONED_WAIT_S) and self.flush(_ABANDONED_WAIT_S)
 
     def _finish(self, deadline: Deadline) -> None:
         """A writer that is moving is waited for, even past the deadline."""

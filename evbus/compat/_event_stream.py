@@ -106,9 +106,6 @@ class EventStream(Background):
         (entry.tensor.double_val if is_double else entry.tensor.float_val).append(value)
         self.main.add_summary(summary, checked_step(step), checked_time(at))
 
-    def _may_close(self) -> bool:
-        return not self._worker.is_failing
-
     def _finish(self, deadline: Deadline) -> None:
         self._worker.offer(Job("close", self._release_files, nbytes=0))
         self._worker.finish(deadline)

@@ -154,8 +154,10 @@ class SummaryWriter(TorchEncodedMethods):
         stream: EventStream | None = self._stream
         if stream is not None and not stream.is_copy:
             return stream
+        from evbus.compat._background import close_abandoned
         from evbus.compat._event_stream import EventStream
 
+        close_abandoned()
         with _opening:
             if self._stream is stream:  # or another thread was first
                 log_dir = str(self.log_dir)

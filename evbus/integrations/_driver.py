@@ -12,7 +12,6 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakValueDictionary
 
 from evbus._core import checks
 from evbus._core.warn import warn
@@ -27,7 +26,7 @@ from evbus._values.sizes import leading_dimension
 Target = Run | str | os.PathLike[str]
 
 # Drivers that name one directory share its run, and the last of them to close ends it.
-_runs_by_directory: WeakValueDictionary[str, Run] = WeakValueDictionary()
+_runs_by_directory: dict[str, Run] = {}
 _driver_counts: Counter[Run] = Counter()
 _guards: dict[Run | None, _Guard] = {}  # of the driver that last called `guard`, until it closes
 
@@ -277,6 +276,9 @@ class Driver:
 
     def _close_run(self, run: Run, status: str, error: BaseException | None) -> None:
         del _driver_counts[run]
+        # First, so that another thread's driver does not take up a run that is closing.
+        for key in [key for key in _runs_by_directory if _runs_by_directory[key] is run]:
+            del _runs_by_directory[key]
         has_watch = run._watch is not None and run._watch._is_on
         is_watch_wasted = has_watch and self._is_after_training and not run._state.has_trained
         run._ending.close(status, error)

@@ -4,6 +4,7 @@ import ast
 import json
 import math
 import pickle
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -289,3 +290,23 @@ def test_a_pass_after_training_replaces_no_result_that_came_without_a_pass(make_
     driver.close()
     got = points(run)
     assert (got["val/loss"], got["val/later/loss"]) == ({2: 5}, {2: 9})
+
+
+def test_a_run_that_another_thread_is_closing_is_not_taken_up(tmp_path, make_driver):
+    is_closing, has_logged = threading.Event(), threading.Event()
+
+    class SlowToClose(CaptureSink):
+        def close(self):
+            is_closing.set()
+            has_logged.wait(0.3)  # in vain, as the second driver waits for this close
+
+    first, second = make_driver(sinks=[SlowToClose()]), make_driver()
+    first.run.log({"loss": 1.0}, 1)
+    closer = threading.Thread(target=first.close)
+    closer.start()
+    assert is_closing.wait(10)
+    second.run.log({"val/acc": 0.5}, 1)
+    has_logged.set()
+    second.close()
+    closer.join()
+    assert evbus.read(tmp_path)["val/acc"].values == [0.5]

@@ -8,7 +8,7 @@ import evbus
 
 def alerts(directory):
     return [
-        (alert.kind, alert.text.partition(", and so")[0]) for alert in evbus.read(directory).alerts
+        (alert.kind, alert.text.partition(", which")[0]) for alert in evbus.read(directory).alerts
     ]
 
 
