@@ -21,10 +21,6 @@ from evbus.integrations._driver import Driver, Target
 
 __all__ = ["EvbusHook"]
 
-# By directory or run, the driver that is in a pass outside training. No hook tells of an exception,
-# so the next call of any runner ends a pass that is left here. Else it would count as part of it.
-_unfinished_passes: dict[str | Run, Driver] = {}
-
 
 @dataclass(slots=True)
 class _Pace:
@@ -81,17 +77,11 @@ class EvbusHook(Hook):
             raise RuntimeError("the runner has not started; to use the run now, pass a directory")
         return self._driver_if_known
 
-    @property
-    def _place(self) -> str | Run:
-        return self._driver.directory or self.run
-
     def before_run(self, runner: Any) -> None:
         if self._is_in_work_dir:
             own = Driver(os.path.join(runner.work_dir, "evbus"), **self._arguments)
             if self._driver_if_known is None or self._driver_if_known.directory != own.directory:
                 self._driver_if_known = own
-        if crashed := _unfinished_passes.pop(self._place, None):
-            crashed.close()
         self._is_timer = not any(isinstance(hook, IterTimerHook) for hook in runner.hooks)
         if not any(getattr(hook, "resume", None) == self._pause.close for hook in runner.hooks):
             runner.register_hook(_AfterSaving(self._pause.close))
@@ -143,7 +133,6 @@ class EvbusHook(Hook):
                 if self._loaded_steps:
                     _weights.remember(runner.model, self._loaded_steps.pop())
                 self._driver.evaluate_at(_weights.step_of(runner.model))
-                _unfinished_passes[self._place] = self._driver
         self._driver.start(mode, total)
         self._paces[mode].ended_at = self._driver.clock()
 
@@ -202,8 +191,6 @@ class EvbusHook(Hook):
             # The evaluator has gathered all ranks' results.
             self._driver.log(scalars, split=mode, across="first")
         self._driver.stop(mode)
-        if not self._is_training():
-            _unfinished_passes.pop(self._place, None)
 
 
 class _AfterSaving(Hook):

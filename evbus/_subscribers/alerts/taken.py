@@ -23,7 +23,7 @@ class Taken:
         if taken := (self._names.logged & self._names.own) - self._reported:
             self._reported |= taken
             said = (
-                f"the program logs {text.listed(sorted(taken), 3)}, which evbus keeps for values of "
-                "its own, so the two may be mixed; choose another name"
+                f"the program logs {text.listed(sorted(taken), 3)}, which evbus keeps for values "
+                "of its own, so the two may be mixed; choose another name"
             )
             self._alert(Alert(kind="mixed", step=self._position.step, text=text.one_line(said)))
