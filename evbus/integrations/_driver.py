@@ -271,7 +271,8 @@ class Driver:
         self._end_step = run.step
         self._run, status = None, status or outcome.status_after(error)
         _driver_counts[run] -= 1
-        if _driver_counts[run] <= 0 or status != "finished":
+        # A failure ends it at once, unless another driver's training may catch that and go on.
+        if _driver_counts[run] <= 0 or (status != "finished" and run not in _guards):
             self._close_run(run, status, error)
 
     def _close_run(self, run: Run, status: str, error: BaseException | None) -> None:
@@ -378,6 +379,9 @@ class _Guard:
         """It has failed even with no `error`, as one that the program caught leaves no trace."""
         error = None if error is self.earlier_error else error
         was_stopped = outcome.status_after(error) == "interrupted"
+        for loop in self.driver._loops.values():
+            if loop.in_batch:
+                loop.abandon()
         self.driver.close(error, status="interrupted" if was_stopped else "failed")
 
 
@@ -405,6 +409,17 @@ class RepeatWarning:
                 "logger keeps only the last; call the run's log(), which gives their mean"
             )
         self._names.update(names)
+
+
+def warn_if_unended(driver: Driver, ending: str) -> None:
+    """For a framework that tells of no training's start. Call it before using the driver's run."""
+    run = None if driver._run else _runs_by_directory.get(str(driver.directory))
+    if run is not None and _is_open(run) and run.step:
+        warn(
+            f"an earlier training in {driver.directory} has not ended, so this one goes on from "
+            f"its step {run.step}; call {ending} in a `finally` block, or pass an evbus.Run from a "
+            "`with` block"
+        )
 
 
 def is_in_loop(driver: Driver) -> bool:

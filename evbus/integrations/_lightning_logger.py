@@ -16,6 +16,7 @@ from evbus.integrations._driver import (
     copied_config,
     is_in_loop,
     rank,
+    warn_if_unended,
 )
 from evbus.integrations._lightning_base import TRAINERS, _Adapter, _Logger, unused_callbacks
 
@@ -53,7 +54,10 @@ class _LoggerMethods(_Adapter, _Logger):
     @property
     def experiment(self) -> Run:
         """The run. The trainer asks for it on every rank, once the ranks exist."""
-        run = self._open([self, *self._callbacks, *unused_callbacks])
+        callbacks = self._with_same_run([*self._callbacks, *unused_callbacks])
+        if not callbacks:  # which may rightly have opened the run
+            warn_if_unended(self._driver, "the logger's finalize()")
+        run = self._open([self, *callbacks])
         while self._waiting_configs:
             run.update_config(self._waiting_configs.pop(0))
         return run
@@ -204,7 +208,7 @@ class _LoggerMethods(_Adapter, _Logger):
     def finalize(self, status: str) -> None:
         trainer = self._trainer
         if trainer is not None and state.is_fit(trainer) and not self._callbacks:
-            step = self.run.step if self._module_names_steps else state.steps_done(trainer)
+            step = self.run.step if self._module_names_steps else state.step_of_weights(trainer)
             _weights.remember(trainer.lightning_module, step)
         if trainer is None and self._is_open and not isinstance(self._target, Run):
             self._state_at_finalize = self.run.state_dict()

@@ -34,6 +34,12 @@ def steps_done(trainer: Any) -> int:
     return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
 
 
+def step_of_weights(trainer: Any) -> int:
+    """After an exception, `steps_done` may lack a step that has changed the weights."""
+    is_automatic = trainer.lightning_module.automatic_optimization
+    return int(trainer.global_step) if is_automatic else steps_done(trainer)
+
+
 def steps_at_end(trainer: Any) -> int | None:
     """Where training ends if all later epochs are like this one. Ask at an epoch's first batch.
 

@@ -10,7 +10,7 @@ from accelerate.state import PartialState
 from accelerate.tracking import GeneralTracker
 
 from evbus import Run, Text
-from evbus.integrations._driver import Driver, Target, is_in_loop, unrecorded_run
+from evbus.integrations._driver import Driver, Target, is_in_loop, unrecorded_run, warn_if_unended
 
 __all__ = ["EvbusTracker"]
 
@@ -43,6 +43,7 @@ class EvbusTracker(GeneralTracker):
     def tracker(self) -> Run:
         """The run. Other processes must not open its directory, so theirs writes nothing."""
         if self._is_given or PartialState().is_main_process:
+            warn_if_unended(self._driver, "end_training()")
             return self._driver.run
         if self._stand_in is None:
             self._stand_in = unrecorded_run()

@@ -7,13 +7,14 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from typing import Any
 
 from mmengine.hooks import Hook, IterTimerHook
 from mmengine.optim import OptimWrapperDict
 from mmengine.registry import HOOKS
-from mmengine.runner import IterBasedTrainLoop
+from mmengine.runner import BaseLoop, IterBasedTrainLoop
 
 from evbus import Run
 from evbus.integrations import _weights
@@ -65,6 +66,7 @@ class EvbusHook(Hook):
         self._loaded_steps: list[int | None] = []
         self._is_timer = False  # the runner has no IterTimerHook, so this hook does its job
         self._skips_batches = False
+        self._steps_done = 0  # the runner counts one only after all its hooks, which may raise
         self._hub_histories: dict[str, object] = {}  # the hub's, when the iteration began
 
     @property
@@ -85,11 +87,31 @@ class EvbusHook(Hook):
         self._is_timer = not any(isinstance(hook, IterTimerHook) for hook in runner.hooks)
         if not any(getattr(hook, "resume", None) == self._pause.close for hook in runner.hooks):
             runner.register_hook(_AfterSaving(self._pause.close))
+        for mode in ("train", "val", "test"):
+            loop = getattr(runner, f"_{mode}_loop", None)  # the public name would build it
+            if isinstance(loop, BaseLoop) and "run" not in vars(loop):
+                loop.run = partial(self._run_loop, loop.run, runner, mode)
+
+    def _run_loop(self, run: Callable[[], Any], runner: Any, mode: str) -> Any:
+        """No hook tells of an exception, so each loop's `run` goes through here."""
+        try:
+            return run()
+        except BaseException as error:
+            self._pause.close()
+            self._driver.stop(mode)
+            if mode == "train" and self._is_training():
+                self.after_train(runner)
+            self._end_unless_training(error)
+            raise
 
     def after_run(self, runner: Any) -> None:
         self._pause.close()
-        if not self._is_training():  # else a hook has called `runner.test()`
-            self._driver.close()
+        self._end_unless_training(None)
+
+    def _end_unless_training(self, error: BaseException | None) -> None:
+        """A pass may be part of training, as when a hook has called `runner.test()`."""
+        if not self._is_training():
+            self._driver.close(error)
             self._driver.evaluate_at(None)
 
     def after_load_checkpoint(self, runner: Any, checkpoint: Mapping[str, Any]) -> None:
@@ -102,11 +124,11 @@ class EvbusHook(Hook):
             self._pause.enter_context(self.run.paused("checkpoint"))
 
     def before_train(self, runner: Any) -> None:
-        self._driver.guard()  # there is no hook for an exception
+        self._driver.guard()  # for an exception that does not pass through `_run_loop`
         self.run.update_config(runner.cfg.to_dict())
         self._loaded_steps.clear()
         self._driver.train_from()
-        self.run.step = runner.iter
+        self.run.step = self._steps_done = runner.iter
         self._driver.expect(runner.max_iters)
         self._paces["train"] = _Pace(runner.max_iters, runner.iter)
         # On a resume, such a loop first reads through all the batches that it has trained on.
@@ -114,7 +136,7 @@ class EvbusHook(Hook):
         self._skips_batches = runner.iter > 0 and isinstance(runner.train_loop, IterBasedTrainLoop)
 
     def after_train(self, runner: Any) -> None:
-        _weights.remember(runner.model, runner.iter)
+        _weights.remember(runner.model, max(runner.iter, self._steps_done))
         del self._paces["train"]
 
     def _is_training(self) -> bool:
@@ -161,6 +183,7 @@ class EvbusHook(Hook):
     ) -> None:
         driver = self._driver
         if mode == "train":
+            self._steps_done = runner.iter + 1
             rates = {name: rate[0] for name, rate in runner.optim_wrapper.get_lr().items()}
             added = {
                 name: history[-1]

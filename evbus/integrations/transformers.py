@@ -215,7 +215,9 @@ class EvbusCallback(TrainerCallback):
         if not self._is_training:
             step = state.global_step if self._is_unfinished else _weights.step_of(model)
             self._driver.evaluate_at(step)
-        self._driver.log(_absolute(named), split=split, across="first")
+        # During training, the run may be at a step that has only begun, or that has raised.
+        at = state.global_step if self._is_training else None
+        self._driver.log(_absolute(named), at, split=split, across="first")
         if not self._is_training:  # no later hook is sure to come
             self._driver.close()
         self._restart_stopwatch()

@@ -686,3 +686,37 @@ def test_the_end_follows_an_accumulation_that_changes(tmp_path):
     scheduler = pl.callbacks.GradientAccumulationScheduler({0: 1, 1: 4})
     trainer_for(tmp_path, callbacks=[scheduler], max_epochs=3).fit(Model(), loader(64))
     assert read(tmp_path)["time/eta"][16 + 4 + 4] == 0
+
+
+@KINDS
+@pytest.mark.parametrize(("hook", "done"), [("training_step", 2), ("validation_step", 4)])
+def test_a_test_after_a_caught_crash_is_at_its_weights_step(tmp_path, kind, hook, done):
+    def breaks(self, x, batch_idx):
+        if self.global_step == done:
+            raise RuntimeError("broke")
+        return getattr(Model, hook)(self, x, batch_idx)
+
+    model, trainer = type("Breaks", (Model,), {hook: breaks})(), trainer_for(tmp_path, kind)
+    with pytest.raises(RuntimeError, match="broke"):
+        trainer.fit(model, loader(), loader(8))
+    [result] = trainer.test(model, loader(8), verbose=False)
+    assert read(tmp_path)["test/score"] == {done: pytest.approx(result["score"])}
+
+
+def test_a_logger_warns_if_the_last_one_in_its_directory_was_not_finalized(tmp_path):
+    first, second = EvbusLogger(tmp_path, sinks=[]), EvbusLogger(tmp_path, sinks=[])
+    Fabric(accelerator="cpu", loggers=first).log("loss", 1.0, step=3)
+    with pytest.warns(RuntimeWarning, match="goes on from its step 3; call the logger's finalize"):
+        Fabric(accelerator="cpu", loggers=second).log("loss", 2.0, step=4)
+    second.log_metrics({"loss": 3.0}, 5)
+    first.finalize("success")
+    second.finalize("success")
+    assert read(tmp_path)["loss"] == {3: 1, 4: 2, 5: 3}
+
+
+def test_a_run_that_the_callback_has_moved_on_gives_its_logger_no_warning(tmp_path):
+    trainer = trainer_for(tmp_path, "both")
+    [callback] = [each for each in trainer.callbacks if isinstance(each, EvbusCallback)]
+    callback.run.log({"parameters": 3}, 1)
+    trainer.fit(Model(), loader())
+    assert list(read(tmp_path)["train/mse_step"]) == list(range(1, 9))

@@ -28,6 +28,10 @@ def _quick_start(monkeypatch):
     monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
 
 
+def statuses(folder):
+    return [each["status"] for each in json.loads((folder / "run.json").read_text())["attempts"]]
+
+
 class Eta(Hook):
     priority = "LOW"
 
@@ -242,8 +246,7 @@ def test_a_training_after_a_caught_crash_is_a_new_attempt(make_runner, tmp_path)
     history = evbus.read(tmp_path / "run")
     assert list(history["train/loss"].steps) == list(range(1, 9))
     assert list(history["train/loss"].values) == pytest.approx(hub(runner, "train/loss"))
-    attempts = json.loads((tmp_path / "run" / "run.json").read_text())["attempts"]
-    assert [attempt["status"] for attempt in attempts] == ["failed", "finished"]
+    assert statuses(tmp_path / "run") == ["failed", "finished"]
 
 
 @pytest.mark.parametrize("has_its_own_runner", [False, True])
@@ -263,12 +266,13 @@ def test_a_test_after_each_epoch_is_part_of_training(make_runner, tmp_path, has_
     assert list(history["time/val/step"].steps) == [5, 10]
     tests = [name for name in history if name.startswith("test/") and name.endswith("error")]
     assert [step for name in tests for step in history[name].steps] == [5, 10]
-    attempts = json.loads((tmp_path / "run" / "run.json").read_text())["attempts"]
-    assert [attempt["status"] for attempt in attempts] == ["finished"]
+    assert statuses(tmp_path / "run") == ["finished"]
 
 
 @pytest.mark.parametrize("has_its_own_runner", [False, True])
-def test_a_training_after_a_caught_crash_in_a_test(make_runner, tmp_path, has_its_own_runner):
+def test_a_training_after_a_caught_crash_in_a_test(
+    make_runner, tmp_path, clock, has_its_own_runner
+):
     class Breaks(Hook):
         def before_test_iter(self, runner, **kwargs):
             raise RuntimeError("broke")
@@ -277,8 +281,56 @@ def test_a_training_after_a_caught_crash_in_a_test(make_runner, tmp_path, has_it
     runner, _ = make_runner(dict(loop), hooks=[Breaks()])
     with pytest.raises(RuntimeError, match="broke"):
         runner.test()
+    clock.sleep(10_000)
     (make_runner(loop)[0] if has_its_own_runner else runner).train()
 
     history = evbus.read(tmp_path / "run")
     assert history.status == "finished"
     assert history["train/loss"].steps == history["time/train/step"].steps == [1, 2, 3]
+    assert max(history["time/test/step"].values) < 10
+    assert statuses(tmp_path / "run") == ["failed", "finished"]
+
+
+@pytest.mark.parametrize("place", ["before_train_iter", "before_save_checkpoint"])
+def test_a_validation_after_a_caught_crash_in_training(make_runner, tmp_path, clock, place):
+    def breaks(runner, **kwargs):
+        if runner.iter == 2:
+            raise RuntimeError("broke")
+
+    hook = Hook()
+    setattr(hook, place, breaks)
+    runner, _ = make_runner({"by_epoch": False, "max_iters": 8, "val_interval": 100}, hooks=[hook])
+    with pytest.raises(RuntimeError, match="broke"):
+        runner.train()
+    assert evbus.read(tmp_path / "run").status == "failed"
+    clock.sleep(10_000)
+    runner.val()
+
+    history = evbus.read(tmp_path / "run")
+    assert history["val/toy/error"].steps == [3 if place == "before_save_checkpoint" else 2]
+    times = [history[name].values for name in history if name.startswith(("time/train", "span/"))]
+    assert max(map(max, times)) < 1000
+
+
+@pytest.mark.parametrize("has_its_own_runner", [False, True])
+def test_training_goes_on_if_a_hook_catches_a_tests_crash(
+    make_runner, tmp_path, has_its_own_runner
+):
+    loop = {"by_epoch": True, "max_epochs": 2}
+
+    class Tests(Hook):
+        priority = "LOW"
+
+        def before_test_iter(self, runner, **kwargs):
+            raise RuntimeError("broke")
+
+        def after_train_epoch(self, runner):
+            with pytest.raises(RuntimeError, match="broke"):
+                (
+                    make_runner(dict(loop), hooks=[Tests()])[0] if has_its_own_runner else runner
+                ).test()
+
+    make_runner(dict(loop), hooks=[Tests()])[0].train()
+
+    assert evbus.read(tmp_path / "run")["train/loss"].steps == list(range(1, 11))
+    assert statuses(tmp_path / "run") == ["finished"]

@@ -534,3 +534,17 @@ def test_one_warning_does_not_hide_another(tmp_path):
     trainer.model.register_forward_hook(lambda _, __, out: trainer.log({"ce": out.loss.item()}))
     with pytest.warns(RuntimeWarning, match="'ce' is logged for each batch"):
         trainer.evaluate()
+
+
+def test_a_step_that_raised_has_no_time_and_no_result(tmp_path, clock):
+    trainer = make(tmp_path, clock=clock)
+    trainer.fails_at = 3
+    with pytest.raises(RuntimeError, match="the model broke"):
+        trainer.train()
+    clock.sleep(10_000)
+    loss = trainer.evaluate()["eval_loss"]
+    make(tmp_path, clock=clock).train()
+
+    crashed = evbus.read(tmp_path, attempt=1)
+    assert (crashed["eval/loss"].steps, crashed["eval/loss"].values) == ([2], [loss])
+    assert crashed["time/train/step"].steps == [1, 2]
