@@ -208,7 +208,8 @@ class _LoggerMethods(_Adapter, _Logger):
     def finalize(self, status: str) -> None:
         trainer = self._trainer
         if trainer is not None and state.is_fit(trainer) and not self._callbacks:
-            step = self.run.step if self._module_names_steps else state.step_of_weights(trainer)
+            done = state.step_at_crash(trainer) if status == "failed" else state.steps_done(trainer)
+            step = self.run.step if self._module_names_steps else done
             _weights.remember(trainer.lightning_module, step)
         if trainer is None and self._is_open and not isinstance(self._target, Run):
             self._state_at_finalize = self.run.state_dict()

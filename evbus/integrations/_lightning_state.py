@@ -34,8 +34,8 @@ def steps_done(trainer: Any) -> int:
     return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
 
 
-def step_of_weights(trainer: Any) -> int:
-    """After an exception, `steps_done` may lack a step that has changed the weights."""
+def step_at_crash(trainer: Any) -> int:
+    """That of the weights. `steps_done` may lack a step that has changed them."""
     is_automatic = trainer.lightning_module.automatic_optimization
     return int(trainer.global_step) if is_automatic else steps_done(trainer)
 

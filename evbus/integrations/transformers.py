@@ -215,8 +215,9 @@ class EvbusCallback(TrainerCallback):
         if not self._is_training:
             step = state.global_step if self._is_unfinished else _weights.step_of(model)
             self._driver.evaluate_at(step)
-        # During training, the run may be at a step that has only begun, or that has raised.
-        at = state.global_step if self._is_training else None
+        # A step that has only begun, or that has raised, has not changed the weights.
+        is_step_open = self._is_training and self.run.step == state.global_step + 1
+        at = state.global_step if is_step_open else None
         self._driver.log(_absolute(named), at, split=split, across="first")
         if not self._is_training:  # no later hook is sure to come
             self._driver.close()
