@@ -414,10 +414,10 @@ class RepeatWarning:
 def warn_if_unended(driver: Driver, ending: str) -> None:
     """For a framework that tells of no training's start. Call it before using the driver's run."""
     run = None if driver._run else _runs_by_directory.get(str(driver.directory))
-    if run is not None and _is_open(run) and run.step:
+    if run is not None and _is_open(run) and run.step and run._state.names.logged:
         warn(
-            f"an earlier training in {driver.directory} has not ended, so this one goes on from "
-            f"its step {run.step}; call {ending} in a `finally` block, or pass an evbus.Run from a "
+            f"an earlier training in {driver.directory} has not ended, so this one is added to "
+            f"its attempt; call {ending} where you catch an exception, or pass an evbus.Run from a "
             "`with` block"
         )
 

@@ -56,7 +56,7 @@ class _LoggerMethods(_Adapter, _Logger):
         """The run. The trainer asks for it on every rank, once the ranks exist."""
         callbacks = self._with_same_run([*self._callbacks, *unused_callbacks])
         if not callbacks:  # which may rightly have opened the run
-            warn_if_unended(self._driver, "the logger's finalize()")
+            warn_if_unended(self._driver, "finalize('failed')")
         run = self._open([self, *callbacks])
         while self._waiting_configs:
             run.update_config(self._waiting_configs.pop(0))

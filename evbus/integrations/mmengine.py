@@ -66,7 +66,6 @@ class EvbusHook(Hook):
         self._loaded_steps: list[int | None] = []
         self._is_timer = False  # the runner has no IterTimerHook, so this hook does its job
         self._skips_batches = False
-        self._steps_done = 0  # the runner counts one only after all its hooks, which may raise
         self._hub_histories: dict[str, object] = {}  # the hub's, when the iteration began
 
     @property
@@ -87,21 +86,24 @@ class EvbusHook(Hook):
         self._is_timer = not any(isinstance(hook, IterTimerHook) for hook in runner.hooks)
         if not any(getattr(hook, "resume", None) == self._pause.close for hook in runner.hooks):
             runner.register_hook(_AfterSaving(self._pause.close))
-        for mode in ("train", "val", "test"):
-            loop = getattr(runner, f"_{mode}_loop", None)  # the public name would build it
-            if isinstance(loop, BaseLoop) and "run" not in vars(loop):
-                loop.run = partial(self._run_loop, loop.run, runner, mode)
+        for mode, loop in _built_loops(runner).items():
+            vars(loop).setdefault("run", partial(self._run_loop, loop.run, runner, mode))
 
-    def _run_loop(self, run: Callable[[], Any], runner: Any, mode: str) -> Any:
-        """No hook tells of an exception, so each loop's `run` goes through here."""
+    def _run_loop(self, run: Any, runner: Any, mode: str, /, *args: Any, **kwargs: Any) -> Any:
+        """No hook tells of an exception, so the loop that the runner starts goes through here."""
+        for loop in _built_loops(runner).values():  # hooks must find them as they were
+            if getattr(loop.run, "func", None) == self._run_loop:
+                del loop.run
         try:
-            return run()
+            return run(*args, **kwargs)
         except BaseException as error:
             self._pause.close()
-            self._driver.stop(mode)
-            if mode == "train" and self._is_training():
-                self.after_train(runner)
-            self._end_unless_training(error)
+            if mode == "train":  # its guard ends the run
+                self._driver.stop("val")
+                self._driver.end("train", ends_step=False)
+            else:
+                self._driver.stop(mode)
+                self._end_unless_training(error)
             raise
 
     def after_run(self, runner: Any) -> None:
@@ -124,11 +126,11 @@ class EvbusHook(Hook):
             self._pause.enter_context(self.run.paused("checkpoint"))
 
     def before_train(self, runner: Any) -> None:
-        self._driver.guard()  # for an exception that does not pass through `_run_loop`
+        self._driver.guard()
         self.run.update_config(runner.cfg.to_dict())
         self._loaded_steps.clear()
         self._driver.train_from()
-        self.run.step = self._steps_done = runner.iter
+        self.run.step = runner.iter
         self._driver.expect(runner.max_iters)
         self._paces["train"] = _Pace(runner.max_iters, runner.iter)
         # On a resume, such a loop first reads through all the batches that it has trained on.
@@ -136,7 +138,7 @@ class EvbusHook(Hook):
         self._skips_batches = runner.iter > 0 and isinstance(runner.train_loop, IterBasedTrainLoop)
 
     def after_train(self, runner: Any) -> None:
-        _weights.remember(runner.model, max(runner.iter, self._steps_done))
+        _weights.remember(runner.model, runner.iter)
         del self._paces["train"]
 
     def _is_training(self) -> bool:
@@ -183,7 +185,6 @@ class EvbusHook(Hook):
     ) -> None:
         driver = self._driver
         if mode == "train":
-            self._steps_done = runner.iter + 1
             rates = {name: rate[0] for name, rate in runner.optim_wrapper.get_lr().items()}
             added = {
                 name: history[-1]
@@ -228,6 +229,12 @@ class _AfterSaving(Hook):
         self.resume()
 
     after_train_epoch = after_val_epoch = after_train_iter
+
+
+def _built_loops(runner: Any) -> dict[str, Any]:
+    """By mode. Their public names would build the others."""
+    loops = {mode: getattr(runner, f"_{mode}_loop", None) for mode in ("train", "val", "test")}
+    return {mode: loop for mode, loop in loops.items() if isinstance(loop, BaseLoop)}
 
 
 def _hub_histories(runner: Any) -> dict[str, Any]:

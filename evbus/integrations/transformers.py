@@ -43,6 +43,7 @@ class EvbusCallback(TrainerCallback):
         self._batches_in_step = 0
         self._step_size: float | None = None
         self._awaits_log = False  # the step is over, but its time runs until the trainer logs
+        self._has_updated = False  # the optimizer has begun on the step that is under way
         self._last_loss_step = 0
         self._is_unfinished = False  # training has begun, and has not reached `on_train_end`
         self._evaluation_logs: dict[str, Any] | None = None  # None unless one is under way
@@ -80,11 +81,14 @@ class EvbusCallback(TrainerCallback):
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """The trainer has fetched all the step's micro-batches, so they are timed as one."""
         self._batches_in_step, self._awaits_log, self._evaluation_logs = 1, False, None
-        self._step_size = None
+        self._step_size, self._has_updated = None, False
         self._driver.begin("train", step=state.global_step + 1)
 
     def on_substep_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._batches_in_step += 1
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._has_updated = True
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._restart_stopwatch()  # an earlier callback may evaluate in its `on_step_end`
@@ -217,7 +221,7 @@ class EvbusCallback(TrainerCallback):
             self._driver.evaluate_at(step)
         # A step that has only begun, or that has raised, has not changed the weights.
         is_step_open = self._is_training and self.run.step == state.global_step + 1
-        at = state.global_step if is_step_open else None
+        at = state.global_step if is_step_open and not self._has_updated else None
         self._driver.log(_absolute(named), at, split=split, across="first")
         if not self._is_training:  # no later hook is sure to come
             self._driver.close()

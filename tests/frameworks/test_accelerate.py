@@ -160,9 +160,20 @@ def test_an_iterator_that_training_has_left_takes_no_later_result(run, points):
 def test_a_tracker_warns_if_the_last_one_in_its_directory_has_not_ended(tmp_path):
     first = tracked(EvbusTracker(tmp_path, sinks=[]))
     first.log({"loss": 1.0}, step=3)
-    with pytest.warns(RuntimeWarning, match="goes on from its step 3; call end_training"):
+    with pytest.warns(RuntimeWarning, match="is added to its attempt; call end_training"):
         second = tracked(EvbusTracker(tmp_path, sinks=[]))
     second.log({"loss": 2.0}, step=4)
     first.end_training()
     second.end_training()
     assert evbus.read(tmp_path)["loss"].values == [1, 2]
+
+
+def test_a_tracker_that_was_only_looked_at_after_its_end_gives_no_warning(tmp_path):
+    first = tracked(tracker := EvbusTracker(tmp_path, sinks=[]))
+    first.log({"loss": 1.0}, step=3)
+    first.end_training()
+    assert tracker.tracker.step == 3
+    second = tracked(EvbusTracker(tmp_path, sinks=[]))
+    tracker.finish()
+    second.end_training()
+    assert evbus.read(tmp_path)["loss"].values == [1]

@@ -706,7 +706,7 @@ def test_a_test_after_a_caught_crash_is_at_its_weights_step(tmp_path, kind, hook
 def test_a_logger_warns_if_the_last_one_in_its_directory_was_not_finalized(tmp_path):
     first, second = EvbusLogger(tmp_path, sinks=[]), EvbusLogger(tmp_path, sinks=[])
     Fabric(accelerator="cpu", loggers=first).log("loss", 1.0, step=3)
-    with pytest.warns(RuntimeWarning, match="goes on from its step 3; call the logger's finalize"):
+    with pytest.warns(RuntimeWarning, match="is added to its attempt; call finalize"):
         Fabric(accelerator="cpu", loggers=second).log("loss", 2.0, step=4)
     second.log_metrics({"loss": 3.0}, 5)
     first.finalize("success")

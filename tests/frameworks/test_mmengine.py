@@ -302,11 +302,12 @@ def test_a_validation_after_a_caught_crash_in_training(make_runner, tmp_path, cl
     runner, _ = make_runner({"by_epoch": False, "max_iters": 8, "val_interval": 100}, hooks=[hook])
     with pytest.raises(RuntimeError, match="broke"):
         runner.train()
-    assert evbus.read(tmp_path / "run").status == "failed"
     clock.sleep(10_000)
     runner.val()
+    make_runner({"by_epoch": False, "max_iters": 1, "val_interval": 100})[0].train()
 
-    history = evbus.read(tmp_path / "run")
+    assert statuses(tmp_path / "run") == ["failed", "finished"]
+    history = evbus.read(tmp_path / "run", attempt=1)
     assert history["val/toy/error"].steps == [3 if place == "before_save_checkpoint" else 2]
     times = [history[name].values for name in history if name.startswith(("time/train", "span/"))]
     assert max(map(max, times)) < 1000
@@ -334,3 +335,13 @@ def test_training_goes_on_if_a_hook_catches_a_tests_crash(
 
     assert evbus.read(tmp_path / "run")["train/loss"].steps == list(range(1, 11))
     assert statuses(tmp_path / "run") == ["finished"]
+
+
+def test_a_hook_finds_the_loops_as_they_were(make_runner):
+    class Looks(Hook):
+        def before_train(self, runner):
+            self.own_runs = ["run" in vars(loop) for loop in (runner.train_loop, runner.val_loop)]
+
+    hook = Looks()
+    make_runner({"by_epoch": False, "max_iters": 1, "val_interval": 100}, hooks=[hook])[0].train()
+    assert hook.own_runs == [False, False]

@@ -548,3 +548,15 @@ def test_a_step_that_raised_has_no_time_and_no_result(tmp_path, clock):
     crashed = evbus.read(tmp_path, attempt=1)
     assert (crashed["eval/loss"].steps, crashed["eval/loss"].values) == ([2], [loss])
     assert crashed["time/train/step"].steps == [1, 2]
+
+
+@pytest.mark.parametrize(("hook", "step"), [("on_substep_end", 1), ("on_optimizer_step", 2)])
+def test_an_evaluation_within_a_step_is_at_its_weights_step(tmp_path, hook, step):
+    def evaluate(self, args, state, control, **kwargs):
+        if state.global_step == 1:
+            trainer.evaluate()
+
+    callback = type("Evaluates", (TrainerCallback,), {hook: evaluate})()
+    trainer = make(tmp_path, before=[callback], gradient_accumulation_steps=2)
+    trainer.train()
+    assert list(curve(tmp_path, "eval/loss")) == [step]
