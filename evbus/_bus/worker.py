@@ -149,22 +149,22 @@ class Worker:
         if backlog <= _BEHIND_BYTES or self.is_failing:
             return False
         stalled_s = _STALLED_S if backlog < self._capacity // 2 else _STALLED_IN_A_FLOOD_S
-        is_moving = self._stuck_s() < stalled_s
+        is_moving = self.stuck_s() < stalled_s
         return is_moving and (self.is_always_awaited or min(self._paces.copy()) < _QUICK_S_PER_BYTE)
 
     def is_saving(self) -> bool:
         """Whether it has rows or events that it would be done with soon, given the GIL."""
-        is_well = self._stuck_s() <= _STALLED_S and not self.is_failing
+        is_well = self.stuck_s() <= _STALLED_S and not self.is_failing
         return is_well and self.offered > self.done + self.dropped
 
-    def _stuck_s(self) -> float:
+    def stuck_s(self) -> float:
         """For how long the call under way has made no progress."""
         moved_at = self.moved_at
         return 0.0 if moved_at is None else time.monotonic() - moved_at
 
     def check(self) -> None:
         """Report a call that hangs."""
-        if self._stuck_s() > _HANG_S and not self._has_hung and self._next_hang.passed:
+        if self.stuck_s() > _HANG_S and not self._has_hung and self._next_hang.passed:
             self._has_hung, self._next_hang = True, Deadline(_OUTAGE_GAP_S)
             what = f"has not returned from {self._calling}() in {_HANG_S:g} s. Training goes on."
             self._report("sink_failed", f"{self.label} {what}")

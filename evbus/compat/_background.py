@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from typing import Final
 
 from evbus._bus.bus import Bus, print_alert
@@ -22,7 +21,7 @@ def close_abandoned() -> None:
     """Those that soon have written all; the others stay. Hold no lock, as a worker may need it."""
     deadline = Deadline(_ABANDONED_WAIT_S)
     for each in _abandoned.copy():
-        is_hopeless = each._worker.is_failing or each._is_stuck(_ABANDONED_WAIT_S)
+        is_hopeless = each._worker.is_failing or each._worker.stuck_s() > _ABANDONED_WAIT_S
         if not (is_hopeless or each._bus._would_wait_for_itself()) and each.flush(deadline.left_s):
             _abandoned.discard(each)
             each.close()
@@ -62,10 +61,6 @@ class Background:
             raise
         self.is_open = self._has_started = True
         self._ending.watch()
-
-    def _is_stuck(self, seconds: float) -> bool:
-        moved_at = self._worker.moved_at
-        return moved_at is not None and time.monotonic() - moved_at > seconds
 
     def _finish(self, deadline: Deadline) -> None:
         """End the worker, and report what was lost. The bus has handed everything over."""

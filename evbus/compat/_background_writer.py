@@ -80,7 +80,7 @@ class BackgroundWriter(Background):
         worker = self._worker
         worker.stop()
         while not worker.join(Deadline(_PATIENCE_S / 30)):
-            if self._is_stuck(_PATIENCE_S):
+            if worker.stuck_s() > _PATIENCE_S:
                 worker.abandon()
                 break
         if worker.dropped:

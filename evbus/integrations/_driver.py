@@ -190,7 +190,8 @@ class Driver:
         if split not in self._loops or self._loops[split].is_closed:
             self.start(split)
         loop = self._loops[split]
-        if (guard := _guards.get(self._run)) and guard.driver is self:
+        if self.is_guarded:
+            guard = _guards[self._run]
             guard.earlier_error, guard.attached = outcome.last_printed(), _attached_to(self.run)
         if loop.in_batch:  # the framework skipped the hook for its end
             self.end(split)

@@ -279,7 +279,7 @@ class _CallbackHooks(_Adapter, _Callback):
             self._log_epoch_values(trainer)
         if state.is_fit(trainer):
             if error and not self._axis.gap and trainer.lightning_module.automatic_optimization:
-                done = state.step_at_crash(trainer)  # the axis has counted a step that was begun
+                done = trainer.global_step  # the axis has counted a step that was begun
                 self._axis, self._is_accumulating = Axis(step=done, own=done), False
             _weights.remember(trainer.lightning_module, self._weights_step)
         self._reader, self._save_wrapper = state.SelfLogReader(), None

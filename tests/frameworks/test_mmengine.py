@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import evbus
+from tests.attempts import statuses
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
@@ -26,10 +27,6 @@ def _quick_start(monkeypatch):
     """Describing the machine runs a compiler, for each runner."""
     monkeypatch.setattr("mmengine.runner.runner.collect_env", dict)
     monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
-
-
-def statuses(folder):
-    return [each["status"] for each in json.loads((folder / "run.json").read_text())["attempts"]]
 
 
 class Eta(Hook):

@@ -28,6 +28,7 @@ from transformers.trainer_utils import EvalLoopOutput
 import evbus
 from evbus.integrations.transformers import EvbusCallback
 from evbus.testing import CaptureSink
+from tests.attempts import statuses
 from tests.children import until
 from tests.jobs import free_port
 
@@ -94,10 +95,6 @@ def curve(folder, name):
 
 def own(log_history, key):
     return {log["step"]: log[key] for log in log_history if key in log}
-
-
-def statuses(folder):
-    return [each["status"] for each in json.loads((folder / "run.json").read_text())["attempts"]]
 
 
 def test_a_baseline_evaluation_says_that_it_ends_a_watch(tmp_path):

@@ -1,7 +1,6 @@
 """`Driver`, called as a framework's hooks would call it."""
 
 import ast
-import json
 import math
 import pickle
 import threading
@@ -14,6 +13,7 @@ import evbus
 import evbus.integrations
 from evbus.integrations import Driver
 from evbus.testing import CaptureSink
+from tests.attempts import statuses
 from tests.children import programs
 
 
@@ -35,10 +35,6 @@ def train(driver, steps):
         driver.begin("train", size=1, step=step)
         driver.run.log({"loss": step})
         driver.end("train")
-
-
-def statuses(folder):
-    return [each["status"] for each in json.loads((folder / "run.json").read_text())["attempts"]]
 
 
 def test_hooks_record_what_a_loop_would(tmp_path, clock, make_run, make_driver):
