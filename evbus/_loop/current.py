@@ -30,12 +30,11 @@ compiling.targets[compiling.CURRENT_RUN] = sys.modules[__name__]
 class _Nothing:
     """A faster `nullcontext`, whose methods are both C functions.
 
-    `NoneType()` gives None. `"".format` takes any arguments and gives "", so exceptions pass.
+    `"".__init__` takes any arguments, as `ExitStack` passes the instance too, and gives None.
     """
 
     __slots__ = ()
-    __enter__: Any = staticmethod(type(None))
-    __exit__: Any = staticmethod("".format)
+    __enter__ = __exit__ = staticmethod("".__init__)  # type: ignore[misc]
 
 
 _NOTHING: AbstractContextManager[None] = _Nothing()

@@ -1,6 +1,7 @@
 """`evbus.log`, `count`, `span` and `timed`, for code that is handed no run."""
 
 import asyncio
+import contextlib
 import inspect
 from concurrent.futures import ThreadPoolExecutor
 
@@ -45,6 +46,11 @@ def test_after_the_run_they_do_nothing(run, points):
 def test_with_no_run_a_span_lets_exceptions_through():
     with pytest.raises(KeyError), evbus.span("work"):
         raise KeyError
+
+
+def test_with_no_run_a_span_can_go_on_an_exit_stack():
+    with contextlib.ExitStack() as stack:
+        assert stack.enter_context(evbus.span("work")) is None
 
 
 def test_they_land_in_the_open_loop(run):
