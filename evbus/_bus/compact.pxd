@@ -55,3 +55,5 @@ cdef class MediaLogged(Compact):
     cdef readonly long refused
 
 cpdef void stamp(Compact event, double time, LoopInfo in_pass) noexcept
+@cython.locals(event=SpanEnded)
+cpdef SpanEnded span_ended(double time, LoopInfo in_pass, name, Series series, double seconds)

@@ -157,6 +157,17 @@ class SpanEnded(Compact):
         return self._as(events.Span, name=self.name, duration_s=self.seconds)
 
 
+def span_ended(
+    time: float, in_pass: LoopInfo | None, name: str, series: Series, seconds: float
+) -> SpanEnded:
+    event = SpanEnded.__new__(SpanEnded)
+    stamp(event, time, in_pass)
+    event.name = name
+    event.series = series
+    event.seconds = seconds
+    return event
+
+
 class Measured(Compact):
     """Points of evbus's own, such as the ETA and the device's times."""
 

@@ -2,15 +2,19 @@
 
 The open spans are kept in a `ContextVar`. So the spans of tasks that overlap each count, while one
 inside another of its name counts once.
+
+Setting the variable is a third of a span's cost, so a span reuses the entry that is there, if that
+has ended. But a copy of the context holds the same entry, and must not see spans that began later.
+So a run stops reusing entries at its first span in an event loop or in such a copy.
 """
 
 from __future__ import annotations
 
 import math
 from contextvars import ContextVar
-from typing import Final
+from typing import Any, Final
 
-from evbus._bus.compact import SpanEnded, stamp
+from evbus._bus.compact import SpanEnded, span_ended
 from evbus._loop import owner
 from evbus._loop.loop import Loop, Scope, current, own_scope
 from evbus._loop.state import RunState, Timeline
@@ -25,6 +29,11 @@ except ModuleNotFoundError:
 if not cython.compiled:  # compiled code gets these from the .pxd, with no Python call
     get_value, set_value = ContextVar.get, ContextVar.set
 
+    def this_context() -> int:
+        """Its address. Python code cannot learn that, and so reuses no entry."""
+        return 0
+
+
 # The span that began last in this context. One that ends is only marked, which saves a `set`.
 _newest: Final[ContextVar[OpenSpan | None]] = ContextVar("evbus_spans", default=None)
 
@@ -36,12 +45,13 @@ class OpenSpan:
     """One entry into a span, and a link to the one around it."""
 
     __slots__ = (
-        *("began", "breaks_s", "edges", "is_open", "is_pause", "is_repeat"),
+        *("began", "breaks_s", "context", "edges", "is_open", "is_pause", "is_repeat"),
         *("name", "outer", "run"),
     )
 
     name: str
     run: int  # tells runs apart
+    context: int  # the only one that is known to hold it, or 0 if it is not to be reused
     outer: OpenSpan | None
     began: float
     breaks_s: float  # the timeline's, when it began
@@ -58,10 +68,47 @@ def still_open(span: OpenSpan | None) -> OpenSpan | None:
     return span
 
 
+def _last_entry(state: RunState) -> OpenSpan | None:
+    """That of this context. Finding another context's there shows that this one is a copy."""
+    last: OpenSpan | None = get_value(_newest, None)
+    if last is not None and last.context != 0 and last.context != this_context():
+        last.context, state.reuses_spans = 0, False
+    return last
+
+
+def _new_entry(state: RunState, last: OpenSpan | None) -> OpenSpan:
+    if state.reuses_spans and (last is None or last.context == 0):
+        state.reuses_spans = this_context() != 0 and not owner.is_in_event_loop()
+    entry = OpenSpan.__new__(OpenSpan)
+    entry.context = this_context() if state.reuses_spans else 0
+    return entry
+
+
+class _BoundOnce:
+    """A method of `Span`. A `with` block would otherwise make and free two bound methods."""
+
+    def __init__(self, name: str, place: int) -> None:
+        self._name, self._place = name, place
+
+    def __get__(self, span: Any, kind: object) -> Any:
+        if span is None:  # as `ExitStack` asks
+            return getattr(kind, self._name)
+        return _methods(span)[self._place]
+
+
+def _methods(span: Span) -> tuple[Any, ...]:
+    if span.methods is None:
+        span.methods = (span.enter, span.leave)
+    return span.methods
+
+
 class Span:
     """Times a block. It keeps no entry's state, so that threads and tasks can share it."""
 
+    __enter__, __exit__ = _BoundOnce("enter", 0), _BoundOnce("leave", 1)
+
     def __init__(self, state: RunState, name: str) -> None:
+        self.methods: tuple[Any, ...] | None = None
         self._state = state
         self._name = name
         self._run = id(state)
@@ -71,13 +118,13 @@ class Span:
         self._train_prefix: Prefix | None = None
         self._series: Series | None = None  # under that prefix, which saves a look-up at each step
 
-    def __enter__(self) -> None:
+    def enter(self) -> None:
         scope = current(self._state)
         entry = self._open(scope.timeline)
         if scope.timer is not None and not entry.is_repeat:
             scope.timer.enter(entry)
 
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+    def leave(self, kind: object, error: object, traceback: object, /) -> None:
         now = self._state.clock()
         entry = self._close()
         if entry is None:
@@ -93,7 +140,7 @@ class Span:
         )
         if series is None:  # the name is rejected
             return
-        event = _event(scope, self._name, series, now, now - entry.began)
+        event = span_ended(now, scope.in_pass, self._name, series, now - entry.began)
         if scope.held_spans is not None:
             scope.held_spans.append(event)
         else:
@@ -112,37 +159,47 @@ class Span:
         return series
 
     def _open(self, timeline: Timeline) -> OpenSpan:
-        entry = OpenSpan.__new__(OpenSpan)
+        last = _last_entry(self._state)
+        entry = (
+            last if last is not None and self._may_reuse(last) else _new_entry(self._state, last)
+        )
+        entry.outer = still_open(last)
         entry.name = self._name
         entry.run = self._run
-        entry.outer = still_open(get_value(_newest, None))
         entry.is_open = True
         entry.is_pause = self._is_pause
         entry.is_repeat = self._find(entry.outer) is not None
         entry.breaks_s = timeline.breaks_s
-        set_value(_newest, entry)
+        if entry is not last:
+            set_value(_newest, entry)
         timeline.span = self._last = entry
         entry.began = timeline.progress_at = self._state.clock()
         return entry
+
+    def _may_reuse(self, last: OpenSpan) -> bool:
+        """A pause has an entry to itself, which a loop that began in it keeps."""
+        is_free = last.context != 0 and not (last.is_open or last.is_pause or self._is_pause)
+        return is_free and last.run == self._run and self._state.reuses_spans
 
     def _close(self) -> OpenSpan | None:
         """The entry that ends here, unless it is not to count."""
         entry = self._find(still_open(get_value(_newest, None)))
         if entry is None:  # it ends in another context than it began in, as a generator's can
             entry = self._last
-        if entry is None or not entry.is_open:
+        if entry is None or not (entry.is_open and self._is_own(entry)):
             return None
         entry.is_open = False
         return None if entry.is_repeat else entry
 
     def _find(self, entry: OpenSpan | None) -> OpenSpan | None:
-        while entry is not None:
-            is_same_kind = entry.run == self._run and entry.is_pause == self._is_pause
-            if is_same_kind and entry.name == self._name:
-                break
+        while entry is not None and not self._is_own(entry):
             entry.outer = still_open(entry.outer)  # so that spans which overlap form no long chain
             entry = entry.outer
         return entry
+
+    def _is_own(self, entry: OpenSpan) -> bool:
+        is_same_kind = entry.run == self._run and entry.is_pause == self._is_pause
+        return is_same_kind and entry.name == self._name
 
 
 class Pause(Span):
@@ -181,7 +238,7 @@ def count_as_data(scope: Scope, seconds: float) -> None:
 
 def count_wait(scope: Scope, seconds: float) -> None:
     """A loader has been waited for within a batch. A `data` span of that batch will count it."""
-    entry: OpenSpan | None = still_open(get_value(_newest, None))
+    entry: OpenSpan | None = still_open(_last_entry(scope.state))
     while entry is not None and not (entry.name == "data" and entry.run == id(scope.state)):
         entry = still_open(entry.outer)
     if entry is None or (scope.in_pass is not None and entry.began < scope.in_pass.began):
@@ -211,13 +268,4 @@ def publish_pause(scope: Scope, name: str, seconds: float) -> None:
 def span_event(scope: Scope, name: str, now: float, seconds: float) -> SpanEnded | None:
     """None if the name is rejected."""
     series = scope.prefix.span(name)
-    return None if series is None else _event(scope, name, series, now, seconds)
-
-
-def _event(scope: Scope, name: str, series: Series, now: float, seconds: float) -> SpanEnded:
-    event = SpanEnded.__new__(SpanEnded)
-    stamp(event, now, scope.in_pass)
-    event.name = name
-    event.series = series
-    event.seconds = seconds
-    return event
+    return None if series is None else span_ended(now, scope.in_pass, name, series, seconds)

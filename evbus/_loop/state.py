@@ -66,6 +66,7 @@ class RunState:
         self.merges_all_ranks = False  # so the parts of a DTensor add up to the whole
         self.look_for_ranks: Callable[[], None] = lambda: None
         self.has_trained = False  # a training loop has begun with gradients on
+        self.reuses_spans = True  # the entries of those that have ended; see `spans.py`
         self.mistakes: set[str] = set()  # those that have had their one warning
         self.forward_sums: set[object] = set()  # columns, of the first calls outside a backward
         self._reasons: set[str] = set()

@@ -1,9 +1,12 @@
 """The current loop and the open spans belong to a task or a thread, and follow it."""
 
 import asyncio
+import contextlib
 import contextvars
 import inspect
+import random
 import threading
+from collections import Counter
 
 import pytest
 import torch
@@ -75,6 +78,59 @@ def test_a_span_inside_another_of_its_name_counts_once_even_in_a_task(clock, run
         with run.span("work"):
             asyncio.run(inner())
     assert points(run)["span/train/work"] == {1: 2}
+
+
+def test_a_task_made_before_a_span_is_not_inside_it(clock, run, points):
+    async def fetch():
+        with run.span("fetch"):
+            clock.sleep(1)
+
+    async def main():
+        await fetch()
+        task = asyncio.create_task(fetch())
+        with run.span("fetch"):
+            await task
+
+    asyncio.run(main())
+    assert points(run)["span/fetch"] == {0: 3}
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_span_counts_unless_its_context_is_inside_one_of_its_name(clock, run, points, seed):
+    """A copy is inside the spans that were open when it was made, for as long as they last."""
+    rng, expected, open_spans = random.Random(seed), Counter(), {}
+    around = {0: []}  # by context, the numbers of the spans that it has been inside
+    contexts = [contextvars.Context()]
+
+    def enter(number, place, name):
+        counts = not any(n in open_spans and open_spans[n][1] == name for n in around[place])
+        stack = contextlib.ExitStack()
+        contexts[place].run(stack.enter_context, run.span(name))
+        open_spans[number] = place, name, stack, clock(), counts
+        around[place].append(number)
+
+    def leave(number):
+        place, name, stack, began, counts = open_spans.pop(number)
+        contexts[place].run(stack.close)
+        expected[f"span/{name}"] += (clock() - began) * counts
+
+    for number in range(120):
+        clock.sleep(1)
+        place = rng.randrange(len(contexts))
+        own = [n for n, span in open_spans.items() if span[0] == place]
+        if number > seed and rng.random() < 0.05:
+            around[len(contexts)] = around[place][:]
+            contexts.append(contexts[place].copy())
+            if len(contexts) == 2:  # the run's first span in a copy, which must not come late
+                enter(number, 1, rng.choice("ab"))
+        elif own and rng.random() < 0.6:
+            leave(own[-1])
+        else:
+            enter(number, place, rng.choice("ab"))
+    clock.sleep(1)
+    for number in reversed(list(open_spans)):
+        leave(number)
+    assert {name: steps[0] for name, steps in points(run).items()} == expected
 
 
 def test_a_thread_is_in_a_loop_only_if_it_was_given_the_context(run, points):
