@@ -94,7 +94,8 @@ class EventStream(Background):
                 writer.add_summary(summary, checked_step(step), checked_time(at))
                 return
             columns = self._columns[tag] = columns_of(summary.value[0].tag)
-        self.post(new_scalar(writer.file, columns, value, step, at))
+        scalar = new_scalar(writer.file, columns, value, step, at)
+        self.post(scalar)  # looked up last, as another thread's `close` changes it
 
     def add_tensor_scalar(
         self, tag: Any, value: float, step: Any, at: Any, is_double: bool
@@ -106,10 +107,15 @@ class EventStream(Background):
         (entry.tensor.double_val if is_double else entry.tensor.float_val).append(value)
         self.main.add_summary(summary, checked_step(step), checked_time(at))
 
+    def _end(self, status: str, error: BaseException | None) -> None:
+        """Another thread that adds meanwhile waits for the end, and then writes for itself."""
+        with self._write_now_lock:
+            self.post = self._write_now
+            super()._end(status, error)
+
     def _finish(self, deadline: Deadline) -> None:
         self._worker.offer(Job("close", self._release_files, nbytes=0))
         self._worker.finish(deadline)
-        self.post = self._write_now
         if self._worker.dropped:
             events = text.counted(self._worker.dropped, "event")
             print_alert("dropped", f"SummaryWriter left {events} unwritten in {self._log_dir}")
@@ -178,7 +184,8 @@ class FileWriter:
         if step is not None:
             event.step = int(step)
         if not self._stream.is_copy:  # the file is the parent process's
-            self._stream.post(Records(self.file, tfevents.framed(event), 1))
+            records = Records(self.file, tfevents.framed(event), 1)
+            self._stream.post(records)
 
     def add_summary(
         self, summary: Any, global_step: Any = None, walltime: float | None = None

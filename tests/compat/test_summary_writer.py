@@ -244,6 +244,23 @@ def test_threads_share_a_writer_with_more_tags_than_it_remembers(tmp_path, monke
     assert len(list(tmp_path.iterdir())) == 2
 
 
+def test_a_point_that_another_thread_adds_during_close_is_kept(writer, tmp_path, monkeypatch):
+    write, adder = _files.write_all, threading.Thread(target=writer.add_scalar, args=("a", 2, 2))
+
+    def write_as_the_thread_adds(fd, data):
+        if b"last" in data:  # which the bus keeps until `close` asks for it
+            adder.start()
+            adder.join(0.2)
+        return write(fd, data)
+
+    monkeypatch.setattr(_files, "write_all", write_as_the_thread_adds)
+    writer.add_scalar("last", 1, 1)
+    writer.close()
+    adder.join()
+    writer.close()
+    assert accumulator(tmp_path) == {"last": [(1, 1)], "a": [(2, 2)]}
+
+
 def test_files_sort_in_the_order_they_were_made(writer, tmp_path):
     for step in range(12):
         with copy.deepcopy(writer) as other:
