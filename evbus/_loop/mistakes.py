@@ -57,6 +57,14 @@ def move_other_loop(state: RunState, step: int) -> None:
         )
 
 
+def drive_twice(state: RunState) -> None:
+    if _is_first(state, "two drivers"):
+        warn(
+            "a training batch has begun while another callback's is open, so times and rates are "
+            "wrong; give the trainer one evbus callback, and each other trainer its own directory"
+        )
+
+
 def watch_without_loop(state: RunState) -> None:
     if _is_first(state, "watch"):
         warn(

@@ -16,6 +16,7 @@ from typing import Any
 from evbus._core import checks
 from evbus._core.warn import warn
 from evbus._exit import endings, outcome
+from evbus._loop import mistakes
 from evbus._loop.loop import Loop, current, own_scope
 from evbus._loop.spans import publish_pause
 from evbus._run.earlier import Earlier, later_names
@@ -196,6 +197,9 @@ class Driver:
         if loop.in_batch:  # the framework skipped the hook for its end
             self.end(split)
         if loop.info.drives and not loop.in_step:
+            other = current(loop.state)
+            if isinstance(other, Loop) and other.info.drives and other.in_batch:
+                mistakes.drive_twice(loop.state)
             self._last_done_step = (
                 loop.state.step if step is None else min(loop.state.step, step - 1)
             )

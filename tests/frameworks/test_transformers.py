@@ -404,6 +404,14 @@ def test_the_batch_size_is_the_one_that_was_used(tmp_path, clock):
     assert evbus.read(tmp_path).config["train_batch_size"] == used
 
 
+def test_a_second_callback_on_one_run_gets_a_warning(tmp_path):
+    trainer = make(tmp_path)
+    trainer.add_callback(EvbusCallback(tmp_path, sinks=[]))
+    with pytest.warns(RuntimeWarning, match="give the trainer one evbus callback") as caught:
+        trainer.train()
+    assert sum("evbus" in str(each.message) for each in caught) == 1
+
+
 def test_a_model_is_watched_through_the_callbacks_run(tmp_path):
     callback = EvbusCallback(tmp_path, sinks=[])
     trainer = make(tmp_path, max_grad_norm=1e9)
