@@ -141,7 +141,10 @@ def loop_for_batch(state: RunState, split: str, stride: int) -> Loop:
         scope.training.info.stride = stride
         scope.end_pass()
         return scope.training
-    return Loop(scope, split, None, False)
+    loop = Loop(scope, split, None, False)
+    if loop.info.is_pass:
+        mistakes.note_batch_pass(state, loop)
+    return loop
 
 
 def end_batch(loop: Loop, original: object = None) -> None:

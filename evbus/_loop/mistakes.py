@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Final
+from typing import Any, Final
 
 from evbus._core.warn import warn
 from evbus._loop import autograd
@@ -92,6 +92,20 @@ def stand_still(batches: int, step: int) -> None:
         "the outermost loop advances the step. If an earlier iterator over steps() was left "
         "unfinished, delete it; if this loop is validation, pass split='val'"
     )
+
+
+def note_batch_pass(state: RunState, loop: Any) -> None:
+    """It has just begun. One in another thread or task may never end, so `note_pass` misses it."""
+    passes, split, step = state.batch_passes, loop.info.split, loop.info.step
+    if split not in passes and len(passes) >= _MAX_SPLITS:
+        return
+    other, passes[split] = passes.get(split), loop
+    is_rival = other is not None and not other.is_closed and other.info.step == step
+    if is_rival and _is_first(state, f"second pass: {split}"):
+        warn(
+            f"{split!r} batches in several threads or tasks make several passes at step {step}, "
+            "which replace each other's points; collect their values, and log them from one"
+        )
 
 
 def note_pass(state: RunState, split: str, step: int, calls: list[list[Column]]) -> None:

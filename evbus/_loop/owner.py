@@ -12,9 +12,5 @@ def of_this_call() -> object:
     return task or threading.get_ident()
 
 
-def is_in_event_loop() -> bool:
-    return asyncio._get_running_loop() is not None
-
-
 def is_at_work_elsewhere(owner: object) -> bool:
     return owner != of_this_call() and not (isinstance(owner, asyncio.Task) and owner.done())

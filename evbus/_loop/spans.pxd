@@ -8,12 +8,28 @@ from evbus._values.points cimport Series
 
 cdef extern from "Python.h":
     object set_value "PyContextVar_Set" (object variable, object value)
-    ctypedef struct Thread "PyThreadState":
-        void* context
-    Thread* this_thread "PyThreadState_Get" ()
 
-cdef inline size_t this_context() noexcept:
-    return <size_t>this_thread().context
+# A context holds a mapping, which holds a node, which holds the values. Copies share these, so a
+# value is this context's alone if each link to it is the only one. In doubt, the answer is None.
+cdef extern from *:
+    """
+    static int evbus_keep(PyObject *held, void *last) { *(PyObject **) last = held; return 0; }
+    static int evbus_is(PyObject *held, void *wanted) { return held == wanted; }
+
+    static PyObject *evbus_unshared(PyObject *variable) {
+        PyObject *value, *holder = PyThreadState_Get()->context;
+        if (PyContextVar_Get(variable, NULL, &value) < 0) return NULL;
+        int is_alone = holder && Py_REFCNT(value) == 2;  /* the node's reference, and ours */
+        for (int depth = 0; is_alone && depth < 2; depth++) {
+            Py_TYPE(holder)->tp_traverse(holder, evbus_keep, &holder);
+            is_alone = Py_REFCNT(holder) == 1 && PyType_IS_GC(Py_TYPE(holder));
+        }
+        if (is_alone && Py_TYPE(holder)->tp_traverse(holder, evbus_is, value)) return value;
+        Py_DECREF(value);
+        Py_RETURN_NONE;
+    }
+    """
+    object unshared "evbus_unshared" (object variable)
 
 cdef object _newest
 
@@ -22,17 +38,15 @@ cdef class OpenSpan:
     cdef readonly str name
     cdef readonly OpenSpan outer
     cdef readonly bint is_open, is_pause, is_repeat
-    cdef size_t run, context
+    cdef size_t run
     cdef double began, breaks_s
     cdef long long edges
 
 @cython.final
-cdef class _BoundOnce:
-    cdef str _name
-    cdef Py_ssize_t _place
+cdef class Newest:
+    cdef OpenSpan entry
 
 cdef class Span:
-    cdef tuple methods
     cdef RunState _state
     cdef str _name
     cdef size_t _run
@@ -45,26 +59,20 @@ cdef class Span:
     @cython.locals(entry=OpenSpan)
     cdef inline OpenSpan _open(self, Timeline timeline)
     @cython.final
-    @cython.locals(is_free=bint)
-    cdef inline bint _may_reuse(self, OpenSpan last) noexcept
-    @cython.final
     cdef inline OpenSpan _close(self)
     @cython.final
-    cdef inline OpenSpan _find(self, OpenSpan entry)
-    @cython.final
     @cython.locals(is_same_kind=bint)
-    cdef inline bint _is_own(self, OpenSpan entry) except -1
+    cdef inline OpenSpan _find(self, OpenSpan entry)
 
 @cython.final
 cdef class Pause(Span):
     cdef Loop _earlier_pass
 
+@cython.locals(newest=Newest)
+cdef OpenSpan _innermost()
+@cython.locals(newest=Newest)
+cdef int _make_newest(OpenSpan entry) except -1
 cpdef OpenSpan still_open(OpenSpan span)
-@cython.locals(last=OpenSpan)
-cdef OpenSpan _last_entry(RunState state)
-cdef tuple _methods(Span span)
-@cython.locals(entry=OpenSpan)
-cdef OpenSpan _new_entry(RunState state, OpenSpan last)
 cpdef count_as_data(Scope scope, double seconds)
 @cython.locals(entry=OpenSpan)
 cpdef count_wait(Scope scope, double seconds)

@@ -2,17 +2,13 @@
 
 The open spans are kept in a `ContextVar`. So the spans of tasks that overlap each count, while one
 inside another of its name counts once.
-
-Setting the variable is a third of a span's cost, so a span reuses the entry that is there, if that
-has ended. But a copy of the context holds the same entry, and must not see spans that began later.
-So a run stops reusing entries at its first span in an event loop or in such a copy.
 """
 
 from __future__ import annotations
 
 import math
 from contextvars import ContextVar
-from typing import Any, Final
+from typing import Final
 
 from evbus._bus.compact import SpanEnded, span_ended
 from evbus._loop import owner
@@ -29,13 +25,12 @@ except ModuleNotFoundError:
 if not cython.compiled:  # compiled code gets these from the .pxd, with no Python call
     get_value, set_value = ContextVar.get, ContextVar.set
 
-    def this_context() -> int:
-        """Its address. Python code cannot learn that, and so reuses no entry."""
-        return 0
+    def unshared(variable: ContextVar[Newest | None]) -> Newest | None:
+        """Its value, if no copy of this context has that too. Only compiled code can tell."""
+        return None
 
 
-# The span that began last in this context. One that ends is only marked, which saves a `set`.
-_newest: Final[ContextVar[OpenSpan | None]] = ContextVar("evbus_spans", default=None)
+_newest: Final[ContextVar[Newest | None]] = ContextVar("evbus_spans", default=None)
 
 
 @cython.no_gc
@@ -45,13 +40,12 @@ class OpenSpan:
     """One entry into a span, and a link to the one around it."""
 
     __slots__ = (
-        *("began", "breaks_s", "context", "edges", "is_open", "is_pause", "is_repeat"),
+        *("began", "breaks_s", "edges", "is_open", "is_pause", "is_repeat"),
         *("name", "outer", "run"),
     )
 
     name: str
     run: int  # tells runs apart
-    context: int  # the only one that is known to hold it, or 0 if it is not to be reused
     outer: OpenSpan | None
     began: float
     breaks_s: float  # the timeline's, when it began
@@ -61,6 +55,33 @@ class OpenSpan:
     is_repeat: bool  # it is inside another of its name
 
 
+@cython.no_gc
+@cython.freelist(8)
+@cython.cclass
+class Newest:
+    """The span that began last in a context. One that ends is only marked."""
+
+    __slots__ = ("entry",)
+
+    entry: OpenSpan
+
+
+def _innermost() -> OpenSpan | None:
+    newest: Newest | None = get_value(_newest, None)
+    return None if newest is None else still_open(newest.entry)
+
+
+def _make_newest(entry: OpenSpan) -> None:
+    """Copy on write, as setting the variable would be a third of a span's cost."""
+    newest: Newest | None = unshared(_newest)
+    if newest is not None:
+        newest.entry = entry
+    else:
+        newest = Newest.__new__(Newest)
+        newest.entry = entry
+        set_value(_newest, newest)
+
+
 def still_open(span: OpenSpan | None) -> OpenSpan | None:
     """`span`, or the nearest around it, that has not ended."""
     while span is not None and not span.is_open:
@@ -68,47 +89,10 @@ def still_open(span: OpenSpan | None) -> OpenSpan | None:
     return span
 
 
-def _last_entry(state: RunState) -> OpenSpan | None:
-    """That of this context. Finding another context's there shows that this one is a copy."""
-    last: OpenSpan | None = get_value(_newest, None)
-    if last is not None and last.context != 0 and last.context != this_context():
-        last.context, state.reuses_spans = 0, False
-    return last
-
-
-def _new_entry(state: RunState, last: OpenSpan | None) -> OpenSpan:
-    if state.reuses_spans and (last is None or last.context == 0):
-        state.reuses_spans = this_context() != 0 and not owner.is_in_event_loop()
-    entry = OpenSpan.__new__(OpenSpan)
-    entry.context = this_context() if state.reuses_spans else 0
-    return entry
-
-
-class _BoundOnce:
-    """A method of `Span`. A `with` block would otherwise make and free two bound methods."""
-
-    def __init__(self, name: str, place: int) -> None:
-        self._name, self._place = name, place
-
-    def __get__(self, span: Any, kind: object) -> Any:
-        if span is None:  # as `ExitStack` asks
-            return getattr(kind, self._name)
-        return _methods(span)[self._place]
-
-
-def _methods(span: Span) -> tuple[Any, ...]:
-    if span.methods is None:
-        span.methods = (span.enter, span.leave)
-    return span.methods
-
-
 class Span:
     """Times a block. It keeps no entry's state, so that threads and tasks can share it."""
 
-    __enter__, __exit__ = _BoundOnce("enter", 0), _BoundOnce("leave", 1)
-
     def __init__(self, state: RunState, name: str) -> None:
-        self.methods: tuple[Any, ...] | None = None
         self._state = state
         self._name = name
         self._run = id(state)
@@ -118,13 +102,13 @@ class Span:
         self._train_prefix: Prefix | None = None
         self._series: Series | None = None  # under that prefix, which saves a look-up at each step
 
-    def enter(self) -> None:
+    def __enter__(self) -> None:
         scope = current(self._state)
         entry = self._open(scope.timeline)
         if scope.timer is not None and not entry.is_repeat:
             scope.timer.enter(entry)
 
-    def leave(self, kind: object, error: object, traceback: object, /) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
         now = self._state.clock()
         entry = self._close()
         if entry is None:
@@ -159,47 +143,37 @@ class Span:
         return series
 
     def _open(self, timeline: Timeline) -> OpenSpan:
-        last = _last_entry(self._state)
-        entry = (
-            last if last is not None and self._may_reuse(last) else _new_entry(self._state, last)
-        )
-        entry.outer = still_open(last)
+        entry = OpenSpan.__new__(OpenSpan)
         entry.name = self._name
         entry.run = self._run
+        entry.outer = _innermost()
         entry.is_open = True
         entry.is_pause = self._is_pause
         entry.is_repeat = self._find(entry.outer) is not None
         entry.breaks_s = timeline.breaks_s
-        if entry is not last:
-            set_value(_newest, entry)
+        _make_newest(entry)
         timeline.span = self._last = entry
         entry.began = timeline.progress_at = self._state.clock()
         return entry
 
-    def _may_reuse(self, last: OpenSpan) -> bool:
-        """A pause has an entry to itself, which a loop that began in it keeps."""
-        is_free = last.context != 0 and not (last.is_open or last.is_pause or self._is_pause)
-        return is_free and last.run == self._run and self._state.reuses_spans
-
     def _close(self) -> OpenSpan | None:
         """The entry that ends here, unless it is not to count."""
-        entry = self._find(still_open(get_value(_newest, None)))
+        entry = self._find(_innermost())
         if entry is None:  # it ends in another context than it began in, as a generator's can
             entry = self._last
-        if entry is None or not (entry.is_open and self._is_own(entry)):
+        if entry is None or not entry.is_open:
             return None
         entry.is_open = False
         return None if entry.is_repeat else entry
 
     def _find(self, entry: OpenSpan | None) -> OpenSpan | None:
-        while entry is not None and not self._is_own(entry):
+        while entry is not None:
+            is_same_kind = entry.run == self._run and entry.is_pause == self._is_pause
+            if is_same_kind and entry.name == self._name:
+                break
             entry.outer = still_open(entry.outer)  # so that spans which overlap form no long chain
             entry = entry.outer
         return entry
-
-    def _is_own(self, entry: OpenSpan) -> bool:
-        is_same_kind = entry.run == self._run and entry.is_pause == self._is_pause
-        return is_same_kind and entry.name == self._name
 
 
 class Pause(Span):
@@ -238,7 +212,7 @@ def count_as_data(scope: Scope, seconds: float) -> None:
 
 def count_wait(scope: Scope, seconds: float) -> None:
     """A loader has been waited for within a batch. A `data` span of that batch will count it."""
-    entry: OpenSpan | None = still_open(_last_entry(scope.state))
+    entry: OpenSpan | None = _innermost()
     while entry is not None and not (entry.name == "data" and entry.run == id(scope.state)):
         entry = still_open(entry.outer)
     if entry is None or (scope.in_pass is not None and entry.began < scope.in_pass.began):
@@ -246,7 +220,7 @@ def count_wait(scope: Scope, seconds: float) -> None:
 
 
 def open_pause(state: RunState) -> OpenSpan | None:
-    entry: OpenSpan | None = still_open(get_value(_newest, None))
+    entry: OpenSpan | None = _innermost()
     while entry is not None and not (entry.is_pause and entry.run == id(state)):
         entry = still_open(entry.outer)
     return entry

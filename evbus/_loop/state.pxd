@@ -11,8 +11,7 @@ cdef class RunState:
     cdef readonly object names, axes, loop_numbers, feedback
     cdef object _clock
     cdef bint _is_real_clock
-    cdef public bint reuses_spans
-    cdef readonly dict last_pass
+    cdef readonly dict last_pass, batch_passes
     cdef public long long step, bare_logs, lost_values
     cdef public object bare_steps, look_for_ranks
     cdef public double watch_s

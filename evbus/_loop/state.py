@@ -61,12 +61,12 @@ class RunState:
         self.axes = Axes()
         self.loop_numbers = itertools.count(1)
         self.last_pass: dict[str, LastPass] = {}  # by split
+        self.batch_passes: dict[str, Any] = {}  # by split, the last `Loop` that `batch()` began
         self.watch_s = 0.0  # spent in the hooks of `watch`
         self.lost_values = 0  # that never arrived from a device
         self.merges_all_ranks = False  # so the parts of a DTensor add up to the whole
         self.look_for_ranks: Callable[[], None] = lambda: None
         self.has_trained = False  # a training loop has begun with gradients on
-        self.reuses_spans = True  # the entries of those that have ended; see `spans.py`
         self.mistakes: set[str] = set()  # those that have had their one warning
         self.forward_sums: set[object] = set()  # columns, of the first calls outside a backward
         self._reasons: set[str] = set()

@@ -101,6 +101,9 @@ def test_a_span_counts_unless_its_context_is_inside_one_of_its_name(clock, run, 
     rng, expected, open_spans = random.Random(seed), Counter(), {}
     around = {0: []}  # by context, the numbers of the spans that it has been inside
     contexts = [contextvars.Context()]
+    variables = [contextvars.ContextVar(str(n)) for n in range(seed + 1)]
+    for variable in variables[::2]:  # from 17 on, they are kept in a tree
+        contexts[0].run(variable.set, None)
 
     def enter(number, place, name):
         counts = not any(n in open_spans and open_spans[n][1] == name for n in around[place])
@@ -118,11 +121,11 @@ def test_a_span_counts_unless_its_context_is_inside_one_of_its_name(clock, run, 
         clock.sleep(1)
         place = rng.randrange(len(contexts))
         own = [n for n, span in open_spans.items() if span[0] == place]
-        if number > seed and rng.random() < 0.05:
+        if rng.random() < 0.05:
             around[len(contexts)] = around[place][:]
             contexts.append(contexts[place].copy())
-            if len(contexts) == 2:  # the run's first span in a copy, which must not come late
-                enter(number, 1, rng.choice("ab"))
+        elif rng.random() < 0.1:  # which gives the context a mapping of its own
+            contexts[place].run(rng.choice(variables).set, number)
         elif own and rng.random() < 0.6:
             leave(own[-1])
         else:
@@ -131,6 +134,20 @@ def test_a_span_counts_unless_its_context_is_inside_one_of_its_name(clock, run, 
     for number in reversed(list(open_spans)):
         leave(number)
     assert {name: steps[0] for name, steps in points(run).items()} == expected
+
+
+def test_batches_of_one_split_that_overlap_in_tasks_get_a_warning(run):
+    @run.batch(split="val")
+    async def score(value):
+        await asyncio.sleep(0)
+        run.log({"acc": value})
+
+    async def main():
+        await asyncio.gather(*map(score, range(4)))
+
+    with pytest.warns(RuntimeWarning, match="'val' batches in several threads or tasks") as caught:
+        asyncio.run(main())
+    assert len(caught) == 1
 
 
 def test_a_thread_is_in_a_loop_only_if_it_was_given_the_context(run, points):
