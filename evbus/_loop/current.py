@@ -24,7 +24,7 @@ _MANY_RUNS: Final = 32
 
 _open: list[tuple[threading.Thread, Calls]] = []  # with the thread that opened each
 _numbers: dict[int, Calls] = {}  # of those, and of the runs that are closing
-compiling.targets[compiling.CURRENT_RUN] = sys.modules[__name__]
+_module = compiling.targets[compiling.CURRENT_RUN] = sys.modules[__name__]
 
 
 class _Nothing:
@@ -138,7 +138,7 @@ def _timed(function: F, label: str | None) -> F:
     name: str = label or getattr(function, "__name__", type(function).__name__)
 
     def context() -> AbstractContextManager[None] | None:
-        if _numbers and (run := _find()):
+        if _module._numbers and (run := _find()):  # cloudpickle would copy a plain global
             return run.span(name)
         return None
 

@@ -52,9 +52,9 @@ def wrap(function: F, context: Context, *, is_once: bool = False) -> F:
     elif is_once:
         raise TypeError(_use_a_block(function))
     elif inspect.isgeneratorfunction(body):
-        wrapper = _generator_function(function, context, True)
+        wrapper = _generator_function(function, context)
     else:
-        wrapper = _async_generator_function(function, context, True)
+        wrapper = _async_generator_function(function, context)
     return cast(F, functools.wraps(function)(wrapper))
 
 
@@ -76,7 +76,7 @@ def _plain_function(function: Any, context: Context, is_once: bool) -> Callable[
     """Under another decorator, only what a function returns shows that its body runs later."""
     code = getattr(inspect.unwrap(_body(function)), "__code__", None)
     later = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR | inspect.CO_COROUTINE
-    is_own = code is not None and bool(code.co_flags & later)
+    is_disguised = code is not None and bool(code.co_flags & later)
 
     def called(*args: Any, **kwargs: Any) -> Any:
         if (manager := context()) is None:
@@ -85,31 +85,31 @@ def _plain_function(function: Any, context: Context, is_once: bool) -> Callable[
             result = function(*args, **kwargs)
         if type(result) not in _RUN_LATER:
             return result
-        if is_once and is_own:
+        if is_once and is_disguised:
             warn(_use_a_block(function))
-        return result if is_once else _follow(result, context, is_own)
+        unshared = object()
+        is_shared = sys.getrefcount(result) > sys.getrefcount(unshared)  # as by a cache
+        return result if is_once or is_shared else _follow(result, context)
 
     return called
 
 
-def _follow(result: Any, context: Context, is_own: bool) -> Any:
-    """Unless `is_own` says that the call made it, a generator may have other users."""
+def _follow(result: Any, context: Context) -> Any:
+    """Nothing else may hold `result`, as this changes it, or gives a wrapper that closes it."""
     if isinstance(result, _MANAGERS):
         manager: Any = result
-        manager.gen = _follow(manager.gen, context, True)
+        manager.gen = _follow(manager.gen, context)
         if hasattr(manager, "func"):  # for its use as a decorator, until it is entered
             manager.func = wrap(manager.func, context)
         return manager
     if isinstance(result, CoroutineType):
         return _coroutine_function(lambda: result, context)()
     if isinstance(result, AsyncGeneratorType):
-        return _async_generator_function([result].pop, context, is_own)()
+        return _async_generator_function([result].pop, context)()
     if not isinstance(result, GeneratorType) or inspect.isawaitable(result):
         return result
     is_started = inspect.getgeneratorstate(result) != inspect.GEN_CREATED
-    if is_started and not is_own:
-        return result
-    followed = _generator_function([result].pop, context, is_own, is_started)()
+    followed = _generator_function([result].pop, context, is_started)()
     if is_started:  # a decorator has primed it for `send`
         next(followed)
     return followed
@@ -132,7 +132,7 @@ def _coroutine_function(
 
 
 def _generator_function(
-    function: Callable[..., Any], context: Context, closes: bool, is_started: bool = False
+    function: Callable[..., Any], context: Context, is_started: bool = False
 ) -> Callable[..., Any]:
     def resumed(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
         generator = function(*args, **kwargs)
@@ -146,9 +146,8 @@ def _generator_function(
             try:
                 resume, passing = generator.send, [(yield passing.pop())]
             except GeneratorExit:
-                if closes:
-                    with context() or _NOTHING:
-                        generator.close()
+                with context() or _NOTHING:
+                    generator.close()
                 raise
             except BaseException as error:
                 resume, passing = generator.throw, [error]
@@ -156,12 +155,10 @@ def _generator_function(
     return resumed
 
 
-def _async_generator_function(
-    function: Callable[..., Any], context: Context, closes: bool
-) -> Callable[..., Any]:
+def _async_generator_function(function: Callable[..., Any], context: Context) -> Callable[..., Any]:
     async def resumed(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
         generator = function(*args, **kwargs)
-        resume, passing = _first_send(generator) if closes else generator.asend, [None]
+        resume, passing = _first_send(generator), [None]
         while True:
             try:
                 with context() or _NOTHING:
@@ -171,9 +168,8 @@ def _async_generator_function(
             try:
                 resume, passing = generator.asend, [(yield passing.pop())]
             except GeneratorExit:
-                if closes:
-                    with context() or _NOTHING:
-                        await generator.aclose()
+                with context() or _NOTHING:
+                    await generator.aclose()
                 raise
             except BaseException as error:
                 resume, passing = generator.athrow, [error]  # type: ignore[list-item]

@@ -5,6 +5,7 @@ import contextlib
 import inspect
 from concurrent.futures import ThreadPoolExecutor
 
+import cloudpickle
 import pytest
 
 import evbus
@@ -51,6 +52,14 @@ def test_with_no_run_a_span_lets_exceptions_through():
 def test_with_no_run_a_span_can_go_on_an_exit_stack():
     with contextlib.ExitStack() as stack:
         assert stack.enter_context(evbus.span("work")) is None
+
+
+def test_a_timed_function_that_is_pickled_by_value_finds_a_later_run(make_run):
+    """As Ray and submitit send a script's functions to their workers."""
+    work = cloudpickle.loads(cloudpickle.dumps(evbus.timed("work")(lambda: None)))
+    run = make_run()
+    work()
+    assert names(run) == {"span/work"}
 
 
 def test_they_land_in_the_open_loop(run):

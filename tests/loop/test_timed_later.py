@@ -175,6 +175,37 @@ def test_a_shared_generator_is_not_closed(run):
     assert [next(get()) for _ in range(3)] == [0, 1, 2]
 
 
+def test_a_cached_generator_is_not_closed(run):
+    @timed
+    @functools.cache
+    def items():
+        yield from range(3)
+
+    assert [next(items()) for _ in range(3)] == [0, 1, 2]
+
+
+def test_a_shared_context_manager_is_left_as_it_is(run):
+    shared = contextlib.contextmanager(lambda: (yield "value"))()
+    get = timed(lambda: shared)
+    for _ in range(2000):
+        get()
+    with shared as value:
+        assert value == "value"
+
+
+@disguised
+def test_an_error_in_closing_reaches_the_caller(run, disguise):
+    def items():
+        try:
+            yield
+        finally:
+            raise OSError("not saved")
+
+    next(started := timed(disguise(items))())
+    with pytest.raises(OSError, match="not saved"):
+        started.close()
+
+
 def test_an_unfinished_async_generator_is_closed_once_with_its_loop(run, caplog):
     ended = []
 
