@@ -100,11 +100,14 @@ def note_batch_pass(state: RunState, loop: Any) -> None:
     if split not in passes and len(passes) >= _MAX_SPLITS:
         return
     other, passes[split] = passes.get(split), loop
-    is_rival = other is not None and not other.is_closed and other.info.step == step
+    if other is None or other.is_closed or other.names_other_steps:
+        return
+    is_rival = other.timeline is not loop.timeline and other.info.step == step
     if is_rival and _is_first(state, f"second pass: {split}"):
         warn(
             f"{split!r} batches in several threads or tasks make several passes at step {step}, "
-            "which replace each other's points; collect their values, and log them from one"
+            "which replace each other's times, and points of the same names; collect their "
+            "values, and log them from one"
         )
 
 

@@ -157,6 +157,7 @@ class RunState:
             # A program that numbers its steps itself may go back by one at each of them.
             self.feedback.go_back(self.step, is_loaded or step < self.step - self._stride)
             self._left.append(self.step)
+            self.batch_passes.clear()
         self.step = self._jumped_to = step
         self._was_loaded, self.has_evaluated = is_loaded, False
         passes = self.last_pass.copy().items()

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import inspect
 import sys
+import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from contextlib import AbstractContextManager
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
@@ -89,9 +90,17 @@ def _plain_function(function: Any, context: Context, is_once: bool) -> Callable[
             warn(_use_a_block(function))
         unshared = object()
         is_shared = sys.getrefcount(result) > sys.getrefcount(unshared)  # as by a cache
-        return result if is_once or is_shared else _follow(result, context)
+        is_in_use = _is_started(result) and not is_disguised  # else a decorator has primed it
+        if is_once or is_shared or is_in_use or weakref.getweakrefcount(result):
+            return result
+        return _follow(result, context)
 
     return called
+
+
+def _is_started(result: Any) -> bool:
+    is_generator = isinstance(result, GeneratorType)
+    return is_generator and inspect.getgeneratorstate(result) != inspect.GEN_CREATED
 
 
 def _follow(result: Any, context: Context) -> Any:
@@ -108,9 +117,9 @@ def _follow(result: Any, context: Context) -> Any:
         return _async_generator_function([result].pop, context)()
     if not isinstance(result, GeneratorType) or inspect.isawaitable(result):
         return result
-    is_started = inspect.getgeneratorstate(result) != inspect.GEN_CREATED
+    is_started = _is_started(result)
     followed = _generator_function([result].pop, context, is_started)()
-    if is_started:  # a decorator has primed it for `send`
+    if is_started:  # for `send`
         next(followed)
     return followed
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any, Final
 
@@ -52,6 +53,7 @@ class EventStream(Background):
         self._suffix, self._flush_secs = suffix, flush_secs
         self._columns: dict[object, list[Column]] = {}  # by tag
         self._open_files: set[EventFile] = set()
+        self._late: deque[Scalar | Records] = deque()  # added while the threads are ending
         self._write_now_lock = threading.RLock()
         self._scalars_now = Scalars(self._write_and_release)
         self._has_failed = False
@@ -108,16 +110,19 @@ class EventStream(Background):
         self.main.add_summary(summary, checked_step(step), checked_time(at))
 
     def _end(self, status: str, error: BaseException | None) -> None:
-        """Another thread that adds meanwhile waits for the end, and then writes for itself."""
-        with self._write_now_lock:
-            self.post = self._write_now
-            super()._end(status, error)
+        if self.is_open:
+            self.post = self._late.append
+        super()._end(status, error)
 
     def _finish(self, deadline: Deadline) -> None:
         self._worker.offer(Job("close", self._release_files, nbytes=0))
         self._worker.finish(deadline)
-        if self._worker.dropped:
-            events = text.counted(self._worker.dropped, "event")
+        with self._write_now_lock:
+            self.post = self._write_now
+            while self._late and not self._worker.is_abandoned:
+                self._write_now(self._late.popleft())
+        if lost := self._worker.dropped + len(self._late):
+            events = text.counted(lost, "event")
             print_alert("dropped", f"SummaryWriter left {events} unwritten in {self._log_dir}")
 
     # On the caller's thread, where there is no other.

@@ -150,6 +150,23 @@ def test_batches_of_one_split_that_overlap_in_tasks_get_a_warning(run):
     assert len(caught) == 1
 
 
+@pytest.mark.parametrize("rolls_back", [True, False], ids=["rollback", "named steps"])
+def test_threads_whose_batches_replace_nothing_get_no_warning(run, points, rolls_back):
+    @run.batch(split="val")
+    def score(value):
+        run.log({"acc": value}, None if rolls_back else value)
+
+    for value in (1, 2):
+        if rolls_back or value == 1:
+            run.step = 0
+            for _ in run.steps(range(3)):
+                run.log({"loss": 1})
+        thread = threading.Thread(target=score, args=(value,))
+        thread.start()
+        thread.join()
+    assert points(run)["val/acc"] == ({3: 2} if rolls_back else {1: 1, 2: 2})
+
+
 def test_a_thread_is_in_a_loop_only_if_it_was_given_the_context(run, points):
     for _ in run.steps(range(1), split="val"):
         given = contextvars.copy_context()

@@ -250,13 +250,11 @@ def test_a_point_that_another_thread_adds_during_close_is_kept(writer, tmp_path,
     def write_as_the_thread_adds(fd, data):
         if b"last" in data:  # which the bus keeps until `close` asks for it
             adder.start()
-            adder.join(0.2)
+            adder.join()
         return write(fd, data)
 
     monkeypatch.setattr(_files, "write_all", write_as_the_thread_adds)
     writer.add_scalar("last", 1, 1)
-    writer.close()
-    adder.join()
     writer.close()
     assert accumulator(tmp_path) == {"last": [(1, 1)], "a": [(2, 2)]}
 

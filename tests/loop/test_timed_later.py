@@ -184,6 +184,14 @@ def test_a_cached_generator_is_not_closed(run):
     assert [next(items()) for _ in range(3)] == [0, 1, 2]
 
 
+def test_a_generator_that_is_under_way_or_weakly_held_is_left_as_it_is(run):
+    streams, cache = [(item for item in range(3)) for _ in range(2)], weakref.WeakSet()
+    next(streams[1])
+    cache.add(streams[0])
+    wanted = [id(streams[1]), id(streams[0])]
+    assert [id(timed(streams.pop)()) for _ in range(2)] == wanted
+
+
 def test_a_shared_context_manager_is_left_as_it_is(run):
     shared = contextlib.contextmanager(lambda: (yield "value"))()
     get = timed(lambda: shared)
