@@ -112,9 +112,9 @@ def note_batch_pass(state: RunState, loop: Any) -> None:
 
 
 def note_pass(state: RunState, split: str, step: int, calls: list[list[Column]]) -> None:
-    """`calls` are of its last batch."""
+    """`calls` are of its last batch. One that a rollback has hidden already does not count."""
     last_pass = state.last_pass
-    if split not in last_pass and len(last_pass) >= _MAX_SPLITS:
+    if step > state.step or (split not in last_pass and len(last_pass) >= _MAX_SPLITS):
         return
     previous, last_pass[split] = last_pass.get(split), LastPass(step, calls)
     if previous is not None and previous.step == step and _is_first(state, f"second pass: {split}"):

@@ -133,6 +133,18 @@ def test_a_second_pass_at_one_step_replaces_the_first_with_a_warning(run, points
     assert points(run)["val/loss"] == {0: 5}
 
 
+def test_batches_after_a_rollback_are_no_second_pass(run, points):
+    state = run.state_dict()
+    for value in (1, 2):
+        run.load_state_dict(state)
+        for _ in run.steps(range(3)):
+            run.log({"loss": value})
+        with run.batch(split="val"):
+            run.log({"acc": value})
+    run.step += 1  # which ends the pass
+    assert points(run)["val/acc"] == {3: 2}
+
+
 def test_second_passes_get_one_warning_for_each_split(run):
     def train():
         for _ in run.steps(range(3)):
