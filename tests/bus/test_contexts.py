@@ -102,7 +102,7 @@ def test_a_span_counts_unless_its_context_is_inside_one_of_its_name(clock, run, 
     around = {0: []}  # by context, the numbers of the spans that it has been inside
     contexts = [contextvars.Context()]
     variables = [contextvars.ContextVar(str(n)) for n in range(seed + 1)]
-    for variable in variables[::2]:  # from 17 on, they are kept in a tree
+    for variable in variables[::2]:  # with many, a context keeps them in nested nodes
         contexts[0].run(variable.set, None)
 
     def enter(number, place, name):
