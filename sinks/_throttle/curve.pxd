@@ -11,6 +11,7 @@ cdef class Held(Point):
     cdef public bint is_alone, is_partial, is_setting
     cdef public str kind
     cpdef bint is_apart(self) except? -1
+    cdef bint is_empty(self) except? -1
     cpdef absorb(self, Held later)
 
 @cython.locals(held=Held)

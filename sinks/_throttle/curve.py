@@ -49,6 +49,10 @@ class Held(Point):
         """Whether it goes out as it is, and is not reduced with its neighbours."""
         return self.is_alone or self.kind != "ordinary"
 
+    def is_empty(self) -> bool:
+        """Whether it is the mean of no samples, whose value says nothing."""
+        return self.weight == 0.0 and self.rule.is_mean
+
     def absorb(self, later: Held) -> None:
         merge_into(self, later)
         self.time = later.time
@@ -192,6 +196,8 @@ class Curve:
         recovers = not is_good and is_finite(following.value)  # or it would spoil the next mean
         if held.step < self._step_before:
             held.kind = "vital"
+        elif held.is_empty() and not (is_last or held.is_evaluation()):
+            held.kind = "ordinary"
         elif is_last or held.is_evaluation() or (self._was_finite and not is_good):
             held.kind = "vital" if self._out_of_turn < most_out_of_turn else "ordinary"
         elif recovers or (
@@ -207,10 +213,11 @@ class Curve:
             self._judge(held, following, most_out_of_turn)
         if held.kind != "ordinary" and held.step >= self._step_before:
             self._out_of_turn += 1
-        if not self.is_measured:
-            self._spikes.remember(held.value)
         self._step_before = held.step
-        self._was_finite = is_finite(held.value)
+        if not held.is_empty():
+            self._was_finite = is_finite(held.value)
+            if not self.is_measured:
+                self._spikes.remember(held.value)
         if self.is_newest_sent:
             return
         if self._open is not None and not held.is_apart() and self._open.interval == held.interval:

@@ -559,3 +559,13 @@ def test_the_end_follows_last_rows_that_needed_a_second_try():
         for step in range(1, 51):
             run.log({"loss": 1.0}, step)
     assert at_the_end == [50]
+
+
+@pytest.mark.parametrize("empty", [0.0, math.nan])
+def test_an_empty_batch_is_neither_a_spike_nor_the_start_of_a_nan(make_run, empty):
+    sink = CaptureSink()
+    with make_run(sinks=[Throttled(sink, every_steps=10)]) as run:
+        for step in run.steps(range(1, 101)):
+            is_empty = step % 3 == 0 if math.isnan(empty) else step == 45
+            run.log({"loss": empty if is_empty else 2.0}, n=0 if is_empty else 8)
+    assert sink.points("train/loss") == dict.fromkeys([1, *range(10, 91, 10), 99, 100], 2.0)

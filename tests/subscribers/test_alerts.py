@@ -421,3 +421,13 @@ def test_a_rollback_hides_the_count_of_the_alerts_that_were_held_back(make_run, 
             run.log({"loss": 1})
     assert evbus.read(tmp_path).alerts == []
     assert "held back" in evbus.read(tmp_path, before_rollback=1).alerts[-1].text
+
+
+def test_the_loss_after_empty_batches_is_no_spike(run):
+    alerts = heard(run)
+    for step in range(1, 201):
+        is_empty = 100 < step <= 110
+        loss = 0.0 if is_empty else 20 if step == 150 else 2 + step % 2 / 100
+        run.log({"loss": loss}, step, n=0 if is_empty else 8)
+    run.close()
+    assert brief(alerts) == [("spike", 150)]

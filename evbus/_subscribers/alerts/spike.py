@@ -94,7 +94,8 @@ class Spike:
                 self._columns = row.columns
                 self._of_columns = [self._watched(row, place) for place in range(row.size)]
             for place in range(row.size):
-                if (curve := self._of_columns[place]) is not None:
+                curve = self._of_columns[place]
+                if curve is not None and row.block.weights[row.start + place]:  # no empty batch
                     self._follow(curve, row, place)
 
     def _watched(self, row: StepRow, place: int) -> Curve | None:
