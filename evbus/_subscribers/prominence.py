@@ -43,15 +43,21 @@ def is_training_loss(column: Column) -> bool:
     return is_loss(column.series.name) and not is_evaluation(column)
 
 
-def main_loss(names: Iterable[str]) -> str | None:
-    """The whole loss of training, or else the first. A part of it may be NaN by design."""
+def main_losses(names: Iterable[str]) -> list[str]:
+    """The whole loss of training, as a part of it may be NaN by design. With none, all losses."""
 
     def place(name: str) -> tuple[bool, bool, bool]:
         short = name.lower().removeprefix("train/")
         is_whole = short in ("loss", "train_loss", "loss/train", "total_loss", "loss/total")
         return names_an_evaluation(name), not is_whole, not short.endswith("/loss")
 
-    return min(filter(is_loss, names), key=place, default=None)
+    places = {name: place(name) for name in names if is_loss(name)}
+    first = min(places.values(), default=None)
+    return [name for name in places if places[name] == first]
+
+
+def main_loss(names: Iterable[str]) -> str | None:
+    return next(iter(main_losses(names)), None)
 
 
 def is_result(name: str) -> bool:

@@ -90,3 +90,14 @@ def test_a_loss_that_was_nan_before_a_resume_did_not_become_so_after_it(make_run
                 run.log({"loss": NAN if run.step > 30 else 1.0})
     said = json.loads((tmp_path / "run.json").read_text())["diagnosis"]["verdict"]["text"]
     assert said.startswith("train/loss was already NaN at step 41 and did not recover.")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [("d_loss", "g_loss"), ("/pretrain/loss", "/finetune/loss"), ("lr", "nll"), ("mae", "mse")],
+)
+def test_with_no_whole_loss_any_of_the_losses_can_diverge(verdict, names):
+    good, bad = names
+    said = verdict([{good: 1.0, bad: 1.0 if step < 10 else NAN} for step in range(20)])
+    name = bad[1:] if bad.startswith("/") else f"train/{bad}"
+    assert said.startswith(f"diverged. {name} became NaN at step 11")

@@ -10,6 +10,7 @@ from evbus._subscribers import prominence
 from evbus._subscribers.diagnosis.verdict import Verdict
 from evbus._subscribers.events import Ended
 from evbus._subscribers.meters import Meters, Window
+from evbus._values import best
 
 _LASTING: Final = 3  # points. After fewer, a loss that has recovered before may do so again.
 _EXPLODED: Final = 1_000  # times the first loss. The loss of a value function may grow a lot.
@@ -18,7 +19,7 @@ _MOST_CHARACTERS: Final = 300  # of an error's message. The log has all of it.
 
 def amended(speed: Verdict, meters: Meters, ended: Ended | None, has_company: bool) -> Verdict:
     """`speed` is the verdict from the times alone."""
-    diverged = _divergence(meters)
+    diverged = next(filter(None, map(_divergence, _main_losses(meters))), "")
     until_then = "" if speed.kind == "unknown" else f" Its speed was {speed.kind}. {speed.text}"
     if ended is not None and ended.status == "failed":
         before = f" Before that, {diverged}." if diverged else ""
@@ -42,10 +43,8 @@ def _failure(why: cause.Cause | None, has_company: bool) -> str:
     return f"{who} failed at step {why['step']:,} with {said}{end}"
 
 
-def _divergence(meters: Meters) -> str:
-    """What became of the training loss, or nothing if all is well."""
-    if (loss := _main_loss(meters)) is None:
-        return ""
+def _divergence(loss: Window) -> str:
+    """What became of a training loss, or nothing if all is well."""
     name = text.one_line(loss.column.series.name)
     points = [point for point in loss.points() if point.weight]  # an empty batch's NaN is no fault
     if not points:
@@ -64,10 +63,12 @@ def _divergence(meters: Meters) -> str:
     return ""
 
 
-def _main_loss(meters: Meters) -> Window | None:
-    name = prominence.main_loss(
-        window.column.series.name
+def _main_losses(meters: Meters) -> list[Window]:
+    """If no name says `loss`, it may be one such as `nll` or `mse`."""
+    logged = {
+        window.column.series.name: window
         for window in meters.windows()
         if window.column.rule.is_logged and not window.column.is_evaluation
-    )
-    return None if name is None else meters.find(name)
+    }
+    names = prominence.main_losses(logged) or [n for n in logged if best.direction(n) == "min"]
+    return [logged[name] for name in names]
