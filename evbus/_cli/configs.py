@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterable
 from typing import Any, Final, NamedTuple
 
-from evbus.sinks._config import leaves
+from evbus.sinks._config import flatten
 
 MISSING: Final = object()  # not None, which a config may hold
 
@@ -26,13 +26,13 @@ class Difference(NamedTuple):
 
 def differences(configs: Iterable[dict[str, Any]]) -> list[Difference]:
     """The keys whose value is not the same in all configs, in the order that they first appear."""
-    flat = [dict(leaves(each)) for each in configs]
+    flat = [dict(flatten(each)) for each in configs]
     found = []
-    for path in dict.fromkeys(path for config in flat for path in config):
-        values = [config.get(path, MISSING) for config in flat]
+    for key in dict.fromkeys(key for config in flat for key in config):
+        values = [config.get(key, MISSING) for config in flat]
         first = repr(values[0])  # quicker than `spelled`, which most keys then never need
         if any(repr(v) != first for v in values) and len(set(map(spelled, values))) > 1:
-            found.append(Difference(".".join(path), values))
+            found.append(Difference(key, values))
     return found
 
 
