@@ -34,7 +34,7 @@ class _LoggerMethods(_Adapter, _Logger):
         self._has_ended = False  # some trainer has called `finalize`
         self._module_names_steps = False  # with `self.log("step", ...)`, while it trains
         self._repeats = RepeatWarning()
-        self._state_at_finalize: dict[str, Any] | None = None  # the run's, if Fabric closed it
+        self._state_at_finalize: dict[str, Any] | None = None  # the run's, for Fabric
 
     @property
     def name(self) -> str:
@@ -104,16 +104,22 @@ class _LoggerMethods(_Adapter, _Logger):
 
     def _log_without_trainer(self, run: Run, metrics: Mapping[str, Any], step: int | None) -> None:
         """For Fabric, or for a call before `fit`."""
-        self._driver.train_from()
-        earlier, self._state_at_finalize = self._state_at_finalize, None
+        driver, earlier = self._driver, self._state_at_finalize if step is None else None
+        driver.train_from()
         # In a reopened run, a call with no step would begin a new training. Go on with the old one.
-        if earlier and step is None and not run.step:
+        if earlier and not run.step:
             run.load_state_dict(earlier)
-            # A state of nothing but the step means that the program set the steps itself.
-            # Assigning the step keeps it so, where `log` would otherwise begin to count them.
-            if earlier == {"step": run.step}:
-                run.step = run.step
-        self._log_last_value(run, metrics, step)
+        # A state of nothing but the step means that the program set the steps itself. So this call
+        # is no further step, but a result of the last one.
+        if run.step and earlier == {"step": run.step} and not is_in_loop(driver):
+            driver.evaluate_at(None)
+            try:
+                driver.log(metrics, reduce="last", across="first")
+            finally:
+                driver.train_from(run.step)
+        else:
+            self._state_at_finalize = None
+            self._log_last_value(run, metrics, step)
 
     def _log_last_value(self, run: Run, metrics: Mapping[str, Any], step: int | None) -> None:
         self._repeats.check(run, metrics, step)
@@ -211,7 +217,7 @@ class _LoggerMethods(_Adapter, _Logger):
             done = state.step_at_crash(trainer) if status == "failed" else state.steps_done(trainer)
             step = self.run.step if self._module_names_steps else done
             _weights.remember(trainer.lightning_module, step)
-        if trainer is None and self._is_open and not isinstance(self._target, Run):
+        if trainer is None and self._is_open:
             self._state_at_finalize = self.run.state_dict()
         self._has_ended |= trainer is not None
         self._trainer, self._has_begun, self._has_searched = None, False, False

@@ -39,6 +39,7 @@ class EvbusCallback(TrainerCallback):
         # taken to be the time since this moment, which is when the last known thing ended.
         self._stopwatch_start = 0.0
         self._batch_size: float | None = None
+        self._tried_size = 0  # the loader's batch size, when training last began
         self._last_batch_lacks = 0  # samples, in each epoch
         self._batches_in_step = 0
         self._step_size: float | None = None
@@ -58,16 +59,17 @@ class EvbusCallback(TrainerCallback):
         return self._driver.run
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if args.auto_find_batch_size and self._is_training:  # the next try, with a smaller batch
+        loader = kwargs.get("train_dataloader")
+        size = used_batch_size(loader, state.train_batch_size)
+        has_shrunk, self._tried_size = (size or 0) < self._tried_size, size or 1
+        if args.auto_find_batch_size and self._is_training and has_shrunk:  # the next try
             self._driver.stop("train")
         else:
             self._driver.guard()
         self._driver.train_from(state.global_step)
         self._is_unfinished = True
-        loader = kwargs.get("train_dataloader")
         # TRL splits each batch from the loader into this many.
         parts = getattr(args, "steps_per_generation", None) or 1
-        size = used_batch_size(loader, state.train_batch_size)
         size = size and size // parts
         self.run.update_config(_config(args, state, kwargs.get("model"), size))
         self._driver.expect(state.max_steps)

@@ -585,6 +585,28 @@ def test_fabric_goes_on_after_finalize_from_where_it_was(tmp_path, how):
     assert (found["test/accuracy"].steps, found["test/accuracy"].values) == ([3], [0.9])
 
 
+@pytest.mark.parametrize("is_given", [False, True], ids=["directory", "run"])
+def test_what_fabric_logs_after_finalize_replaces_no_result(make_run, tmp_path, is_given):
+    run = make_run(sinks=[]) if is_given else None
+    logger = EvbusLogger(run) if run else EvbusLogger(tmp_path, sinks=[])
+    fabric = Fabric(accelerator="cpu", loggers=logger)
+    for step in 1, 2:
+        fabric.log("val/acc", step, step=step)
+    logger.finalize("success")
+    fabric.log("val/acc", 8)
+    fabric.log("val/acc", 9)
+    fabric.log("val/acc", 3, step=3)
+    logger.finalize("success")
+    if run:
+        run.close()
+    found = {name: (each.steps, each.values) for name, each in evbus.read(tmp_path).items()}
+    assert found == {
+        "val/acc": ([1, 2, 3], [1, 2, 3]),
+        "val/later/acc": ([2], [8]),
+        "val/later2/acc": ([2], [9]),
+    }
+
+
 @pytest.mark.parametrize(
     ("is_counted", "losses"), [(False, [10, 11, 12]), (True, [0, 1, 2, 10, 11, 12])]
 )

@@ -404,6 +404,16 @@ def test_the_batch_size_is_the_one_that_was_used(tmp_path, clock):
     assert evbus.read(tmp_path).config["train_batch_size"] == used
 
 
+def test_only_a_smaller_batch_makes_a_try_part_of_the_same_attempt(tmp_path):
+    trainer = make(tmp_path, auto_find_batch_size=True)
+    trainer.fails_at = 3
+    with pytest.raises(RuntimeError, match="the model broke"):
+        trainer.train()
+    trainer.fails_at = None
+    trainer.train()
+    assert statuses(tmp_path) == ["failed", "finished"]
+
+
 def test_a_second_callback_on_one_run_gets_a_warning(tmp_path):
     trainer = make(tmp_path)
     trainer.add_callback(EvbusCallback(tmp_path, sinks=[]))
