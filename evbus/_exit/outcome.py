@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import asyncio
+import signal
 import sys
+import traceback
 from contextlib import suppress
 from typing import Any, Final
 
 from evbus._exit import signals
 
 # The exit statuses that stand for a signal, as in a handler's `sys.exit(128 + number)`.
-_BY_SIGNAL: Final = {130, 143, -2, -15} | {128 + number for number in signals.NUMBERS}
+_BY_SIGNAL: Final = (130, 143, -2, -15, *(128 + number for number in signals.NUMBERS))
 
 _in_child: list[BaseException] = []
 
@@ -25,10 +27,20 @@ def check_status(status: str | None) -> None:
 def status_after(error: BaseException | None) -> str:
     if error is None or isinstance(error, GeneratorExit):
         return "finished"
-    if isinstance(error, SystemExit) and error.code in (None, 0, *_BY_SIGNAL):
-        return "interrupted" if error.code else "finished"
-    is_stop = isinstance(error, (KeyboardInterrupt, asyncio.CancelledError))
+    if isinstance(error, SystemExit):
+        if error.code in (None, 0):
+            return "finished"
+        is_stop = error.code in _BY_SIGNAL or _is_from_handler(error)
+    else:
+        is_stop = isinstance(error, (KeyboardInterrupt, asyncio.CancelledError))
     return "interrupted" if is_stop else "failed"
+
+
+def _is_from_handler(error: SystemExit) -> bool:
+    """As when submitit requeues a job, and exits with -1."""
+    handlers = map(signal.getsignal, (signal.SIGINT, *signals.NUMBERS))
+    codes = [getattr(handler, "__code__", None) for handler in handlers]
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def last_printed() -> BaseException | None:

@@ -188,3 +188,22 @@ def test_a_signal_keeps_what_the_program_has_printed_to_a_buffer(launch):
     """)
     assert program.wait() == -signal.SIGTERM
     assert program.out.index("last words") < program.out.index("Run interrupted")
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [("signal.raise_signal(signal.SIGUSR2)", "interrupted"), ("sys.exit(-1)", "failed")],
+)
+def test_a_handler_that_exits_has_interrupted_the_run(launch, ending, status):
+    program = launch(f"""
+        import contextlib, sys
+
+        class Requeuer:
+            def handle(self, number, frame):
+                sys.exit(-1)
+
+        signal.signal(signal.SIGUSR2, Requeuer().handle)
+        with contextlib.suppress(SystemExit), train(start()):
+            {ending}
+    """).succeeds()
+    assert program.recorded() == (status, 37)
