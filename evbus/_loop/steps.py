@@ -12,7 +12,7 @@ from evbus._core.warn import warn
 from evbus._loop import mistakes
 from evbus._loop.batches import Iteration, end_batch, loop_for_batch
 from evbus._loop.compiling import not_traced
-from evbus._loop.loop import Loop
+from evbus._loop.loop import Loop, Scope, current
 from evbus._loop.state import RunState
 from evbus._loop.wrapping import wrap
 from evbus._values.loaders import has_exact_length, length
@@ -124,7 +124,16 @@ class Batch:
         self._loops.append(loop)
 
     def __exit__(self, *exception: object) -> None:
-        end_batch(self._loops.pop())
+        loop = self._loops[0] if len(self._loops) == 1 else self._own_loop()
+        self._loops.remove(loop)
+        end_batch(loop)
+
+    def _own_loop(self) -> Loop:
+        """Of several, as when threads or tasks share this object."""
+        scope: Scope | None = current(self._state())
+        while scope is not None and scope not in self._loops:
+            scope = scope.parent
+        return scope if isinstance(scope, Loop) else self._loops[-1]
 
     def __call__(self, function: F) -> F:
         arguments = self._state, self._split, self._size, self._stride

@@ -45,12 +45,13 @@ class Results(Taker):
 
 
 def totals_of(loop: LoopInfo) -> dict[str, Point]:
-    """By name, without the split's prefix. Of `val/loss` and `/loss`, the first is `loss`."""
+    """By name, without the split's prefix. Beside `val/loss`, `/loss` keeps its slash."""
     prefix = f"{loop.split}/"
-    points = [point for point in loop.totals.points() if point.rule.is_logged]
-    by_name: dict[str, Point] = {}
-    for point in points:
-        name = point.series.name
-        if name.startswith(prefix) or name not in by_name:
-            by_name[name.removeprefix(prefix)] = point
-    return by_name
+    points = {point.series.name: point for point in loop.totals.points() if point.rule.is_logged}
+
+    def key(name: str) -> str:
+        if name.startswith(prefix):
+            return name[len(prefix) :]
+        return f"/{name}" if prefix + name in points else name
+
+    return {key(name): point for name, point in points.items()}

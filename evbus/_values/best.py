@@ -20,10 +20,11 @@ _HIGHEST: Final = re.compile(
 # These outweigh an earlier word, as in `losses/explained_variance`. But `loss_f1` is a loss.
 _ENDS_IN_A_SCORE: Final = re.compile(
     r"(.*[^a-z])?(accuracy|explained_variance|negative_mse)"
-    r"|(.*[^a-z])?neg_((root_)?(mean|median|max)_\w*error|log_loss)"  # scikit-learn's
+    r"|(.*[^a-z])?neg(ative)?_((root_)?(mean|median|max)_\w*error|log_loss)"  # scikit-learn's
     r"|(?!.*loss)(.*[^a-z])?(precision|recall|auc|f1|exact_match|em|r2(_?score)?"
     r"|(success|win)_rate|pass@\d+)"
 )
+_SPLIT_AT_END: Final = re.compile(r"[/_](train|val|valid|validation|dev|test|eval)$")
 _NO_RESULT: Final = frozenset({"scale", "weight", "coef", "std", "norm"})  # as in `loss_scale`
 _KIND_OF_LOSS: Final = re.compile(r"(?<![^/])[a-z]+_loss$")  # but `scale_loss` is a loss
 # What reinforcement learning keeps beside its losses.
@@ -42,7 +43,7 @@ def direction(name: str) -> Literal["min", "max"] | None:
     about = re.findall("[a-z]+", _KIND_OF_LOSS.sub("", name.lower()))
     if name.startswith(_MEASURED) or not _NO_RESULT.isdisjoint(about) or _NO_LOSS.search(name):
         return None
-    if _ENDS_IN_A_SCORE.fullmatch(name.lower()):
+    if _ENDS_IN_A_SCORE.fullmatch(_SPLIT_AT_END.sub("", name.lower())):
         return "max"
     for part in re.findall("[A-Za-z0-9]+", name):  # in `BinaryF1Score`, the last word tells
         words += text.words(part.removesuffix("Score"))[-1:]

@@ -223,3 +223,20 @@ def test_a_backward_hook_on_autograds_thread_logs_into_the_callers_loop(
         Nested.apply(torch.ones((), requires_grad=True), hook).backward()
     assert threading.get_ident() not in threads
     assert points(run)[f"{split}/grad"] == expected
+
+
+def test_tasks_that_share_a_batch_object_each_end_their_own(run, points):
+    batch = run.batch(split="val")
+
+    async def score(name, turns):
+        with batch:
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            run.log({name: 1})
+
+    async def main():
+        await asyncio.gather(score("first", 1), score("second", 3))
+
+    with pytest.warns(RuntimeWarning, match="several threads or tasks"):
+        asyncio.run(main())
+    assert {"val/first", "val/second"} <= points(run).keys()

@@ -376,7 +376,7 @@ def test_a_name_with_no_prefix_does_not_hide_the_passes_own(run, names):
     val = run.steps([1], split="val")
     for _ in val:
         run.log({name: len(name) for name in names})
-    assert val.result() == {"loss": 4}
+    assert val.result() == {"loss": 4, "/loss": 5}
 
 
 def test_a_result_that_is_empty_for_that_reason_says_so(run):

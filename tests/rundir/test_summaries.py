@@ -140,7 +140,8 @@ def test_a_loss_word_does_not_turn_a_score_round():
     best = dict.fromkeys(["Loss/accuracy", "losses/explained_variance", "error_detection_f1"], "2")
     best |= dict.fromkeys(["loss_dice", "loss_f1", "f1_loss", "variance_loss", "neg_loss"], "1")
     best |= {"train/std_loss": "1", "cv/neg_mean_squared_error": "2", "negative_mse": "2"}
-    best |= dict.fromkeys(["neg_recon_error", "pos_neg_mse"], "1")
+    best |= dict.fromkeys(["neg_recon_error", "pos_neg_mse", "loss_f1/val"], "1")
+    best |= dict.fromkeys(["r2/val", "EM/dev", "exact_match_test", "neg_log_loss/val"], "2")
     best |= {
         "val/gloss_acc": "2",
         "val/acc_gloss": "2",
