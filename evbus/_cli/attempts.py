@@ -61,12 +61,6 @@ def has_trained(attempt: Attempt) -> bool:
     return verdict_of(attempt).kind not in ("unknown", "failed")
 
 
-def has_judged_its_loss(attempt: Attempt) -> bool:
-    """Whether its verdict is on a whole training. evbus 0.1 judged only speed, with no `step_s`."""
-    is_new = "step_s" in as_mapping(attempt.get("diagnosis"))
-    return is_new and attempt.get("status") == "finished" and has_trained(attempt)
-
-
 def diagnosis_of(attempt: Attempt) -> Diagnosis:
     stored = as_mapping(attempt.get("diagnosis"))
     ranks = stored.get("ranks")

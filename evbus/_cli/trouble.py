@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Final, NamedTuple
 
-from evbus._cli.attempts import Attempt, has_judged_its_loss, has_trained, main_attempt, verdict_of
+from evbus._cli.attempts import Attempt, Verdict, has_trained, main_attempt, verdict_of
 from evbus._core import cause, text
 from evbus._core.events import Alert
-from evbus._subscribers.prominence import main_loss, names_an_evaluation
+from evbus._subscribers.prominence import main_loss
 
 _ORIGIN: Final = re.compile(r"(at step \d+, )?it began in .*")
 _UNEXPLAINED: Final = {
@@ -37,7 +37,7 @@ def find(
     alerts: Iterable[Alert] = (),
 ) -> Trouble | None:
     """What went wrong, or None if nothing did. `last` has each name's last value."""
-    diverged = _divergence(main_attempt(attempts), last)
+    diverged = _divergence(verdict_of(main_attempt(attempts)), last)
     each = [
         _ending(status, error),
         Trouble("diverged", diverged + _origin_of_nan(alerts)) if diverged else None,
@@ -74,19 +74,16 @@ def _end_of_training(attempts: Sequence[Attempt]) -> Trouble | None:
     return ended and Trouble(ended.kind, f"Attempt {number} was not resumed. {ended.text}")
 
 
-def _divergence(attempt: Attempt, last: Mapping[str, float]) -> str:
+def _divergence(verdict: Verdict, last: Mapping[str, float]) -> str:
     """A sentence that says that the run diverged, or nothing.
 
-    Unless the verdict has judged all of the main loss, its last value is checked too. That is only
-    a guess, as the files do not show an empty batch.
+    The verdict may be older than the last points, so the main loss is checked too. Other losses are
+    not, as they may be NaN by design.
     """
-    verdict = verdict_of(attempt)
     if verdict.kind == "diverged":
         return f"Diverged: {verdict.text.partition('. ')[0].removesuffix('.')}."
     loss = main_loss(last)
     if loss is None or math.isfinite(last[loss]):
-        return ""
-    if has_judged_its_loss(attempt) and not names_an_evaluation(loss):
         return ""
     return f"Diverged: {loss} is {text.number(last[loss])}."
 

@@ -23,6 +23,7 @@ _SCHEDULED: Final = re.compile(
 _EVALUATION: Final = re.compile(
     r"(val|valid|test|eval)(set|loss|acc)?|evals|(valid|evalu)at(e|ing|ion)|testing"
 )
+_WHOLE: Final = ("loss", "train_loss", "loss/train", "total_loss", "loss/total")
 _MEASUREMENTS: Final = frozenset({"norm", "per", "ms", "time"})  # as in `grad_norm_total`
 
 
@@ -43,21 +44,19 @@ def is_training_loss(column: Column) -> bool:
     return is_loss(column.series.name) and not is_evaluation(column)
 
 
-def main_losses(names: Iterable[str]) -> list[str]:
-    """The whole loss of training, as a part of it may be NaN by design. With none, all losses."""
-
-    def place(name: str) -> tuple[bool, bool, bool]:
-        short = name.lower().removeprefix("train/")
-        is_whole = short in ("loss", "train_loss", "loss/train", "total_loss", "loss/total")
-        return names_an_evaluation(name), not is_whole, not short.endswith("/loss")
-
-    places = {name: place(name) for name in names if is_loss(name)}
-    first = min(places.values(), default=None)
-    return [name for name in places if places[name] == first]
-
-
 def main_loss(names: Iterable[str]) -> str | None:
-    return next(iter(main_losses(names)), None)
+    """The whole loss of training, or else the first. A part of it may be NaN by design."""
+
+    def place(name: str) -> tuple[bool, ...]:
+        short = name.lower().removeprefix("train/")
+        signs = short in _WHOLE, is_whole_loss(name), short.endswith("/loss")
+        return not names_an_evaluation(name), *signs
+
+    return max(filter(is_loss, names), key=place, default=None)
+
+
+def is_whole_loss(loss: str) -> bool:
+    return loss.lower().removeprefix("train/") in _WHOLE or "total" in text.words(loss)
 
 
 def is_result(name: str) -> bool:

@@ -20,7 +20,7 @@ _HIGHEST: Final = re.compile(
 # These outweigh an earlier word, as in `losses/explained_variance`. But `loss_f1` is a loss.
 _ENDS_IN_A_SCORE: Final = re.compile(
     r"(.*[^a-z])?(accuracy|explained_variance|negative_mse)"
-    r"|(.*[^a-z])?neg(ative)?_((root_)?(mean|median|max)_\w*error|log_loss)"  # scikit-learn's
+    r"|(.*[^a-z])?neg_((root_)?(mean|median|max)_\w*error|log_loss)"  # scikit-learn's
     r"|(?!.*loss)(.*[^a-z])?(precision|recall|auc|f1|exact_match|em|r2(_?score)?"
     r"|(success|win)_rate|pass@\d+)"
 )

@@ -529,14 +529,6 @@ def test_a_reward_leads_and_a_q_value_is_no_loss_that_explodes(command, tmp_path
     assert out.endswith("2 finished.\nBest charts/episodic_return: 10,000, at step 100 of good\n")
 
 
-@pytest.mark.parametrize(("weight", "status"), [(0, "finished"), (8, "diverged")])
-def test_an_empty_last_batch_is_no_divergence(command, tmp_path, weight, status):
-    with evbus.Run(tmp_path / "masked", sinks=[]) as run:
-        for is_last in run.steps([False] * 9 + [True]):
-            run.log({"loss": math.nan if is_last else 1.0}, n=weight if is_last else 8)
-    assert command("ls", tmp_path)[1].splitlines()[1].split()[1] == status
-
-
 def test_a_dotted_key_and_a_nested_one_share_a_column(command, tmp_path):
     for name, override in [("a", {}), ("b", {"opt.lr": 0.5})]:
         with evbus.Run(tmp_path / name, config={"opt": {"lr": 0.25}}, sinks=[]) as run:

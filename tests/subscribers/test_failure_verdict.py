@@ -71,6 +71,12 @@ def test_a_run_that_diverged(verdict, losses, what):
         [1.0, NAN] * 10,
         [1.0] * 19 + [1e9],
         [0.001] + [50.0] * 19,
+        [{"loss_mask": 1.0 if step < 9 else NAN, "loss_total": 1.0} for step in range(20)],
+        [{"loss_box": 1.0, "loss_mask": NAN}] * 20,
+        [{"loss_box": 1.0, "loss_mask": 1.0 if step < 19 else NAN} for step in range(20)],
+        [{"loss_box": 1.0, "loss_mask": NAN if step % 5 else 1.0} for step in range(20)],
+        [{"policy_loss": 1.0, "value_loss": 500.0 * step} for step in range(20)],
+        [{"error_count": 500.0 * step, "/val_wer": NAN} for step in range(20)],
         [{"aux_loss": NAN, "loss": 1.0, "grad_norm": NAN, "val/loss": NAN}] * 20,
     ],
 )
@@ -94,7 +100,12 @@ def test_a_loss_that_was_nan_before_a_resume_did_not_become_so_after_it(make_run
 
 @pytest.mark.parametrize(
     "names",
-    [("d_loss", "g_loss"), ("/pretrain/loss", "/finetune/loss"), ("lr", "nll"), ("mae", "mse")],
+    [
+        ("d_loss", "g_loss"),
+        ("/pretrain/loss", "/finetune/loss"),
+        ("lr", "nll"),
+        ("a/loss", "b_loss"),
+    ],
 )
 def test_with_no_whole_loss_any_of_the_losses_can_diverge(verdict, names):
     good, bad = names
