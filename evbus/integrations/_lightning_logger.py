@@ -112,7 +112,7 @@ class _LoggerMethods(_Adapter, _Logger):
         # A state of nothing but the step means that the program set the steps itself. So this call
         # is no further step, but a result of the last one.
         if run.step and earlier == {"step": run.step} and not is_in_loop(driver):
-            driver.evaluate_at(None)
+            driver.evaluate_at(run.step)
             try:
                 driver.log(metrics, reduce="last", across="first")
             finally:

@@ -39,7 +39,7 @@ class EvbusCallback(TrainerCallback):
         # taken to be the time since this moment, which is when the last known thing ended.
         self._stopwatch_start = 0.0
         self._batch_size: float | None = None
-        self._tried_size = 0  # the loader's batch size, when training last began
+        self._loader_size: int | None = None  # of a batch, when training last began
         self._last_batch_lacks = 0  # samples, in each epoch
         self._batches_in_step = 0
         self._step_size: float | None = None
@@ -60,9 +60,9 @@ class EvbusCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         loader = kwargs.get("train_dataloader")
-        size = used_batch_size(loader, state.train_batch_size)
-        has_shrunk, self._tried_size = (size or 0) < self._tried_size, size or 1
-        if args.auto_find_batch_size and self._is_training and has_shrunk:  # the next try
+        tried, self._loader_size = self._loader_size, used_batch_size(loader, None)
+        may_have_shrunk = not (tried and self._loader_size) or self._loader_size < tried
+        if args.auto_find_batch_size and self._is_training and may_have_shrunk:  # the next try
             self._driver.stop("train")
         else:
             self._driver.guard()
@@ -70,6 +70,7 @@ class EvbusCallback(TrainerCallback):
         self._is_unfinished = True
         # TRL splits each batch from the loader into this many.
         parts = getattr(args, "steps_per_generation", None) or 1
+        size = used_batch_size(loader, state.train_batch_size)
         size = size and size // parts
         self.run.update_config(_config(args, state, kwargs.get("model"), size))
         self._driver.expect(state.max_steps)

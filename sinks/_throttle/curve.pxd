@@ -41,6 +41,6 @@ cdef class Curve:
     cdef long long _out_of_turn
     cpdef add(self, Held held, double most_out_of_turn)
     cpdef list due(self, bint is_last, double most_out_of_turn)
-    cdef _judge(self, Held held, Point following, double most_out_of_turn)
-    cdef _settle(self, Held held, Point following, double most_out_of_turn)
+    cdef _judge(self, Held held, Held following, double most_out_of_turn)
+    cdef _settle(self, Held held, Held following, double most_out_of_turn)
     cdef _end_interval(self)

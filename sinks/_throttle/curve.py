@@ -190,10 +190,11 @@ class Curve:
             self.newest = None
         self._step_before = math.inf  # so the next point is a first one
 
-    def _judge(self, held: Held, following: Point, most_out_of_turn: float) -> None:
+    def _judge(self, held: Held, following: Held, most_out_of_turn: float) -> None:
         """Set the point's kind. While no point follows it, `following` is the point itself."""
         is_good, is_last = is_finite(held.value), following.step < held.step
-        recovers = not is_good and is_finite(following.value)  # or it would spoil the next mean
+        # The end of a non-finite stretch, which would spoil the next mean.
+        recovers = not is_good and (is_finite(following.value) or following.is_empty())
         if held.step < self._step_before:
             held.kind = "vital"
         elif held.is_empty() and not (is_last or held.is_evaluation()):
@@ -207,7 +208,7 @@ class Curve:
         else:
             held.kind = "ordinary"
 
-    def _settle(self, held: Held, following: Point, most_out_of_turn: float) -> None:
+    def _settle(self, held: Held, following: Held, most_out_of_turn: float) -> None:
         """The point after the newest has come, so that one is final."""
         if not self.is_newest_sent:
             self._judge(held, following, most_out_of_turn)

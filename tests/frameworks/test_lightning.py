@@ -595,12 +595,15 @@ def test_what_fabric_logs_after_finalize_replaces_no_result(make_run, tmp_path, 
     logger.finalize("success")
     fabric.log("val/acc", 8)
     fabric.log("val/acc", 9)
-    fabric.log("val/acc", 3, step=3)
+    fabric.log("loss", 0, step=3)
+    logger.finalize("success")
+    fabric.log("val/acc", 3)
     logger.finalize("success")
     if run:
         run.close()
     found = {name: (each.steps, each.values) for name, each in evbus.read(tmp_path).items()}
     assert found == {
+        "loss": ([3], [0]),
         "val/acc": ([1, 2, 3], [1, 2, 3]),
         "val/later/acc": ([2], [8]),
         "val/later2/acc": ([2], [9]),

@@ -569,3 +569,12 @@ def test_an_empty_batch_is_neither_a_spike_nor_the_start_of_a_nan(make_run, empt
             is_empty = step % 3 == 0 if math.isnan(empty) else step == 45
             run.log({"loss": empty if is_empty else 2.0}, n=0 if is_empty else 8)
     assert sink.points("train/loss") == dict.fromkeys([1, *range(10, 91, 10), 99, 100], 2.0)
+
+
+def test_a_nan_before_an_empty_batch_spoils_no_later_mean(make_run):
+    sink = CaptureSink()
+    with make_run(sinks=[Throttled(sink, every_steps=10)]) as run:
+        for step in run.steps(range(1, 61)):
+            run.log({"loss": math.nan if 43 <= step <= 45 else 2.0}, n=0 if step == 45 else 8)
+    sent = sink.points("train/loss")
+    assert ([step for step in sent if math.isnan(sent[step])], sent[50]) == ([43, 44], 2.0)

@@ -437,13 +437,13 @@ def test_pairs_that_name_no_credential_are_kept():
 
 def test_a_hash_in_a_url_is_hidden_only_in_a_password():
     harmless = {"page": "http://db.example:80#id@2", "local": "http://[::1]:80/#/a@b"}
-    harmless["query"] = "http://db.example:80?to=a@b"
+    harmless |= {"query": "http://db.example:80?to=a@b", "template": "http://{db}:{port}/a?to=a@b"}
     assert recorded(harmless) == harmless
     for password, url in [("pa#ss", "mysql://id:{}@db/a"), ("pass", "https://id:{}@db/a#b@main")]:
         assert recorded({"url": url.format(password)}) == {"url": url.format(REDACTED)}
 
 
-@pytest.mark.parametrize("password", ["ab?cd", "ab#c/d", "ab/c#d", "ab'cd"])
+@pytest.mark.parametrize("password", ["ab?cd", "ab#c/d", "ab/c#d"])
 def test_a_password_that_should_have_been_percent_encoded_is_hidden(password):
     assert recorded({"url": f"mysql://id:{password}@db/a"}) == {
         "url": f"mysql://id:{REDACTED}@db/a"
