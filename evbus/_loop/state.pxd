@@ -1,5 +1,5 @@
 cimport cython
-from cpython.time cimport perf_counter
+from cpython.time cimport perf_counter_ns
 from evbus._bus.compact cimport Compact, stamp
 from evbus._bus.dispatcher cimport Dispatcher
 

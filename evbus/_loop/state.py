@@ -28,7 +28,7 @@ except ModuleNotFoundError:
     from evbus._core import no_cython as cython
 
 if not cython.compiled:  # compiled code gets the same clock from the .pxd, with no Python call
-    from time import perf_counter
+    from time import perf_counter_ns
 
 # The first few `run.step = k` declare that k steps are done, as a resume does. Later ones that go
 # forward only count steps.
@@ -79,7 +79,7 @@ class RunState:
         self._done = 0  # where driving starts from, whatever bare logs have counted to
 
     def clock(self) -> float:
-        return perf_counter() if self._is_real_clock else self._clock()
+        return perf_counter_ns() * 1e-9 if self._is_real_clock else self._clock()
 
     def lose(self, values: int, why: str) -> None:
         """Count values as dropped, and give each reason once. From any thread."""
