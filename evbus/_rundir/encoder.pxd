@@ -6,6 +6,8 @@ from evbus._values.packed cimport doubles, room_for
 from evbus._values.points cimport Column, is_finite
 from evbus._values.rows cimport StepRow
 
+cdef Py_ssize_t _POINTS_AT_ONCE
+
 cdef inline Py_ssize_t add_pair(bytearray lines, bytes key, bytes array, Py_ssize_t start) except -1:
     cdef char* number = PyBytes_AS_STRING(array) + start
     cdef Py_ssize_t left = PyBytes_GET_SIZE(array) - 1 - start
@@ -24,7 +26,9 @@ cdef class LineEncoder:
     cdef list _columns
     cdef int _ranks
     cdef list[bytes] _keys
-    @cython.locals(steps=bytes, lines=bytearray, next_step=Py_ssize_t, next_number=Py_ssize_t)
+    @cython.locals(steps=bytes, next_step=Py_ssize_t, next_number=Py_ssize_t)
+    cdef _add(self, bytearray lines, list[StepRow] rows)
+    @cython.locals(first=Py_ssize_t, last=Py_ssize_t, points=Py_ssize_t)
     cpdef bytearray encode(self, list[StepRow] rows)
     cdef _change_to(self, StepRow row)
     cdef bytes _key(self, str name)

@@ -7,6 +7,8 @@ for each line would cost about half as much again.
 
 from __future__ import annotations
 
+from typing import Final
+
 from numpy import frombuffer
 from orjson import OPT_SERIALIZE_NUMPY, dumps
 
@@ -30,6 +32,9 @@ if not cython.compiled:  # compiled code gets these from the .pxd, with no Pytho
         return end + 1
 
 
+# For more, the allocator gives the buffers back to the system, and each batch pays for new pages.
+_POINTS_AT_ONCE: Final = 2048
+
 # An older orjson crashes if two threads give it their first array at once.
 dumps(frombuffer(b""), option=OPT_SERIALIZE_NUMPY)
 
@@ -45,8 +50,17 @@ class LineEncoder:
         self._after_time = self._attempt
 
     def encode(self, rows: list[StepRow]) -> bytearray:
+        lines, first, points = bytearray(), 0, 0
+        for last in range(len(rows)):
+            points += rows[last].size
+            if points >= _POINTS_AT_ONCE or last + 1 == len(rows):
+                self._add(lines, rows[first : last + 1])
+                first, points = last + 1, 0
+        return lines
+
+    def _add(self, lines: bytearray, rows: list[StepRow]) -> None:
         steps, numbers = dumps([row.step for row in rows]), _times_and_values(rows)
-        lines, next_step, next_number = bytearray(), 1, 1
+        next_step = next_number = 1
         for row in rows:
             if row.columns is not self._columns or row.ranks != self._ranks:
                 self._change_to(row)
@@ -57,7 +71,6 @@ class LineEncoder:
                 into = lines if key else bytearray()  # an empty key's number is left out
                 next_number = add_pair(into, key, numbers, next_number)
             lines.extend(b"}\n")
-        return lines
 
     def _change_to(self, row: StepRow) -> None:
         """A name that the program logs and evbus measures is in a row twice. The later counts."""

@@ -63,3 +63,16 @@ def test_a_name_that_evbus_measures_too_is_in_its_line_once(clock, make_run, tmp
     line = (tmp_path / "metrics.jsonl").read_bytes().splitlines()[0]
     assert line.count(b'"time/train/step"') == 1
     assert [json.loads(line)[name] for name in ("time/train/step", "train/loss")] == [2, 3]
+
+
+@pytest.mark.parametrize("width", [1, 7, 1024, 3000])
+def test_a_large_batch_has_each_row_once_and_in_order(make_run, tmp_path, width):
+    rows = [{f"m{i}": step + i / 8 for i in range(width)} for step in range(9000 // width)]
+    rows[len(rows) // 2]["m0"] = math.inf
+    with make_run(sinks=[]) as run:
+        for step, row in enumerate(rows):
+            run.log(row, step)
+    lines = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
+    lines = [line for line in lines if "m0" in line]
+    assert [line["_step"] for line in lines] == list(range(len(rows)))
+    assert [{name: float(line[name]) for name in rows[0]} for line in lines] == rows
