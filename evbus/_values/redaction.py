@@ -36,7 +36,7 @@ _SPECIAL_TOKEN = re.compile(r"<[^<>]{0,40}>|\[[^\[\]]{0,40}\]")  # <|im_end|>, [
 # Each pattern can start only at the edge of a word, which keeps the search linear.
 _URL_PASSWORD = re.compile(
     r"(://(?!\[[\da-f]*:)[^\s:/]*:)(?!\d+/)"  # neither an IPv6 address nor a port
-    r"(?:[^\s?#'\"]{1,512}|(?!\d+[#?]|\$?\{)[^\s@'\"]{1,512})(?=@)"
+    r"(?:[^\s?#'\"]{1,512}|(?!\d+[#?]|\$?\{\w*\}[/?])[^\s@'\"]{1,512})(?=@)"
 )
 _ISSUED_TOKEN = re.compile(
     r"(?<![\w-])(hf_[A-Za-z0-9]{30,}|gh[opsu]_\w{30,}|github_pat_\w{30,}|(sk|glpat)-[\w-]{20,})"

@@ -443,7 +443,7 @@ def test_a_hash_in_a_url_is_hidden_only_in_a_password():
         assert recorded({"url": url.format(password)}) == {"url": url.format(REDACTED)}
 
 
-@pytest.mark.parametrize("password", ["ab?cd", "ab#c/d", "ab/c#d"])
+@pytest.mark.parametrize("password", ["ab?cd", "ab#c/d", "ab/c#d", "{a#b", "${a}#b"])
 def test_a_password_that_should_have_been_percent_encoded_is_hidden(password):
     assert recorded({"url": f"mysql://id:{password}@db/a"}) == {
         "url": f"mysql://id:{REDACTED}@db/a"
