@@ -104,8 +104,9 @@ class _LoggerMethods(_Adapter, _Logger):
 
     def _log_without_trainer(self, run: Run, metrics: Mapping[str, Any], step: int | None) -> None:
         """For Fabric, or for a call before `fit`."""
-        driver, earlier = self._driver, self._state_at_finalize if step is None else None
+        driver = self._driver
         driver.train_from()
+        earlier = self._state_at_finalize if step is None else None
         # In a reopened run, a call with no step would begin a new training. Go on with the old one.
         if earlier and not run.step:
             run.load_state_dict(earlier)

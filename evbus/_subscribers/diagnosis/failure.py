@@ -56,17 +56,21 @@ def _divergence(meters: Meters) -> str:
     if name is None:
         return ""
     main = logged.pop(name)
-    found = [_lasting_nan(main) or _explosion(main)]
-    if not prominence.is_whole_loss(name):  # there may be several, as in a GAN
-        others = [each for each in logged.values() if prominence.is_training_loss(each.column)]
-        found += [_lasting_nan(each, main) for each in others]
-    return next(filter(None, found), "")
+    said = _lasting_nan(main) or _explosion(main)
+    if said or prominence.is_whole_loss(name):
+        return said
+    for other in logged.values():  # there may be several, as in a GAN
+        if prominence.is_training_loss(other.column) and (said := _lasting_nan(other, main)):
+            return said
+    return ""
 
 
 def _lasting_nan(loss: Window, main: Window | None = None) -> str:
     """A loss beside the `main` one may be NaN by design: from the start, or now and then."""
-    points, onset = _points(loss), loss.nonfinite_since()
-    if onset is None or not points or math.isfinite(points[-1].value):
+    if (onset := loss.nonfinite_since()) is None:
+        return ""
+    points = _points(loss)
+    if not points or math.isfinite(points[-1].value):
         return ""
     since, value = onset
     has_lasted = sum(point.step >= since for point in points) >= _LASTING
